@@ -1,0 +1,142 @@
+"""Calls that change paths, turned into events.
+
+before TID COMMAND ACT PATH...   the tracee waits until the host has read what the act may destroy
+after TID OK                     that act has returned
+opened COMMAND PATH              a file is open for writing
+mapped COMMAND PATH              ... and can now change without its times changing
+blind TID COMMAND                like `before`, for a call whose paths we cannot read
+debugger COMMAND                 it tried to trace, which nobody but us can
+"""
+
+import contextlib
+import os
+import signal
+
+from . import ptrace
+from .kernel import NR
+from .paths import AT_FDCWD, Paths, as_seen_by
+from .seccomp import O_CHANGES
+from .wire import Events
+
+AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x400, 0x1000
+# What remains to be done when a call returns.
+AFTER, OPENED, CHDIR = 1, 2, 4
+
+# Where each call keeps its paths: (argument with the dirfd, argument with the path), None for neither.
+Place = tuple[int | None, int | None]
+OPENS: dict[str, Place] = {"open": (None, 1), "creat": (None, 1), "openat": (1, 2), "openat2": (1, 2)}
+ON_FILES: dict[str, tuple[bytes, Place]] = {
+    "truncate": (b"truncate", (None, 1)),
+    "ftruncate": (b"truncate", (1, None)),
+    "fallocate": (b"truncate", (1, None)),
+    "chmod": (b"chmod", (None, 1)),
+    "fchmod": (b"chmod", (1, None)),
+    "fchmodat": (b"chmod", (1, 2)),
+    "fchmodat2": (b"chmod", (1, 2)),
+}
+ON_NAMES: dict[str, tuple[bytes, list[Place]]] = {
+    "unlink": (b"remove", [(None, 1)]),
+    "unlinkat": (b"remove", [(1, 2)]),
+    "rename": (b"rename", [(None, 1), (None, 2)]),
+    "renameat": (b"rename", [(1, 2), (3, 4)]),
+    "renameat2": (b"rename", [(1, 2), (3, 4)]),
+    "link": (b"link", [(None, 1), (None, 2)]),
+    "linkat": (b"link", [(1, 2), (3, 4)]),
+    "symlink": (b"create", [(None, 2)]),
+    "symlinkat": (b"create", [(2, 3)]),
+    "mknod": (b"create", [(None, 1)]),
+    "mknodat": (b"create", [(1, 2)]),
+}
+NAME = {number: name for name, number in NR.items()}
+
+
+class Calls:
+    def __init__(self, paths: Paths, events: Events) -> None:
+        self._paths = paths
+        self._events = events
+        self.dirty = False  # Whether the workspace may differ from what the host has recorded.
+
+    def enter(self, tid: int, command: bytes) -> int:
+        """Look at a call that is about to be made, and say what to do on its return."""
+        call = ptrace.call_entry(tid)
+        name = NAME.get(call[0], "")
+        try:
+            if name in OPENS:
+                return self._enter_open(tid, command, name, call)
+            if name in ON_NAMES:
+                return self._enter_naming(tid, command, name, call)
+            if name in ON_FILES:
+                act, place = ON_FILES[name]
+                path = self._paths.target(_seen(tid, call, place), folders=act == b"chmod")
+                return self._before(tid, command, act, path) if path else 0
+            if name == "mmap" and (path := self._paths.target(_seen(tid, call, (5, None)))):
+                self._tell(b"mapped", command, path)
+        except ProcessLookupError:
+            return 0
+        except OSError:
+            self.dirty = True
+            self._events.ask(b"blind", b"%d" % tid, command)
+            return AFTER
+        if name in ("ptrace", "clone"):
+            self._events.tell(b"debugger", command)
+            _refuse(tid)
+        return CHDIR if name in ("chdir", "fchdir") else 0
+
+    def leave(self, tid: int, command: bytes, todo: int, result: int) -> None:
+        if todo & AFTER:
+            self._tell(b"after", b"%d" % tid, b"%d" % (result >= 0))
+        if todo & OPENED and result >= 0:
+            try:
+                # The descriptor is the truth, wherever the path seemed to lead a moment ago.
+                if path := self._paths.descriptor(tid, result):
+                    self._tell(b"opened", command, path)
+            except OSError:
+                self._events.ask(b"blind", b"%d" % tid, command)
+                self._tell(b"after", b"%d" % tid, b"1")
+
+    def _enter_open(self, tid: int, command: bytes, name: str, call: tuple[int, ...]) -> int:
+        if name == "openat":
+            flags = call[3]
+        elif name == "openat2":
+            flags = ptrace.read_word(tid, call[3])
+        else:
+            flags = call[2] if name == "open" else os.O_CREAT | os.O_TRUNC
+        if not flags & O_CHANGES:
+            return 0
+        path = self._paths.target(_seen(tid, call, OPENS[name]))
+        if path is None:
+            return OPENED
+        if not path:
+            return 0
+        return OPENED | self._before(tid, command, b"replace" if flags & os.O_TRUNC else b"open", path)
+
+    def _enter_naming(self, tid: int, command: bytes, name: str, call: tuple[int, ...]) -> int:
+        act, places = ON_NAMES[name]
+        seen = [_seen(tid, call, place) for place in places]
+        paths = [self._paths.name(path) for path in seen]
+        if name == "linkat" and call[5] & (AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
+            paths[0] = self._paths.target(seen[0]) or b""
+        return self._before(tid, command, act, *paths) if any(paths) else 0
+
+    def _before(self, tid: int, command: bytes, act: bytes, *paths: bytes) -> int:
+        self.dirty = True
+        self._events.ask(b"before", b"%d" % tid, command, act, *paths)
+        return AFTER
+
+    def _tell(self, *fields: bytes) -> None:
+        self.dirty = True
+        self._events.tell(*fields)
+
+
+def _seen(tid: int, call: tuple[int, ...], place: Place) -> bytes:
+    dirfd, path = place
+    text = ptrace.read_string(tid, call[path]) if path and call[path] else b""
+    return as_seen_by(tid, call[dirfd] if dirfd else AT_FDCWD, text)
+
+
+def _refuse(tid: int) -> None:
+    try:
+        ptrace.refuse_call(tid)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.kill(tid, signal.SIGKILL)

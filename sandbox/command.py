@@ -1,0 +1,70 @@
+"""The forked child, from its birth to its exec: it confines itself, and starts only on the host's word."""
+
+import errno
+import os
+import signal
+
+from . import landlock, privileges, seccomp
+from .kernel import AUDIT_ARCH, MACHINE, PR_SET_NO_NEW_PRIVS, PR_SET_PDEATHSIG, syscall
+from .plan import Plan
+
+
+def become(plan: Plan, reset: list[signal.Signals], orders: int, reports: int) -> None:
+    """Never returns. Reports `abi N` once confined, and `error N TEXT` if it cannot go on."""
+    try:
+        syscall("prctl", PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.setpgid(0, 0)
+        if plan.terminal is not None and plan.foreground:
+            os.tcsetpgrp(plan.terminal, os.getpid())
+        _close_all_but(orders, reports)
+        abi = _confine(plan, traced=os.read(orders, 1) == b"T")
+        os.write(reports, b"abi %d" % abi)
+        if os.read(orders, 1) == b"G":
+            for number in (*reset, signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            _exec(plan)
+    except OSError as error:
+        os.write(reports, b"error %d %s" % (error.errno or 0, str(error.strerror).encode()))
+    finally:
+        os._exit(127)
+
+
+def _close_all_but(*kept: int) -> None:
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2 and fd not in kept:
+            os.closerange(fd, fd + 1)
+
+
+def _confine(plan: Plan, *, traced: bool) -> int:
+    if MACHINE not in AUDIT_ARCH:
+        raise OSError(errno.ENOSYS, f"{MACHINE} is not supported, only x86-64 and aarch64")
+    if privileges.proc_is_safe_to_write():
+        plan.grants["device"].append(b"/proc")
+    os.chdir(plan.workspace)
+    syscall("prctl", PR_SET_NO_NEW_PRIVS, 1)
+    abi = min(landlock.available_abi(), plan.landlock_abi)
+    if abi:
+        landlock.restrict(plan.grants, abi)
+    privileges.drop_capabilities()
+    try:
+        seccomp.install(traced=traced)
+    except OSError:
+        if traced:
+            raise
+        # The tracer reads from /proc which filters are in force, and the host decides.
+    return abi
+
+
+def _exec(plan: Plan) -> None:
+    # These were read from this process before it was let go, so they are the ones that it keeps.
+    env = plan.env | {name: value for name, value in os.environb.items() if name.startswith(b"SUPERVISOR_")}
+    try:
+        os.execve(plan.program, plan.argv, env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        with open(plan.program, "rb") as program:
+            if b"\0" in program.read(256):
+                raise
+    # As in a shell, a script needs no #! line.
+    os.execve(b"/bin/sh", [b"sh", plan.program, *plan.argv[1:]], env)

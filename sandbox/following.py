@@ -1,0 +1,194 @@
+"""The ptrace loop: which process runs which command, from each exec to its exit.
+
+    exec WAIT TIME COMMAND PARENT PID CWD EXE STDOUT STDERR ARG...
+    exit WAIT TIME STATUS COMMAND...
+
+WAIT is 1 when the workspace may have changed; the host then reads it while the process stands still, and
+answers whether anything is still being written.
+"""
+
+import contextlib
+import os
+import signal
+import time
+
+from . import ptrace
+from .calls import AFTER, CHDIR, Calls
+from .kernel import WALL, process_status
+from .paths import Paths
+from .wire import Events
+
+# With WNOWAIT an exit can be recorded before the parent hears of it. A stop needs no second wait: resuming
+# the tracee clears it.
+PEEK = os.WEXITED | os.WNOWAIT | WALL
+STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+BIRTHS = (ptrace.EVENT_FORK, ptrace.EVENT_VFORK, ptrace.EVENT_CLONE)
+MIN_STOPS_BETWEEN_SWEEPS = 64
+
+
+class Process:
+    __slots__ = ("command", "cwd", "pid", "started", "threaded")
+
+    def __init__(self, pid: int, command: bytes, cwd: bytes) -> None:
+        self.pid = pid
+        self.command = command  # A fork belongs to its parent's command until it execs.
+        self.started: list[bytes] = []
+        self.cwd = cwd  # Kept for execute-only programs, whose /proc entries we may not read.
+        self.threaded = False
+
+
+class Following:
+    def __init__(self, main: int, workspace: bytes, events: Events) -> None:
+        self._main = main
+        self._events = events
+        self._paths = Paths(workspace)
+        self._calls = Calls(self._paths, events)
+        self._tasks = {main: Process(main, b"", workspace)}
+        self._unannounced: set[int] = set()
+        self._in_call: dict[int, int] = {}
+        self._commands = 0
+        self._main_status: int | None = None
+
+    def until_main_exits(self) -> int:
+        while self._main_status is None:
+            self._round()
+        self._main = 0
+        status, self._main_status = self._main_status, None
+        return status
+
+    def until_empty(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                self._round()
+
+    def _round(self) -> None:
+        for _ in range(max(MIN_STOPS_BETWEEN_SWEEPS, 4 * len(self._tasks))):
+            self._handle(os.waitid(os.P_ALL, 0, PEEK))
+            if self._main_status is not None:
+                return
+        # The kernel always offers the same tracees first, so busy ones would starve the rest.
+        for tid in list(self._tasks):
+            try:
+                self._handle(os.waitid(os.P_PID, tid, PEEK | os.WNOHANG))
+            except ChildProcessError:
+                self._tasks.pop(tid, None)
+
+    def _handle(self, report: "os.waitid_result | None") -> None:
+        if report is None:
+            return
+        tid, _, _, status, code = report
+        if code != os.CLD_TRAPPED:
+            self._exited(tid, status if code == os.CLD_EXITED else -status)
+            return
+        try:
+            self._stopped(tid, status)
+        except (ProcessLookupError, FileNotFoundError):
+            ptrace.request(ptrace.CONT, tid, 0, 0)  # It was killed as we looked; its exit comes next.
+
+    def _stopped(self, tid: int, status: int) -> None:
+        process = self._tasks.get(tid)
+        if process is None:
+            self._unannounced.add(tid)
+            process = self._adopt(tid, None)
+        event, resume, deliver = status >> 8, ptrace.CONT, 0
+        if event == ptrace.EVENT_SECCOMP:
+            if todo := self._calls.enter(tid, process.command):
+                self._in_call[tid] = todo
+                resume = ptrace.SYSCALL
+        elif status == ptrace.SYSCALL_STOP:
+            result = ptrace.call_result(tid)
+            todo = self._in_call.pop(tid, 0)
+            if todo == CHDIR:
+                process.cwd = _link(tid, b"cwd")
+            self._calls.leave(tid, process.command, todo, result)
+        elif event == 0:
+            deliver = status
+        elif event in BIRTHS:
+            self._born(ptrace.event_message(tid), process, event)
+        elif event == ptrace.EVENT_EXEC:
+            self._execed(tid, process)
+        elif status & 0xFF in STOP_SIGNALS:
+            resume = ptrace.LISTEN
+            if tid == self._main:
+                self._events.tell(b"stopped", b"%d" % (status & 0xFF))
+                self._events.ring()
+        ptrace.request(resume, tid, 0, deliver)
+
+    def _born(self, child: int, parent: Process, event: int) -> None:
+        if child in self._unannounced:
+            self._unannounced.remove(child)
+        elif event == ptrace.EVENT_CLONE:
+            self._adopt(child, parent)
+        else:
+            self._tasks[child] = Process(child, parent.command, parent.cwd)
+
+    def _adopt(self, tid: int, parent: Process | None) -> Process:
+        """Place a task that may be a thread, or that stopped before its parent told us of it."""
+        status = process_status(tid)
+        process = self._tasks.get(int(status[b"Tgid"]))
+        if process is not None:
+            process.threaded = True
+        else:
+            parent = parent or self._tasks.get(int(status[b"PPid"])) or Process(0, b"", b"")
+            process = Process(tid, parent.command, parent.cwd)
+        self._tasks[tid] = process
+        return process
+
+    def _execed(self, pid: int, process: Process) -> None:
+        if process.threaded:
+            process.threaded = False
+            self._abandon_call(pid, process)
+            if (former := ptrace.event_message(pid)) != pid:
+                self._tasks.pop(former, None)
+        argv = _arguments(pid)
+        self._commands += 1
+        parent, process.command = process.command, b"%d" % self._commands
+        process.started.append(process.command)
+        outputs = [b"", b""]
+        if self._calls.dirty:
+            with contextlib.suppress(OSError):
+                outputs = [self._paths.descriptor(pid, fd) for fd in (1, 2)]
+        where = (_link(pid, b"cwd") or process.cwd, _link(pid, b"exe"))
+        self._boundary(b"exec", process.command, parent, b"%d" % pid, *where, *outputs, argv)
+
+    def _exited(self, tid: int, status: int) -> None:
+        process = self._tasks.pop(tid, None)
+        if process is not None:
+            self._abandon_call(tid, process)
+            # The kernel reports a leader only after its threads.
+            if process.started and tid == process.pid:
+                self._boundary(b"exit", b"%d" % status, *reversed(process.started))
+        os.waitid(os.P_PID, tid, os.WEXITED | WALL)
+        if tid == self._main:
+            self._main_status = status
+
+    def _abandon_call(self, tid: int, process: Process) -> None:
+        """A task that died within a call may or may not have made it. Have the host look."""
+        if todo := self._in_call.pop(tid, 0):
+            self._calls.leave(tid, process.command, todo & AFTER, 0)
+
+    def _boundary(self, kind: bytes, *fields: bytes) -> None:
+        now = b"%d" % time.time_ns()
+        if self._calls.dirty:
+            self._calls.dirty = self._events.ask(kind, b"1", now, *fields) == b"1"
+        else:
+            self._events.tell(kind, b"0", now, *fields)
+
+
+def _link(pid: int, name: bytes) -> bytes:
+    try:
+        return os.readlink(b"/proc/%d/%s" % (pid, name))
+    except OSError:
+        return b""
+
+
+def _arguments(pid: int) -> bytes:
+    """Joined by NUL, which makes them fields of a message as they stand."""
+    fd = os.open(b"/proc/%d/cmdline" % pid, os.O_RDONLY)
+    try:
+        parts = [os.read(fd, 65536)]
+        while len(parts[-1]) == 65536:
+            parts.append(os.read(fd, 65536))
+    finally:
+        os.close(fd)
+    return b"".join(parts)[:-1]

@@ -1,0 +1,90 @@
+"""The first process: it carries out the host's orders, and outlasts every other process of the sandbox.
+
+It shares the holds' descriptors with the host, so a hold is not free while anything here lives. It and the
+tracer are both subreapers, and each kills what is left when the other dies.
+"""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import termios
+import time
+
+from . import tracer
+from .kernel import PR_SET_CHILD_SUBREAPER, PR_SET_DUMPABLE, PR_SET_NAME, syscall
+from .plan import Plan
+from .processes import kill_descendants, signal_descendants
+from .wire import HostGone, receive
+
+# These reach us from a terminal or a batch system. They are for the host and the command to act on.
+NOT_OURS = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU),
+)
+KILL_AGAIN_SECONDS = 0.05
+
+
+def keep(control: int) -> None:
+    ignored = [number for number in NOT_OURS if signal.signal(number, signal.SIG_IGN) == signal.SIG_IGN]
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        plan = Plan(receive(control)[1:])
+    except HostGone:
+        return
+    syscall("prctl", PR_SET_CHILD_SUBREAPER, 1)
+    if plan.terminal is not None:
+        fcntl.ioctl(plan.terminal, termios.TIOCSCTTY, 0)
+
+    keeper = os.getpid()
+    tracer_alive, held_by_tracer = os.pipe()
+    tracer_pid = os.fork()
+    if tracer_pid == 0:
+        os.close(control)
+        tracer.main(plan, keeper, reset=[number for number in NOT_OURS if number not in ignored])
+    for fd in (0, 1, held_by_tracer, plan.events, plan.bell):
+        os.close(fd)
+    syscall("prctl", PR_SET_NAME, b"keeper")
+    syscall("prctl", PR_SET_DUMPABLE, 0)
+
+    try:
+        _obey(control, plan, tracer_pid, tracer_alive)
+        os.waitpid(tracer_pid, 0)
+    except (HostGone, ConnectionError):
+        kill_descendants()
+        for hold in plan.holds:
+            os.ftruncate(hold, 0)
+    finally:
+        kill_descendants()
+    os._exit(0)
+
+
+def _obey(control: int, plan: Plan, tracer_pid: int, tracer_alive: int) -> None:
+    poller = select.poll()
+    poller.register(control, select.POLLIN)
+    poller.register(tracer_alive, select.POLLIN)
+    kill_at = None
+    while True:
+        timeout = None if kill_at is None else max(0.0, min(kill_at - time.monotonic(), 60.0)) * 1000
+        ready = dict(poller.poll(timeout))
+        if control in ready:
+            order, *fields = receive(control)
+            if order == b"end":
+                signal_descendants(int(fields[0]), signal.SIGCONT, spare=tracer_pid)
+                kill_at = min(kill_at or float("inf"), time.monotonic() + float(fields[1]))
+            else:
+                _control_job(order, int(fields[0]), int(fields[1]), plan.terminal)
+        elif tracer_alive in ready:
+            return
+        if kill_at is not None and time.monotonic() >= kill_at:
+            signal_descendants(signal.SIGKILL, spare=tracer_pid)
+            kill_at = time.monotonic() + KILL_AGAIN_SECONDS
+
+
+def _control_job(order: bytes, group: int, number: int, terminal: int | None) -> None:
+    """Do for the command's process group what a shell does for a job."""
+    with contextlib.suppress(OSError):
+        if terminal is not None and order != b"signal":
+            os.tcsetpgrp(terminal, group if order == b"foreground" else os.getpgrp())
+        os.killpg(group, number)

@@ -1,0 +1,70 @@
+"""Landlock: files only as granted, signals and sockets only within the sandbox."""
+
+import os
+import stat
+import struct
+
+from .kernel import syscall
+
+EXECUTE = 1 << 0
+WRITE_FILE = 1 << 1
+READ_FILE = 1 << 2
+READ_DIR = 1 << 3
+MAKE_CHAR = 1 << 6
+MAKE_BLOCK = 1 << 11
+REFER = 1 << 13
+TRUNCATE = 1 << 14
+IOCTL_DEV = 1 << 15
+RESOLVE_UNIX = 1 << 16
+SCOPE_ABSTRACT_UNIX_SOCKET = 1 << 0
+SCOPE_SIGNAL = 1 << 1
+
+CREATE_RULESET_VERSION = 1
+RULE_PATH_BENEATH = 1
+
+RIGHTS_SINCE_ABI = {1: REFER - 1, 2: REFER, 3: TRUNCATE, 5: IOCTL_DEV, 9: RESOLVE_UNIX}
+FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV | RESOLVE_UNIX
+ACCESS = {
+    "list": READ_DIR,
+    "read": EXECUTE | READ_FILE,
+    "device": READ_FILE | WRITE_FILE | TRUNCATE | IOCTL_DEV,
+    "write": ~(MAKE_CHAR | MAKE_BLOCK),
+}
+
+
+def available_abi() -> int:
+    try:
+        return syscall("landlock_create_ruleset", 0, 0, CREATE_RULESET_VERSION)
+    except OSError:
+        return 0
+
+
+def restrict(grants: dict[str, list[bytes]], abi: int) -> None:
+    handled = sum(rights for since, rights in RIGHTS_SINCE_ABI.items() if since <= abi)
+    scoped = SCOPE_ABSTRACT_UNIX_SOCKET | SCOPE_SIGNAL if abi >= 6 else 0
+    attr = struct.pack("QQQ", handled, 0, scoped)
+    ruleset = syscall("landlock_create_ruleset", attr, len(attr), 0)
+    for access, paths in grants.items():
+        for path in paths:
+            _grant(ruleset, path, ACCESS[access] & handled)
+    syscall("landlock_restrict_self", ruleset, 0)
+    os.close(ruleset)
+
+
+def _grant(ruleset: int, path: bytes, rights: int) -> None:
+    try:
+        # The host resolved this path once. A link found here now was put there since, perhaps by the agent.
+        fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    except OSError:
+        return  # Granting less is safe, and the other rules stand.
+    try:
+        mode = os.fstat(fd).st_mode
+        if stat.S_ISLNK(mode) or os.readlink(b"/proc/self/fd/%d" % fd) != path:
+            return
+        rights &= -1 if stat.S_ISDIR(mode) else FILE_RIGHTS
+        if rights:
+            syscall("landlock_add_rule", ruleset, RULE_PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
+    except OSError:
+        return  # Likewise: a file system that Landlock cannot name, or a stale network mount.
+    finally:
+        os.close(fd)

@@ -1,0 +1,90 @@
+"""What a tracee's paths and descriptors mean, as paths within the workspace."""
+
+import errno
+import os
+import stat
+
+AT_FDCWD = -100 & 0xFFFFFFFF
+# The tracee's own call will fail in the same way, so there is nothing to observe.
+LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+# Followed from here, these would name the tracer's descriptors and not the tracee's.
+SELF = {
+    b"/proc/self/": b"",
+    b"/proc/thread-self/": b"",
+    b"/dev/fd/": b"fd/",
+    b"/dev/stdin": b"fd/0",
+    b"/dev/stdout": b"fd/1",
+    b"/dev/stderr": b"fd/2",
+}
+SELF_PREFIXES = tuple(SELF)
+
+
+def as_seen_by(tid: int, dirfd: int, path: bytes) -> bytes:
+    """A path through /proc that leads us where `path` leads the tracee."""
+    if path[:1] != b"/":
+        dirfd &= 0xFFFFFFFF
+        base = b"/proc/%d/cwd" % tid if dirfd == AT_FDCWD else b"/proc/%d/fd/%d" % (tid, dirfd)
+        return base + b"/" + path if path else base
+    if path.startswith(SELF_PREFIXES):
+        prefix = next(prefix for prefix in SELF if path.startswith(prefix))
+        return b"/proc/%d/%s%s" % (tid, SELF[prefix], path[len(prefix) :])
+    return b"/proc/%d/root%s" % (tid, path)
+
+
+class Paths:
+    """Each method gives b"" for what lies outside the workspace, and raises OSError if it cannot tell."""
+
+    def __init__(self, workspace: bytes) -> None:
+        self._root = workspace.rstrip(b"/") + b"/"
+
+    def _inside(self, real: bytes) -> bytes:
+        return real[len(self._root) :] if real.startswith(self._root) else b""
+
+    def descriptor(self, tid: int, fd: int) -> bytes:
+        try:
+            return self._inside(os.readlink(b"/proc/%d/fd/%d" % (tid, fd)))
+        except FileNotFoundError:
+            return b""
+
+    def target(self, seen: bytes, *, folders: bool = False) -> bytes | None:
+        """The file that a path ends at, following links; None if there is none yet.
+
+        A file with several names that was reached from outside is given as `/INODE`.
+        """
+        fd = _open(seen)
+        if fd is None:
+            return None
+        try:
+            status = os.fstat(fd)
+            if not (stat.S_ISREG(status.st_mode) or (folders and stat.S_ISDIR(status.st_mode))):
+                return b""
+            path = self._inside(os.readlink(b"/proc/self/fd/%d" % fd))
+        finally:
+            os.close(fd)
+        if not path and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+            return b"/%d" % status.st_ino
+        return path
+
+    def name(self, seen: bytes) -> bytes:
+        """The folder entry that a path names, whatever is or is not there."""
+        folder, _, name = seen.rstrip(b"/").rpartition(b"/")
+        fd = _open(folder)
+        if fd is None:
+            return b""
+        try:
+            real = os.readlink(b"/proc/self/fd/%d" % fd)
+        finally:
+            os.close(fd)
+        return b"" if name in (b".", b"..") else self._inside(real + b"/" + name)
+
+
+def _open(path: bytes) -> int | None:
+    try:
+        return os.open(path, os.O_PATH)
+    except OSError as error:
+        if error.errno in LEADS_NOWHERE:
+            return None
+        # A folder that the tracee may not enter either, unless it is the tracee that we may not look into.
+        if error.errno == errno.EACCES and os.readlink(b"/".join([*path.split(b"/", 3)[:3], b"root"])):
+            return None
+        raise

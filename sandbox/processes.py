@@ -1,0 +1,49 @@
+"""Finding and ending everything below this process, which must be a subreaper."""
+
+import contextlib
+import os
+import signal
+import time
+
+from .kernel import WALL
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit():
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", 0) as stat:
+                parent = int(stat.read().rpartition(b")")[2].split()[1])
+                children.setdefault(parent, []).append(int(name))
+    found = children.pop(os.getpid(), [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
+def signal_descendants(*signals: int, spare: int = 0) -> None:
+    for pid in descendants():
+        if pid != spare:
+            with contextlib.suppress(OSError):
+                for number in signals:
+                    os.kill(pid, number)
+
+
+def any_child() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | WALL)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def kill_descendants() -> None:
+    """Return only when the kernel says that no child is left. A process may fork as it is being killed."""
+    pause = 0.001
+    while any_child():
+        signal_descendants(signal.SIGKILL)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG | WALL)[0]:
+                pass

@@ -1,0 +1,105 @@
+"""ptrace, and reading a tracee's memory. Buffers are made once: this runs at every stop."""
+
+import ctypes
+import errno
+import os
+import struct
+
+from .kernel import MACHINE, libc
+
+CONT, SYSCALL = 7, 24
+GETEVENTMSG, GETREGSET, SETREGSET = 0x4201, 0x4204, 0x4205
+SEIZE, LISTEN, GET_SYSCALL_INFO = 0x4206, 0x4208, 0x420E
+
+EVENT_FORK, EVENT_VFORK, EVENT_CLONE, EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 1, 2, 3, 4, 7, 128
+O_TRACESYSGOOD, O_EXITKILL = 1, 1 << 20
+OPTIONS = (
+    O_TRACESYSGOOD
+    | O_EXITKILL
+    | sum(1 << event for event in (EVENT_FORK, EVENT_VFORK, EVENT_CLONE, EVENT_EXEC, EVENT_SECCOMP))
+)
+SYSCALL_STOP = 0x85  # SIGTRAP | 0x80
+NT_PRSTATUS, NT_ARM_SYSTEM_CALL = 1, 0x404
+PATH_MAX = PAGE = 4096
+
+request = libc.ptrace
+request.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
+request.restype = ctypes.c_long
+_readv = libc.process_vm_readv
+_readv.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 5]
+_readv.restype = ctypes.c_long
+
+_info = ctypes.create_string_buffer(88)
+_INFO = ctypes.addressof(_info)
+_entry = struct.Struct("7Q").unpack_from
+_result = struct.Struct("q").unpack_from
+_memory = ctypes.create_string_buffer(PATH_MAX + 1)
+_local = (ctypes.c_uint64 * 2)(ctypes.addressof(_memory), PATH_MAX)
+_remote = (ctypes.c_uint64 * 4)()
+_LOCAL, _REMOTE = ctypes.addressof(_local), ctypes.addressof(_remote)
+
+
+def _failure() -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, os.strerror(code))
+
+
+def seize(pid: int) -> None:
+    if request(SEIZE, pid, 0, OPTIONS) < 0:
+        raise _failure()
+
+
+def event_message(tid: int) -> int:
+    if request(GETEVENTMSG, tid, 0, _INFO) < 0:
+        raise _failure()
+    return int(_result(_info)[0])
+
+
+def call_entry(tid: int) -> tuple[int, ...]:
+    """The call's number, then its six arguments."""
+    if request(GET_SYSCALL_INFO, tid, 88, _INFO) < 0:
+        raise _failure()
+    return _entry(_info, 24)
+
+
+def call_result(tid: int) -> int:
+    if request(GET_SYSCALL_INFO, tid, 88, _INFO) < 0:
+        raise _failure()
+    return int(_result(_info, 24)[0])
+
+
+def _read(tid: int, address: int) -> int:
+    # Two parts, so that an unmapped second page does not cost us the first.
+    first = PAGE - address % PAGE
+    _remote[:] = [address, first, address + first, PATH_MAX - first]
+    count: int = _readv(tid, _LOCAL, 1, _REMOTE, 2, 0)
+    if count < 0:
+        raise _failure()
+    return count
+
+
+def read_string(tid: int, address: int) -> bytes:
+    _memory[_read(tid, address)] = b"\0"
+    return _memory.value
+
+
+def read_word(tid: int, address: int) -> int:
+    _read(tid, address)
+    return int(_result(_memory)[0])
+
+
+def refuse_call(tid: int) -> None:
+    """At a seccomp stop: skip the call, and have it return EPERM."""
+    registers = (ctypes.c_int64 * 64)()
+    whole = (ctypes.c_uint64 * 2)(ctypes.addressof(registers), ctypes.sizeof(registers))
+    if request(GETREGSET, tid, NT_PRSTATUS, whole) < 0:
+        raise _failure()
+    if MACHINE == "x86_64":
+        registers[15], registers[10] = -1, -errno.EPERM  # orig_rax, rax
+    else:
+        registers[0] = -errno.EPERM
+        number = ctypes.c_int(-1)
+        if request(SETREGSET, tid, NT_ARM_SYSTEM_CALL, (ctypes.c_uint64 * 2)(ctypes.addressof(number), 4)):
+            raise _failure()
+    if request(SETREGSET, tid, NT_PRSTATUS, whole) < 0:
+        raise _failure()

@@ -1,0 +1,106 @@
+"""The seccomp filter: calls that are refused, and calls at which the tracer is woken."""
+
+import ctypes
+import errno
+import os
+import struct
+
+from .kernel import AUDIT_ARCH, CLONE_UNTRACED, MACHINE, NR, PR_SET_DUMPABLE, syscall
+
+RET_KILL_PROCESS = 0x80000000
+RET_ERRNO = 0x00050000
+RET_TRACE = 0x7FF00000
+RET_ALLOW = 0x7FFF0000
+SET_MODE_FILTER = 1
+FILTER_FLAG_SPEC_ALLOW = 1 << 2
+FILTER_FLAG_NEW_LISTENER = 1 << 3
+
+BPF_LD, BPF_JEQ, BPF_JGE, BPF_JSET, BPF_RET = 0x20, 0x15, 0x35, 0x45, 0x06
+X32_SYSCALL_BIT = 0x40000000
+TIOCSTI, TIOCLINUX = 0x5412, 0x541C
+PROT_WRITE, MAP_SHARED, MAP_ANONYMOUS = 0x2, 0x1, 0x20
+O_CHANGES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+# A test: offset in seccomp_data, jump, operand, and whether the jump's condition must hold.
+Test = tuple[int, int, int, bool]
+Rule = tuple[str, list[Test], int]
+Instruction = tuple[int, int, int, int]
+
+
+def _equals(arg: int, value: int) -> Test:
+    return 16 + 8 * arg, BPF_JEQ, value, True
+
+
+def _any_of(arg: int, bits: int, *, high: bool = False) -> Test:
+    return 16 + 8 * arg + 4 * high, BPF_JSET, bits, True
+
+
+def _none_of(arg: int, bits: int) -> Test:
+    return 16 + 8 * arg, BPF_JSET, bits, False
+
+
+ALWAYS: list[Rule] = [
+    # Typing into a terminal.
+    ("ioctl", [_equals(1, TIOCSTI)], RET_ERRNO | errno.EPERM),
+    ("ioctl", [_equals(1, TIOCLINUX)], RET_ERRNO | errno.EPERM),
+    # Lowering another process's limits would end the supervisor without a signal.
+    ("prlimit64", [_any_of(0, 0xFFFFFFFF), _any_of(2, 0xFFFFFFFF)], RET_ERRNO | errno.EPERM),
+    ("prlimit64", [_any_of(0, 0xFFFFFFFF), _any_of(2, 0xFFFFFFFF, high=True)], RET_ERRNO | errno.EPERM),
+    # The kernel's keyrings hold credentials, and io_uring makes calls that no filter sees.
+    *[(name, [], RET_ERRNO | errno.ENOSYS) for name in ("keyctl", "add_key", "request_key")],
+    *[(f"io_uring_{name}", [], RET_ERRNO | errno.ENOSYS) for name in ("setup", "enter", "register")],
+]
+
+TRACED: list[Rule] = [
+    ("openat", [_any_of(2, O_CHANGES)], RET_TRACE),
+    ("open", [_any_of(1, O_CHANGES)], RET_TRACE),
+    ("mmap", [_any_of(2, PROT_WRITE), _any_of(3, MAP_SHARED), _none_of(3, MAP_ANONYMOUS)], RET_TRACE),
+    *[
+        (name, [], RET_TRACE)
+        for name in (
+            *("creat", "openat2", "truncate", "ftruncate", "fallocate", "unlink", "unlinkat"),
+            *("rename", "renameat", "renameat2", "link", "linkat", "symlink", "symlinkat"),
+            *("mknod", "mknodat", "chmod", "fchmod", "fchmodat", "fchmodat2", "chdir", "fchdir", "ptrace"),
+        )
+    ],
+    # Ways round the tracer. It refuses CLONE_UNTRACED itself, so that it can say why LeakSanitizer fails.
+    # The flags of clone3 lie in memory, out of a filter's sight; given ENOSYS, libc falls back to clone.
+    ("clone", [_any_of(0, CLONE_UNTRACED)], RET_TRACE),
+    ("clone3", [], RET_ERRNO | errno.ENOSYS),
+    ("seccomp", [_equals(0, SET_MODE_FILTER), _any_of(1, FILTER_FLAG_NEW_LISTENER)], RET_ERRNO | errno.EPERM),
+    # Success without effect: the paths and arguments of an undumpable process cannot be read.
+    ("prctl", [_equals(0, PR_SET_DUMPABLE)], RET_ERRNO | 0),
+]
+
+
+def assemble(rules: list[Rule]) -> list[Instruction]:
+    bodies: dict[int, list[Instruction]] = {}
+    for name, tests, action in rules:
+        if name not in NR:
+            continue
+        body = bodies.setdefault(NR[name], [])
+        for index, (offset, jump, operand, must_hold) in enumerate(tests):
+            to_next_rule = 2 * (len(tests) - index) - 1
+            jumps = (0, to_next_rule) if must_hold else (to_next_rule, 0)
+            body += [(BPF_LD, 0, 0, offset), (jump, *jumps, operand)]
+        body.append((BPF_RET, 0, 0, action))
+
+    program = [
+        (BPF_LD, 0, 0, 4),
+        (BPF_JEQ, 1, 0, AUDIT_ARCH[MACHINE]),
+        (BPF_RET, 0, 0, RET_KILL_PROCESS),
+        (BPF_LD, 0, 0, 0),
+        (BPF_JGE, 0, 1, X32_SYSCALL_BIT),
+        (BPF_RET, 0, 0, RET_ERRNO | errno.ENOSYS),
+    ]
+    for number, body in bodies.items():
+        program += [(BPF_JEQ, 0, len(body) + 1, number), *body, (BPF_RET, 0, 0, RET_ALLOW)]
+    return [*program, (BPF_RET, 0, 0, RET_ALLOW)]
+
+
+def install(*, traced: bool) -> None:
+    program = assemble(ALWAYS + TRACED if traced else ALWAYS)
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    # Without SPEC_ALLOW, kernels before 5.16 slow a filtered process down with speculation barriers.
+    fprog = struct.pack("HP", len(program), ctypes.addressof(code))
+    syscall("seccomp", SET_MODE_FILTER, FILTER_FLAG_SPEC_ALLOW, fprog)

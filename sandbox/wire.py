@@ -1,0 +1,65 @@
+"""Messages between the sandbox and the host.
+
+A message is a 4-byte little-endian length, then fields joined by NUL; the first field is its kind.
+No path, argument or variable can hold a NUL, so nothing needs escaping.
+"""
+
+import os
+
+# The host looks at the events in batches. Ring well before a pipe of the usual 64 KiB could fill.
+RING_AFTER_BYTES = 32 * 1024
+
+
+class HostGone(Exception):
+    pass
+
+
+def _read(fd: int, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        part = os.read(fd, count - len(data))
+        if not part:
+            raise HostGone
+        data += part
+    return data
+
+
+def receive(fd: int) -> list[bytes]:
+    return _read(fd, int.from_bytes(_read(fd, 4), "little")).split(b"\0")
+
+
+class Events:
+    """The tracer's line to the host: a pipe of events, and a bell for those that cannot wait."""
+
+    def __init__(self, pipe: int, bell: int) -> None:
+        self._pipe = pipe
+        self._bell = bell
+        self._unheard = 0
+
+    def tell(self, *fields: bytes) -> None:
+        body = b"\0".join(fields)
+        data = len(body).to_bytes(4, "little") + body
+        self._unheard += len(data)
+        if self._unheard > RING_AFTER_BYTES:
+            self.ring()
+        try:
+            while data:
+                data = data[os.write(self._pipe, data) :]
+        except OSError as error:
+            raise HostGone from error
+
+    def ring(self) -> None:
+        self._unheard = 0
+        try:
+            os.write(self._bell, b"!")
+        except OSError as error:
+            raise HostGone from error
+
+    def ask(self, *fields: bytes) -> bytes:
+        """Tell, and wait for the host's one-byte answer."""
+        self.tell(*fields)
+        self.ring()
+        try:
+            return _read(self._bell, 1)
+        except OSError as error:
+            raise HostGone from error
