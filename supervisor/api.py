@@ -1,0 +1,144 @@
+"""`run` and `verify` for Python programs (docs/python.md)."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import SupervisorError, UsageError
+from .home import Home
+from .outcome.rules import judge
+from .replay.finding import find_run, read_facts
+from .settings import load_settings
+from .shipped import PACKAGE
+from .verdict import verify as verifying
+from .verdict.report import report
+from .verdict.verify import Verified
+
+Text = str | os.PathLike[str]
+Texts = Text | Sequence[Text]
+Duration = str | float
+
+CHILD = "import sys; sys.path[:] = sys.argv[2:]; from supervisor.runner.process import serve; serve(int(sys.argv[1]))"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A sealed run. `report` is what `supervisor show --json` prints. As a path, it is the run's folder."""
+
+    run: str
+    outcome: str
+    exit_code: int
+    path: Path
+    report: dict[str, Any]
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome == "passed"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def run(
+    argv: Sequence[Text],
+    *,
+    workspace: Text | None = None,
+    policy: Texts = (),
+    contract: Texts = (),
+    protect: Texts = (),
+    scope: Texts = (),
+    artifact: Texts = (),
+    allow_write: Texts = (),
+    env: Texts | Mapping[str, str] = (),
+    hold: Texts = (),
+    holder: str | None = None,
+    purpose: str | None = None,
+    hold_timeout: Duration | None = None,
+    timeout: Duration | None = None,
+    recorder: str | None = None,
+    world: str | None = None,
+) -> Result:
+    """Do what `supervisor run` does; each argument is the flag of that name, and `workspace` is `-C`.
+
+    Every outcome is returned. `UsageError` is raised only where no run could be opened at all.
+    """
+    if isinstance(argv, str | bytes):
+        raise UsageError('argv must be a list of words, such as ["sh", "-c", "make"], not one string.')
+    words = _listed(argv)
+    if any("\0" in word for word in words):
+        raise UsageError("an argument holds a NUL character, which no command can be given. Remove it.")
+    if isinstance(env, Mapping):
+        env = [f"{name}={value}" for name, value in env.items()]
+    lists = {"contract": contract, "protect": protect, "scope": scope, "artifact": artifact}
+    lists |= {"allow_write": allow_write, "env": env, "hold": hold}
+    options: dict[str, object] = {name: _listed(value) for name, value in lists.items()}
+    options |= {"holder": holder, "purpose": purpose, "hold_timeout": hold_timeout, "timeout": timeout}
+    options |= {"recorder": recorder, "world": world}
+
+    folder = _in_own_process((words, workspace and os.fspath(workspace), _listed(policy), options), workspace)
+    facts = read_facts(folder)
+    judgement = judge(facts)
+    return Result(facts.run, judgement.outcome, judgement.exit_code, folder.path, report(facts, "done", folder))
+
+
+def _listed(value: Texts) -> list[str]:
+    return [os.fspath(item) for item in ([value] if isinstance(value, str | os.PathLike) else value)]
+
+
+def _in_own_process(request: object, workspace: Text | None) -> Any:
+    """A run takes over signals and the terminal, and must not import from where the agent writes."""
+    inside = os.path.realpath(workspace or ".")
+    folders = [Path(os.path.realpath(entry)) for entry in sys.path]
+    needed = (PACKAGE.parent, Path(sys.prefix).resolve())
+    path = [f for f in folders if not f.is_relative_to(inside) or any(f.is_relative_to(n) for n in needed)]
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ours.makefile("rwb") as line:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        command = [
+            sys.executable,
+            "-I",
+            "-c",
+            CHILD,
+            str(theirs.fileno()),
+            *map(str, [*path, PACKAGE.parent]),
+        ]
+        child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        theirs.close()
+        try:
+            pickle.dump(request, line)
+            line.flush()
+            answer = pickle.load(line)
+        except (EOFError, ConnectionError):
+            answer = SupervisorError(f"the run's process ended with status {child.wait()} before it had sealed")
+        except BaseException:
+            child.terminate()
+            raise
+        finally:
+            child.wait()
+    if isinstance(answer, SupervisorError):
+        raise answer
+    return answer
+
+
+def verify(run: Text = "last", *, key: Text | bytes | None = None, require: str | None = None) -> Verified:
+    """Return the record only if it is authentic, and has the outcome that `require` names.
+
+    `key` is the signer's public key, as a PEM file or its text; by default, the local key. Raises `Altered`,
+    `CannotDecide` or `RequirementNotMet`.
+    """
+    wanted = require and verifying.parse_requirement(require)
+    home = Home(load_settings().home)
+    if isinstance(key, str) and "BEGIN PUBLIC KEY" in key:
+        key = key.encode()
+    trusted = verifying.trusted_key(key if key is None or isinstance(key, bytes) else Path(key), home)
+    verified = verifying.verify(find_run(run, home), trusted)
+    if wanted:
+        verifying.require(verified, wanted)
+    return verified

@@ -1,0 +1,1 @@
+"""Starting commands under guard. The other side of this is `sandbox/`."""

@@ -1,0 +1,64 @@
+"""The entry point, and the one place where errors become exit codes."""
+
+import contextlib
+import os
+import sys
+
+from ..console import notice
+from ..errors import SupervisorError, UsageError
+from ..log import log
+from ..shipped import PACKAGE
+
+
+def main() -> None:
+    _open_standard_streams()
+    _ignore_modules_here()
+    sys.exit(_dispatch(sys.argv[1:]))
+
+
+def _open_standard_streams() -> None:
+    """If one is closed, the next file that we open would take its place."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _ignore_modules_here() -> None:
+    """Under `python -m` or PYTHONPATH=., an earlier agent's `typer.py` would be imported."""
+    with contextlib.suppress(OSError):
+        here = os.getcwd()
+        if here not in ("/", str(PACKAGE.parent)):
+            sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+
+
+def _dispatch(arguments: list[str]) -> int:
+    import typer
+
+    from .app import app
+
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("supervisor", arguments or ["--help"]) as context:
+            return int(command.invoke(context) or 0)
+    except typer.Exit as done:
+        return done.exit_code
+    except SupervisorError as error:
+        notice(str(error))
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except Exception as error:
+        # Typer's usage errors have no public class of their own.
+        if hasattr(error, "format_message"):
+            where = getattr(getattr(error, "ctx", None), "command_path", "supervisor")
+            notice(f"{error.format_message()} See: {where} --help")
+            return UsageError.exit_code
+        log("error", "command.failed", exc_info=error)
+        if isinstance(error, OSError):
+            notice(f"{error.strerror}: {error.filename}" if error.filename else str(error))
+        else:
+            notice(f"a fault in supervisor: {error!r}. SUPERVISOR_LOG=error shows where it lies.")
+        return SupervisorError.exit_code

@@ -1,0 +1,51 @@
+from typing import Annotated, Any
+
+import typer
+
+from ..console import say
+from .shared import settings
+
+Texts = list[str] | None
+
+
+def option(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def run(
+    command: Annotated[Texts, typer.Argument(metavar="-- COMMAND...", help="The agent and its arguments.")] = None,
+    directory: Annotated[str | None, option("DIR", "The workspace, if not the current folder.", "-C")] = None,
+    policy: Annotated[Texts, option("NAME|FILE", "Add a preset or a policy file.")] = None,
+    contract: Annotated[Texts, option("CMD", "A check that must exit 0 once the agent has gone.")] = None,
+    protect: Annotated[Texts, option("PATTERN", "Paths that may not be created, changed or removed.")] = None,
+    scope: Annotated[Texts, option("PATTERN", "The only paths that may change.")] = None,
+    artifact: Annotated[Texts, option("PATTERN", "A file that the agent must write.")] = None,
+    allow_write: Annotated[Texts, option("PATH", "Let the agent write here too.")] = None,
+    env: Annotated[Texts, option("NAME[=VALUE]", "Pass a variable to the agent.")] = None,
+    hold: Annotated[Texts, option("RESOURCE", "Hold a named resource for the whole run.")] = None,
+    holder: Annotated[str | None, option("NAME", "Who holds it, as others will see.")] = None,
+    purpose: Annotated[str | None, option("TEXT", "Why, as others will see.")] = None,
+    hold_timeout: Annotated[str | None, option("DURATION", "How long to wait for holds; else for ever.")] = None,
+    timeout: Annotated[str | None, option("DURATION", "End the agent after this long, such as 8h.")] = None,
+    recorder: Annotated[str | None, option("trace|sample", "With sample, debuggers work in the agent.")] = None,
+    world: Annotated[str | None, option("NAME", "Which install this run belongs to.")] = None,
+) -> int:
+    """Run an agent under guard, check its work, and sign the verdict.
+
+    Exits 0 passed, 1 failed, 2 void; with nothing declared, as the agent did. 75 means that a hold stayed
+    busy, 125 that the agent could not start, 130 stopped, and 70 a failure of supervisor's own.
+
+    \b
+    Example:
+      supervisor run --hold card --holder nightly --contract "pytest -q" -- ./agent.sh
+    """
+    given = dict(locals())
+    from ..outcome.rules import judge
+    from ..runner.order import supervise
+    from ..runner.request import KEYS, prepare
+    from .summary import summary
+
+    options = {name: given[name] for name in KEYS}
+    sealed = supervise(prepare(command or [], directory, policy or [], options, settings()))
+    say(summary(sealed.facts, "done", sealed.folder, fd=2))
+    return judge(sealed.facts).exit_code

@@ -1,0 +1,67 @@
+"""What we say during a run. It goes to standard error, and failing to say it never ends a run."""
+
+import contextlib
+import os
+import time
+from typing import Any
+
+from . import text
+from .durable import write_all
+
+QUIET_SECONDS = 0.5
+
+
+def say(lines: str) -> None:
+    with contextlib.suppress(OSError):
+        write_all(2, lines.encode("utf-8", "backslashreplace") + b"\n")
+
+
+def notice(message: str) -> None:
+    say(f"supervisor: {text.printable(message)}")
+
+
+class Progress:
+    """A bar on a terminal and one line elsewhere, but only once the work has proved slow."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._next = time.monotonic() + QUIET_SECONDS
+        self._bar: Any = None
+        self._task = 0
+
+    def update(self, files: int, of_files: int, done: int, of_bytes: int) -> None:
+        if time.monotonic() < self._next:
+            return
+        if not os.isatty(2):
+            self._next = float("inf")
+            notice(f"{self._title}: {text.count(of_files, 'file')}, {text.size(of_bytes)}")
+            return
+        self._next = time.monotonic() + 0.1
+        with contextlib.suppress(OSError):
+            if self._bar is None:
+                self._start()
+            counted = f"{files:,} of {text.count(of_files, 'file')}"
+            self._bar.update(self._task, completed=done, total=of_bytes, files=counted, refresh=True)
+
+    def _start(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._bar = progress.Progress(
+            f"supervisor: {self._title}",
+            progress.BarColumn(bar_width=None),
+            "{task.fields[files]}",
+            progress.DownloadColumn(binary_units=True),
+            console=Console(stderr=True),
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task("", files="")
+        self._bar.start()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            with contextlib.suppress(OSError):
+                self._bar.stop()

@@ -1,0 +1,54 @@
+"""Reading and writing whole files so that a crash, a FIFO or a huge file does no harm."""
+
+import errno
+import os
+import stat
+from pathlib import Path
+
+
+def write_all(fd: int, data: bytes | bytearray) -> None:
+    with memoryview(data) as view:
+        written = 0
+        while written < len(view):
+            written += os.write(fd, view[written:])
+
+
+def sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def write_file(path: Path, data: bytes, *, replace: bool = True, mode: int = 0o600) -> None:
+    """The file appears whole or not at all. Without `replace`, the first of several writers wins."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        write_all(fd, data)
+        os.fsync(fd)
+        (os.replace if replace else os.link)(draft, path)
+    except FileExistsError:
+        pass
+    finally:
+        os.close(fd)
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def open_regular(path: Path, *, follow: bool = True) -> int:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if follow else os.O_NOFOLLOW))
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "it is not a regular file", str(path))
+    return fd
+
+
+def read_file(path: Path, most: int, *, follow: bool = True, pipe: bool = False) -> bytes:
+    """With `pipe`, a path that the user typed may also be one such as `<(...)` or /dev/stdin."""
+    with open(path if pipe else open_regular(path, follow=follow), "rb") as file:
+        data = file.read(most + 1)
+    if len(data) > most:
+        raise OSError(errno.EFBIG, f"it is larger than {most:,} bytes", str(path))
+    return data

@@ -1,0 +1,1 @@
+"""Named holds, shared by every user and version on a machine (docs/holds.md)."""

@@ -1,0 +1,83 @@
+"""The state folder: where runs, the store and the key lie."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from .durable import sync_folder
+from .errors import UsageError
+
+JOURNAL = "journal.jsonl"
+VERDICT = "verdict.dsse.json"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / JOURNAL
+
+    @property
+    def verdict(self) -> Path:
+        return self.path / VERDICT
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @property
+    def runs(self) -> Path:
+        return self.path / "runs"
+
+    @property
+    def store(self) -> Path:
+        return self.path / "store"
+
+    @property
+    def key(self) -> Path:
+        return self.path / "key.pem"
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            status = self.path.stat()
+            if status.st_uid != os.geteuid():
+                raise PermissionError(0, "it belongs to another user")
+            if status.st_mode & 0o7777 != 0o700:
+                if set(os.listdir(self.path)) and not self.runs.is_dir() and status.st_mode & 0o002:
+                    raise PermissionError(0, "everyone may write to it, and it is in use")
+                self.path.chmod(0o700)
+            self.runs.mkdir(exist_ok=True)
+        except OSError as error:
+            raise self.unusable(error) from None
+
+    def unusable(self, error: OSError) -> UsageError:
+        return UsageError(
+            f"cannot keep state in {self.path}: {error.strerror}. "
+            "Set SUPERVISOR_HOME to a folder of your own with room in it."
+        )
+
+    def new_run(self) -> RunFolder:
+        while True:
+            path = self.runs / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
+            try:
+                path.mkdir()
+                sync_folder(self.runs)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise self.unusable(error) from None
+            return RunFolder(path)
+
+    def run_ids(self) -> list[str]:
+        """Newest first, to the second."""
+        try:
+            return sorted(os.listdir(self.runs), reverse=True)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise self.unusable(error) from None

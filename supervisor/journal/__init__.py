@@ -1,0 +1,1 @@
+"""The hash-chained journal, format 1 (docs/formats.md)."""

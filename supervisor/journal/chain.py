@@ -1,0 +1,32 @@
+"""The two hashes of an entry."""
+
+from hashlib import sha256
+from typing import NamedTuple
+
+from .values import Json, canonical
+
+FORMAT = 1
+GENESIS = "0" * 64
+
+
+class Entry(NamedTuple):
+    seq: int
+    time: str
+    type: str
+    data: Json
+    fingerprint: str
+    hash: str
+
+
+def fingerprint(salt: str, data: bytes) -> str:
+    return sha256(salt.encode() + data).hexdigest()
+
+
+def link(fingerprint: str, prev: str, seq: int, time: str, type: str) -> str:
+    linked = {"fingerprint": fingerprint, "prev": prev, "seq": seq, "time": time, "type": type}
+    return sha256(canonical(linked)).hexdigest()
+
+
+def line(data: bytes, hash: str, salt: str, seq: int, time: str, type: str) -> bytes:
+    rest = canonical({"hash": hash, "salt": salt, "seq": seq, "time": time, "type": type})
+    return b'{"data":%s,%s\n' % (data, rest[1:])

@@ -1,0 +1,75 @@
+"""Reading a journal. Every entry is checked against the chain before anyone sees it."""
+
+import re
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+
+import orjson
+
+from .. import maxima
+from ..durable import open_regular
+from ..errors import Altered, CannotDecide
+from . import chain
+from .chain import Entry
+from .values import canonical
+
+_SALT = re.compile(r"[0-9a-f]{32}")
+
+
+class Reader:
+    """Each iteration goes on where the last ended. The attributes describe what has been read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.head = chain.GENESIS
+        self.entries = 0
+        self.whole_bytes = 0
+        self.torn_bytes = 0  # A last line with no newline: a write that was cut short, or is going on.
+        self.digest = sha256()  # Of the whole entries.
+
+    def __iter__(self) -> Iterator[Entry]:
+        with open(open_regular(self._path), "rb") as file:
+            file.seek(self.whole_bytes)
+            self.torn_bytes = 0
+            while line := file.readline(maxima.JOURNAL_LINE_BYTES):
+                if line[-1] != 10:
+                    if len(line) == maxima.JOURNAL_LINE_BYTES:
+                        raise self._altered(f"is longer than {maxima.JOURNAL_LINE_BYTES:,} bytes")
+                    self.torn_bytes = len(line)
+                    return
+                entry = self._check(line)
+                self.head, self.entries = entry.hash, self.entries + 1
+                self.whole_bytes += len(line)
+                self.digest.update(line)
+                yield entry
+
+    def _check(self, line: bytes) -> Entry:
+        try:
+            fields = orjson.loads(line)
+            data, salt, time, type = fields["data"], fields["salt"], fields["time"], fields["type"]
+            if self.entries == 0:
+                _refuse_newer(type, data)
+            encoded = canonical(data)
+            if not (isinstance(data, dict) and _SALT.fullmatch(salt) and time.isascii() and type.isascii()):
+                raise ValueError
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise self._altered("is not an entry") from None
+        fingerprint = chain.fingerprint(salt, encoded)
+        hash = chain.link(fingerprint, self.head, self.entries, time, type)
+        if line != chain.line(encoded, hash, salt, self.entries, time, type):
+            if line.endswith(b"\r\n"):
+                raise self._altered("ends in CRLF; copy the journal again as a binary file")
+            raise self._altered("does not match its hash or its place in the chain")
+        return Entry(self.entries, time, type, data, fingerprint, hash)
+
+    def _altered(self, how: str) -> Altered:
+        return Altered(f"the journal was altered: step {self.entries} {how}")
+
+
+def _refuse_newer(type: str, data: dict[str, object]) -> None:
+    version = data["format"] if type == "run.start" else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError
+    if version > chain.FORMAT:
+        raise CannotDecide(f"the journal has format {version}, which is newer than ours. Upgrade supervisor.")

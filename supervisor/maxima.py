@@ -1,0 +1,22 @@
+"""Every size and count that is bounded. docs/limits.md says what happens past each."""
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+POLICY_BYTES = 1 * MIB
+JOURNAL_LINE_BYTES = 64 * MIB  # The kernel allows 6 MiB of arguments, and JSON may take six bytes for one.
+VERDICT_BYTES = 64 * MIB
+KEY_BYTES = 64 * KIB
+LABEL_BYTES = 16 * KIB
+LABEL_TEXT_CHARACTERS = 500
+DURATION_SECONDS = 366 * 24 * 3600
+SIZE_BYTES = (1 << 53) - 1
+
+FOLDER_DEPTH = 256
+HOLE_BYTES = 8 * GIB  # A sparse file costs the agent nothing to make, and us a second for each GiB.
+EVERY_VERSION_BYTES = 1 * MIB
+PATCHED_FILE_BYTES = 4 * MIB
+
+OUTPUT_PART_BYTES = 8 * MIB
+GIT_OUTPUT_BYTES = 4 * MIB
+GIT_STATUS_LINES = 1000
+GIT_SECONDS = 60

@@ -1,0 +1,1 @@
+"""Journal in, outcome and reasons out. Nothing here touches a disk or a clock."""

@@ -1,0 +1,113 @@
+"""What a journal comes to, gathered in one pass. It grows with the paths changed, not with the entries."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..errors import Altered, CannotDecide
+from ..journal.chain import Entry
+from ..journal.values import Json, from_name, seconds_of
+from ..tree.version import Version, same
+
+# What a well-chained journal that we did not write may raise when we read its data.
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError)
+
+
+class NetChange(NamedTuple):
+    before: Version | None
+    after: Version | None
+    seq: int  # Of the last change.
+
+
+Changes = dict[bytes, NetChange]
+
+
+@dataclass
+class Facts:
+    start: Entry
+    last: Entry
+    contract: Entry | None = None
+    holds: list[Entry] = field(default_factory=list)
+    before: Entry | None = None
+    after: Entry | None = None
+    sandbox: Entry | None = None
+    agent: Entry | None = None
+    checks: list[Entry] = field(default_factory=list)
+    findings: list[Entry] = field(default_factory=list)
+    gaps: list[Entry] = field(default_factory=list)
+    stop: Entry | None = None
+    end: Entry | None = None
+    commands: int = 0
+    changes: Changes = field(default_factory=dict)
+    changes_by_check: dict[str, Changes] = field(default_factory=dict)
+
+    @property
+    def run(self) -> str:
+        return str(self.start.data["run"])
+
+    @property
+    def declared(self) -> Json:
+        return self.contract.data if self.contract else {}
+
+    @property
+    def seconds(self) -> float:
+        return seconds_of(self.last.time) - seconds_of(self.start.time)
+
+    def add(self, entry: Entry) -> None:
+        self.last = entry
+        match entry.type:
+            case "file.change":
+                check = entry.data.get("check")
+                note_change(self.changes_by_check.setdefault(check, {}) if check else self.changes, entry)
+            case "command.start":
+                self.commands += 1
+            case "contract.declare":
+                self.contract = entry
+            case "hold.acquire":
+                self.holds.append(entry)
+            case "tree.snapshot" if entry.data["phase"] == "before":
+                self.before = entry
+            case "tree.snapshot" if entry.data["phase"] == "after":
+                self.after = entry
+            case "sandbox.start":
+                self.sandbox = entry
+            case "agent.exit":
+                self.agent = entry
+            case "check.result" if entry.data["phase"] == "final":
+                self.checks.append(entry)
+            case "finding":
+                self.findings.append(entry)
+            case "record.gap":
+                self.gaps.append(entry)
+            case "run.stop":
+                self.stop = entry
+            case "run.end":
+                self.end = entry
+
+
+def note_change(changes: Changes, entry: Entry) -> None:
+    path, after = from_name(entry.data["path"]), Version.from_json(entry.data["after"])
+    earlier = changes.pop(path, None)
+    before = earlier.before if earlier else Version.from_json(entry.data["before"])
+    if not same(before, after):
+        changes[path] = NetChange(before, after, entry.seq)
+
+
+def by_kind(changes: Changes) -> dict[str, list[bytes]]:
+    kinds: dict[str, list[bytes]] = {"added": [], "changed": [], "removed": []}
+    for path, (before, after, _) in sorted(changes.items(), key=lambda item: item[0]):
+        kinds["added" if before is None else "removed" if after is None else "changed"].append(path)
+    return kinds
+
+
+def gather(entries: Iterable[Entry]) -> Facts:
+    facts = None
+    for entry in entries:
+        facts = facts or Facts(start=entry, last=entry)
+        try:
+            facts.add(entry)
+        except MALFORMED:
+            raise Altered(f"the journal was altered: step {entry.seq} lacks what its type needs") from None
+    if facts is None:
+        raise CannotDecide("the journal has no whole entry: the run was ended before it had begun")
+    return facts

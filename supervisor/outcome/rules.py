@@ -1,0 +1,152 @@
+"""The rules of format 1. The outcome is the first of these that has a reason:
+
+    not-started   the agent never ran
+    interrupted   the run did not reach its end
+    void          the result cannot be believed
+    failed        something declared did not hold
+    passed        a check or an artifact was declared
+    unchecked     none was
+
+Old verdicts are derived again whenever they are verified, so a journal must always give the same reasons.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..journal.values import Json, Name, from_name, name_text
+from ..patterns import Patterns, from_root
+from .facts import Facts, NetChange
+
+OUTCOMES = ("passed", "failed", "void", "unchecked", "interrupted", "not-started")
+
+
+class Reason(NamedTuple):
+    code: str
+    seq: int
+    about: bytes = b""  # A path or a pattern, for people. It stays out of the verdict.
+
+
+@dataclass(frozen=True)
+class Judgement:
+    outcome: str
+    reasons: list[Reason]
+    exit_code: int
+
+
+def judge(facts: Facts) -> Judgement:
+    why = facts.stop.data["why"] if facts.stop else "died"
+    cut_short = [Reason(why, (facts.stop or facts.last).seq)]
+    if facts.sandbox is None or why == "cannot-start":
+        return Judgement("not-started", cut_short, 75 if why == "hold-busy" else 125)
+
+    checks, artifacts = facts.declared["checks"], facts.declared["artifacts"]
+    if facts.stop or not facts.agent or not facts.before or not facts.after or len(facts.checks) < len(checks):
+        return Judgement("interrupted", cut_short, 130 if why == "stopped" else 70)
+
+    start, end, agent = facts.before.data, facts.after, facts.agent
+    unreadable = _unreadable(start, end.data)
+    failed = [
+        *_checks(facts, "failed"),
+        *_artifacts(artifacts, end.data["artifacts"], end.seq),
+        *_scope(facts, unreadable, end.seq),
+    ]
+    if artifacts and not checks and (agent.data["code"] != 0 or agent.data["ended"] != "exit"):
+        failed.append(Reason("agent-failed", agent.seq))
+
+    if void := [*_checks(facts, "void"), *_protection(facts, unreadable, end.seq), *_work_of_checks(facts)]:
+        return Judgement("void", void + failed, 2)
+    if failed:
+        return Judgement("failed", failed, 1)
+    if checks or artifacts:
+        return Judgement("passed", [], 0)
+    return Judgement("unchecked", [], _own_status(agent.data))
+
+
+def _own_status(agent: Json) -> int:
+    if agent["ended"] == "timeout":
+        return 124
+    return int(agent["code"] if agent["signal"] is None else 128 + agent["signal"])
+
+
+def declared_patterns(declared: Json, *keys: str) -> Patterns:
+    return Patterns(name_text(line) for key in keys for line in declared[key])
+
+
+def artifact_patterns(lines: list[str]) -> Patterns:
+    """From the root: `model.pt` must not be satisfied by `old/model.pt`."""
+    return Patterns(map(from_root, lines))
+
+
+class Unreadable(NamedTuple):
+    path: bytes
+    folder: bool
+    is_new: bool
+
+
+def _unreadable(start: Json, end: Json) -> list[Unreadable]:
+    already = {from_name(item["path"]) for item in start["unreadable"]}
+    found = [(from_name(item["path"]), item["folder"]) for item in end["unreadable"]]
+    return [Unreadable(path, folder, path not in already) for path, folder in found]
+
+
+def _checks(facts: Facts, status: str) -> list[Reason]:
+    return [Reason(f"check-{status}", check.seq) for check in facts.checks if check.data["status"] == status]
+
+
+def _is_protected(protect: Patterns, path: bytes, change: NetChange) -> bool:
+    # A link may stand in for a protected folder.
+    link = change.after is not None and change.after.kind == "link"
+    return protect.match(path) or (link and (protect.match(path, folder=True) or protect.reach_into(path)))
+
+
+def _protection(facts: Facts, unreadable: list[Unreadable], seq: int) -> Iterator[Reason]:
+    protect = declared_patterns(facts.declared, "inputs", "protect")
+    for path, change in facts.changes.items():
+        if _is_protected(protect, path, change):
+            yield Reason("protected-changed", change.seq, path)
+    for path, folder, is_new in unreadable:
+        if not folder:
+            hides = protect.match(path)
+        elif is_new:
+            hides = protect.may_match_within(path)
+        else:
+            hides = protect.match(path, folder=True) or protect.reach_into(path)
+        if hides:
+            yield Reason("protected-unreadable", seq, path)
+
+
+def _work_of_checks(facts: Facts) -> Iterator[Reason]:
+    """A check runs the agent's code. It may add files, but not touch what it or a later check is judged by."""
+    protect = declared_patterns(facts.declared, "inputs", "protect")
+    delivered = {from_name(item["path"]) for item in facts.after.data["artifacts"]} if facts.after else ()
+    made_by_checks: set[bytes] = set()
+    for changes in facts.changes_by_check.values():
+        for path, change in changes.items():
+            if path in delivered:
+                yield Reason("artifact-changed-by-check", change.seq, path)
+            elif change.before is None:
+                made_by_checks.add(path)
+            elif path not in made_by_checks and protect.match(path):
+                yield Reason("protected-changed-by-check", change.seq, path)
+
+
+def _artifacts(declared: list[Name], found: list[Json], seq: int) -> Iterator[Reason]:
+    for name in declared:
+        pattern = artifact_patterns([name_text(name)])
+        matching = [item for item in found if pattern.match(from_name(item["path"]))]
+        if not any(item["written"] for item in matching):
+            yield Reason("artifact-stale" if matching else "artifact-missing", seq, from_name(name))
+
+
+def _scope(facts: Facts, unreadable: list[Unreadable], seq: int) -> Iterator[Reason]:
+    scope = declared_patterns(facts.declared, "scope")
+    if not scope:
+        return
+    ours = set(map(from_name, facts.start.data["own_output"]))
+    for path, change in facts.changes.items():
+        if not scope.match(path) and path not in ours:
+            yield Reason("out-of-scope", change.seq, path)
+    for path, folder, is_new in unreadable:
+        if is_new and not scope.match(path, folder=folder):
+            yield Reason("out-of-scope", seq, path)

@@ -1,0 +1,1 @@
+"""What a run may do and must achieve (docs/policy.md)."""

@@ -1,0 +1,122 @@
+"""The layers of a policy, later over earlier, and what the workspace's own file may not do."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import patterns, shipped, text
+from ..errors import UsageError
+from ..settings import config_folder
+from .parsing import Values, read_layer
+from .schema import Policy
+
+WORKSPACE_FILE = "supervisor.toml"
+
+
+@dataclass(frozen=True)
+class Layer:
+    source: str
+    values: Values
+    preset: bool = False
+
+
+@dataclass(frozen=True)
+class Resolved:
+    policy: Policy
+    layers: list[Layer]
+    notices: list[str]
+
+    def written_by_user(self, table: str, key: str) -> list[Any]:
+        """The items of a list that did not come from one of our presets."""
+        theirs = [layer.values for layer in self.layers if not layer.preset]
+        return [item for values in theirs for item in values.get(table, {}).get(key, ())]
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped.POLICIES.glob("*.toml"))}
+
+
+def resolve(workspace: Path, program: str, named: Sequence[str], flags: Values) -> Resolved:
+    shipped_presets = presets()
+    layers = [
+        _preset(shipped_presets[name])
+        for name in dict.fromkeys(["default", os.path.basename(program)])
+        if name in shipped_presets
+    ]
+    if (own := config_folder() / "policy.toml").exists():
+        layers.append(Layer(str(own), read_layer(own, str(own), trusted=True)))
+
+    chosen = [_find(name, workspace, shipped_presets) for name in named]
+    files = [Path(os.path.realpath(path)) for path in chosen]
+    notices: list[str] = []
+    theirs = workspace / WORKSPACE_FILE
+    if os.path.lexists(theirs) and Path(os.path.realpath(theirs)) not in files:
+        values = read_layer(theirs, WORKSPACE_FILE, trusted=False)
+        if dropped := _drop_widening(values):
+            notices.append(
+                f"{WORKSPACE_FILE} came with the workspace, so it cannot widen the sandbox: ignoring "
+                f"{', '.join(dropped)}. If you trust it, add --policy {theirs}"
+            )
+        layers.append(Layer(WORKSPACE_FILE, values))
+
+    for name, path in zip(named, chosen, strict=True):
+        is_preset = path.parent == shipped.POLICIES
+        layers.append(_preset(path) if is_preset else Layer(name, read_layer(path, name, trusted=True)))
+    layers.append(Layer("flags", flags))
+
+    # Last, so that no `!` can take it back.
+    inside = [str(path.relative_to(workspace)) for path in files if path.is_relative_to(workspace)]
+    protect = tuple(map(patterns.exactly, [WORKSPACE_FILE, *inside]))
+    layers.append(Layer("always", {"contract": {"protect": protect}}, preset=True))
+    return Resolved(_combine(layers), layers, notices)
+
+
+def _preset(path: Path) -> Layer:
+    return Layer(f"preset {path.stem}", read_layer(path, path.name, trusted=True), preset=True)
+
+
+def _find(name: str, workspace: Path, shipped_presets: dict[str, Path]) -> Path:
+    # A preset comes first: a file of that name may have come with the repository.
+    if name.lower() in shipped_presets:
+        return shipped_presets[name.lower()]
+    for path in (Path(os.path.expanduser(name)), workspace / name):
+        if os.path.exists(path):
+            return path
+    nearby = [*shipped_presets, *(path.name for path in Path().glob("*.toml"))]
+    hint = text.did_you_mean(name, nearby) or f". The presets are: {', '.join(shipped_presets)}."
+    raise UsageError(f'--policy: there is no preset or file named "{name}"{hint}')
+
+
+def _drop_widening(values: Values) -> list[str]:
+    sandbox = values.get("sandbox", {})
+    dropped = [f"sandbox.{key}" for key in ("write", "env", "waive") if sandbox.pop(key, None)]
+    if any([check.pop("env", None) for check in values.get("contract", {}).get("check", ())]):  # noqa: C419
+        dropped.append("contract.check.env")
+    return dropped
+
+
+def _combine(layers: list[Layer]) -> Policy:
+    merged: Values = {}
+    for layer in layers:
+        _merge(merged, layer.values)
+    checks = merged.get("contract", {}).get("check", [])
+    names = [check.get("name") or f"check-{number}" for number, check in enumerate(checks, start=1)]
+    for name, check in zip(names, checks, strict=True):
+        if names.count(name) > 1:
+            raise UsageError(f'two checks are named "{name}". Give each a name of its own.')
+        check["name"] = name
+    return Policy.model_validate(merged)
+
+
+def _merge(merged: Values, layer: Values) -> None:
+    for key, value in layer.items():
+        if isinstance(value, dict):
+            _merge(merged.setdefault(key, {}), value)
+        elif isinstance(value, tuple | list):
+            # A repeated item moves to the end, since the order of patterns matters.
+            earlier = [item for item in merged.get(key, []) if item not in value]
+            merged[key] = earlier + [dict(item) if isinstance(item, dict) else item for item in value]
+        else:
+            merged[key] = value

@@ -1,0 +1,93 @@
+"""Every key that a policy may have. Default lists are in policies/default.toml."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from .. import maxima
+from .values import (
+    Duration,
+    Label,
+    Limit,
+    Many,
+    Pattern,
+    RecordedPattern,
+    Size,
+    Table,
+    Text,
+    Variable,
+    folded,
+)
+
+# The guards, then the properties that `unguarded` can name.
+Assurance = Annotated[
+    Literal[
+        "landlock",
+        "seccomp",
+        "namespaces",
+        "container",
+        "sockets",
+        "signals",
+        "truncate",
+        "metadata",
+        "protect",
+        "hide",
+        "network",
+        "devices",
+        "writes",
+        "code",
+    ],
+    BeforeValidator(folded),
+]
+
+
+class Sandbox(Table):
+    backend: Annotated[Literal["workspace"], BeforeValidator(folded)] = "workspace"
+    write: Many[Text] = ()
+    hide: Many[Text] = ()
+    env: Many[Variable] = ()
+    require: Many[Assurance] = ()
+    waive: Many[Assurance] = ()
+
+
+class Hold(Table):
+    resources: Many[Label] = ()
+    holder: Label | None = None
+    purpose: Label | None = None
+    timeout: Duration | None = None
+
+
+class Limits(Table):
+    timeout: Limit | None = None
+    grace: Duration = 10
+
+
+class Record(Table):
+    ignore: Many[Pattern] = ()
+    inputs: Many[RecordedPattern] = ()
+    keep: Size = 64 * maxima.MIB
+    budget: Size = 4 * maxima.GIB
+    recorder: Annotated[Literal["trace", "sample"], BeforeValidator(folded)] = "trace"
+
+
+class Check(Table):
+    name: Label | None = None
+    run: Text
+    timeout: Limit = 3600
+    env: Many[Variable] = ()
+
+
+class Contract(Table):
+    protect: Many[RecordedPattern] = ()
+    scope: Many[Pattern] = ()
+    artifacts: Many[RecordedPattern] = ()
+    check: Many[Check] = ()
+
+
+class Policy(Table):
+    world: Label | None = None
+    sandbox: Sandbox = Field(default_factory=Sandbox)
+    hold: Hold = Field(default_factory=Hold)
+    limits: Limits = Field(default_factory=Limits)
+    record: Record = Field(default_factory=Record)
+    contract: Contract = Field(default_factory=Contract)

@@ -1,0 +1,1 @@
+"""Turning what is observed into journal entries (docs/recording.md)."""

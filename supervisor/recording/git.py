@@ -1,0 +1,92 @@
+"""What git says of the workspace, and what in `.git` would run later, outside any sandbox."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from .. import maxima
+from ..backends.workspace import Backend
+from ..journal.values import Json, to_name
+from .unobserved import run_shell
+
+# `status` comes last: it may run filters that the agent has configured.
+SCRIPT = r"""
+exec 2>/dev/null
+common=$(git rev-parse --git-common-dir) || exit
+part() { printf '\0%s\0' "$MARK"; }
+git rev-parse -q --verify HEAD; part
+modules() { [ -d "$common/modules" ] && find "$common/modules" -name objects -prune -o "$@"; }
+git config --list -z
+modules -name config -type f -exec git config --list -z --file {} \;
+part
+{ echo "$common/hooks"; git rev-parse --git-path hooks; modules -name hooks -print; } | while IFS= read -r dir; do
+    for hook in "$dir"/*; do
+        case $hook in *.sample) continue; esac
+        [ -f "$hook" ] && [ -x "$hook" ] && printf '%s %s\0' "$(git hash-object --no-filters -- "$hook")" "$hook"
+    done
+done
+part
+git -c core.fsmonitor=false status --porcelain -z --no-renames --ignore-submodules=dirty -- .
+"""
+
+RUNS_A_COMMAND = re.compile(
+    rb"""(?: core\.(?:fsmonitor|hookspath|sshcommand|editor|pager|askpass|gitproxy|alternaterefscommand)
+           | sequence\.editor | diff\.external | interactive\.difffilter | init\.templatedir | pager\..+
+           | include(?:if\..+)?\.path | credential\.(?:.+\.)?helper | gpg\.(?:.+\.)?program
+           | filter\..+\.(?:clean|smudge|process) | diff\..+\.textconv | merge\..+\.driver
+           | (?:difftool|mergetool|browser|man)\..+\.path | remote\..+\.(?:uploadpack|receivepack|vcs)
+           | uploadpack\.packobjectshook | protocol\.(?:ext\.)?allow | sendemail\..*smtpserver
+           | [^\n]+(?:cmd|command)
+         )\n(?!(?:true|false)\Z).+
+       | (?:alias\.[^\n]+|submodule\..+\.update)\n.*!.*""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class GitState:
+    head: str | None
+    status: list[bytes]
+    hooks: frozenset[bytes]  # "DIGEST PATH"
+    commands: frozenset[bytes]  # "KEY\nVALUE"
+
+    def to_json(self) -> Json:
+        lines = [to_name(line) for line in self.status[: maxima.GIT_STATUS_LINES]]
+        return {"head": self.head, "status": lines, "status_lines": len(self.status)}
+
+
+def in_repository(backend: Backend) -> bool:
+    workspace = backend.confinement.workspace
+    return any(os.path.lexists(folder / ".git") for folder in (workspace, *workspace.parents))
+
+
+def read_git(backend: Backend, env: Mapping[str, str], heed: Callable[[], None]) -> GitState | None:
+    """None if git is not installed, or cannot read the repository."""
+    path = backend.trusted_search_path("PATH") + ":/usr/bin:/bin"
+    if not shutil.which("git", path=path):
+        return None
+    output, mark = bytearray(), os.urandom(16).hex()
+
+    def keep(_: object, data: bytes) -> None:
+        output.extend(data[: maxima.GIT_OUTPUT_BYTES - len(output)])
+
+    kept = {name: env[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in env}
+    ours = {"PATH": path.lstrip(":"), "MARK": mark, "GIT_OPTIONAL_LOCKS": "0"}
+    run_shell(backend, SCRIPT, kept | ours, maxima.GIT_SECONDS, keep, heed, read_only=True)
+    parts = bytes(output).split(b"\0%s\0" % mark.encode(), 3)
+    if len(parts) < 4:
+        return None
+    settings, hooks, status = ([item for item in part.split(b"\0") if item] for part in parts[1:])
+    head = parts[0].strip().decode("ascii", "replace") or None
+    return GitState(head, status, frozenset(hooks), frozenset(filter(RUNS_A_COMMAND.fullmatch, settings)))
+
+
+def planted(before: GitState | None, after: GitState) -> list[tuple[str, bytes]]:
+    """The id and subject of a finding for each hook or command that is new."""
+    hooks = after.hooks - before.hooks if before else after.hooks
+    commands = after.commands - before.commands if before else after.commands
+    return [("git-hook", hook.partition(b" ")[2]) for hook in sorted(hooks)] + [
+        ("git-setting", setting.partition(b"\n")[0]) for setting in sorted(commands)
+    ]

@@ -1,0 +1,172 @@
+"""The workspace's side of the journal: snapshots, file changes, gaps and findings."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from .. import text
+from ..backends.workspace import Backend
+from ..console import Progress
+from ..journal.values import Json, plain, to_name
+from ..journal.writer import Journal
+from ..outcome.rules import artifact_patterns
+from ..patterns import Patterns
+from ..policy.environment import Environment
+from ..policy.schema import Policy
+from ..store.writer import StoreWriter
+from ..tree import manifest
+from ..tree.disk import Disk
+from ..tree.ignoring import Ignoring
+from ..tree.ledger import Change, Ledger
+from ..tree.version import same_content
+from . import git
+
+MOST_GAPS_OF_A_KIND = 100
+PLANTED = {
+    "git-hook": "a new git hook will run outside the sandbox: {}. Read it before you use git here.",
+    "git-setting": "the new git setting {} runs a command outside the sandbox. Read it before you use git here.",
+}
+
+
+class Recorder:
+    def __init__(
+        self,
+        workspace: Path,
+        policy: Policy,
+        environment: Environment,
+        journal: Journal,
+        store: StoreWriter,
+        heed: Callable[[], None],
+    ) -> None:
+        self.journal = journal
+        self.mask = environment.mask
+        self.heed = heed
+        self.sampled = False
+        self.written: set[bytes] = set()  # Paths whose present content is the agent's work.
+        self.authors: Mapping[bytes, int | None] = {}  # Of changes that the closing scan has yet to find.
+
+        self._artifacts = artifact_patterns(list(policy.contract.artifacts))
+        wanted = [*policy.record.inputs, *policy.contract.protect, *self._artifacts.lines]
+        ignoring = Ignoring(policy.record.ignore, wanted)
+        self.ledger = Ledger(Disk(workspace), ignoring, store, Patterns(policy.record.inputs), policy.record.keep)
+        self._store = store
+        self._env = environment.without_secrets()
+        self._git: git.GitState | None = None
+        self._git_known = True
+        self._gaps: dict[str, int] = {}
+
+    def warm_up(self) -> None:
+        """The slow first reading, which needs no hold."""
+        for _ in self._scan("reading the workspace", at_start=True):
+            pass
+
+    def snapshot_before(self, backend: Backend) -> None:
+        self.warm_up()
+        if git.in_repository(backend):
+            self._git = git.read_git(backend, self._env, self.heed)
+            if self._git is None:
+                self._git_known = False
+                self.gap("git", "git is missing or cannot read this repository, so new hooks are not noticed")
+        self._snapshot("before", {"environments": plain(sorted(self.ledger.ignoring.environments))})
+
+    def catch_up(self) -> None:
+        """The closing scan."""
+        for change in self._scan("reading what changed"):
+            self.record([change], self.authors.get(change[0]))
+
+    def snapshot_after(self, backend: Backend) -> None:
+        self.compare_git(backend)
+        files = self.ledger.tree.files
+        artifacts = [
+            {
+                "path": to_name(path),
+                "sha256": found.sha256,
+                "size": found.size,
+                "written": path in self.written,
+            }
+            for path in (sorted(files) if self._artifacts else ())
+            if self._artifacts.match(path) and (found := files[path]).kind != "link"
+            if path not in self.ledger.unreadable
+        ]
+        self._snapshot("after", {"artifacts": artifacts})
+
+    def after_check(self, name: str) -> None:
+        for change in self._scan("reading what the check changed"):
+            self.journal.append("file.change", _change(change, None) | {"check": plain(name)})
+
+    def record(self, changes: list[Change], command: int | None) -> None:
+        for change in changes:
+            path, before, after = change
+            self.journal.append("file.change", _change(change, command))
+            if not same_content(before, after):
+                by_agent = command is not None or self.sampled
+                (self.written.add if by_agent and after else self.written.discard)(path)
+
+    def gap(self, what: str, why: str, path: bytes = b"") -> None:
+        self._gaps[what] = self._gaps.get(what, 0) + 1
+        if self._gaps[what] <= MOST_GAPS_OF_A_KIND:
+            self.journal.append("record.gap", plain({"what": what, "why": why, "path": path or None}))
+
+    def finding(self, id: str, severity: str, message: str, steps: list[int]) -> None:
+        data = {"id": id, "severity": severity, "message": self.mask.within(message), "steps": steps}
+        self.journal.append("finding", plain(data))
+
+    def compare_git(self, backend: Backend) -> None:
+        if not self._git_known or not git.in_repository(backend):
+            self._git = None
+            return
+        before, self._git = self._git, git.read_git(backend, self._env, self.heed)
+        if self._git is not None:
+            for id, subject in git.planted(before, self._git):
+                self.finding(id, "high", PLANTED[id].format(os.fsdecode(subject)), [])
+        elif before is not None:
+            self._git_known = False
+            message = "git can no longer read this repository, so new hooks cannot be ruled out. Look at .git."
+            self.finding("git-unreadable", "high", message, [])
+
+    def _scan(self, title: str, *, at_start: bool = False) -> Iterator[Change]:
+        with contextlib.closing(Progress(title)) as progress:
+
+            def watch(*figures: int) -> None:
+                self.heed()
+                progress.update(*figures)
+
+            yield from self.ledger.scan(watch, at_start=at_start)
+
+    def _snapshot(self, phase: str, more: Json) -> None:
+        ledger = self.ledger
+        if self._store.over_budget and "contents" not in self._gaps:
+            self.gap("contents", "record.budget is spent, so some files were hashed and not stored")
+        unreadable = [
+            {"path": to_name(path), "folder": path in ledger.folders, "why": why}
+            for path, why in sorted(ledger.unreadable.items())
+        ]
+        unread = {*ledger.unreadable, *(path for top in ledger.unreadable for path in ledger.tree.below(top))}
+        read = len(ledger.tree.files.keys() - unread)
+        data = {
+            "phase": phase,
+            "tree": ledger.tree.digest(),
+            "read": read,
+            "found": read + len(unread),
+            "unreadable": unreadable,
+            "manifest": self._store.put(manifest.encode(ledger.tree.files), always=True)[0],
+            "git": self._git.to_json() if self._git else None,
+        }
+        self.journal.append("tree.snapshot", data | more)
+
+    def note_leftovers(self, who: str, leftovers: list[list[str]], step: int) -> None:
+        if leftovers:
+            lines = [text.shorten(self.mask.within(" ".join(argv)), 60) for argv in leftovers]
+            were = "1 process was" if len(lines) == 1 else f"{len(lines):,} processes were"
+            self.finding("leftover-processes", "low", f"{were} left by {who} and ended: {text.some(lines)}", [step])
+
+
+def _change(change: Change, command: int | None) -> Json:
+    path, before, after = change
+    return {
+        "path": to_name(path),
+        "before": before and before.to_json(),
+        "after": after and after.to_json(),
+        "command": command,
+    }

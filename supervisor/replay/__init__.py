@@ -1,0 +1,1 @@
+"""Looking back at a run: finding it, and what it changed."""

@@ -1,0 +1,152 @@
+"""Changes as a patch in git's form."""
+
+import base64
+import difflib
+import zlib
+from collections.abc import Iterator, Mapping
+from hashlib import sha1
+
+from .. import maxima
+from ..outcome.facts import Changes
+from ..store.reader import Missing, Store
+from ..tree.version import Version
+
+MODES = {"file": b"100644", "exec": b"100755", "link": b"120000"}
+CONTEXT = 3
+# Past this many pairs of equal lines, matching them up could take minutes. The middle is then replaced whole.
+MOST_LINE_PAIRS = 2_000_000
+_ESCAPES = {9: b"\\t", 10: b"\\n", 13: b"\\r", 34: b'\\"', 92: b"\\\\"}
+
+
+class Patch:
+    """Iterate for its lines. `left_out` then names each path that is not in it, and why."""
+
+    def __init__(self, changes: Changes, store: Store, *, binary: bool) -> None:
+        self._changes = changes
+        self._store = store
+        self._binary = binary
+        self.left_out: dict[bytes, str] = {}
+
+    def __iter__(self) -> Iterator[bytes]:
+        for path, (before, after, _) in sorted(self._changes.items(), key=lambda item: item[0]):
+            if before and after and before.sha256 == after.sha256 and "link" not in (before.kind, after.kind):
+                if before.kind == after.kind:
+                    self.left_out[path] = f"mode {before.mode:o} became {after.mode:o}"
+                else:
+                    yield from _header(path, before, after)
+                continue
+            try:
+                old, new = self._content(before), self._content(after)
+            except Missing as error:
+                self.left_out[path] = str(error)
+                continue
+            if before and after and (before.kind == "link") != (after.kind == "link"):
+                yield from self._file(path, before, None, old, b"")
+                before, old = None, b""
+            yield from self._file(path, before, after, old, new)
+
+    def _content(self, version: Version | None) -> bytes:
+        if version is None:
+            return b""
+        if not version.stored:
+            raise Missing("hashed, not stored")
+        if version.size > maxima.PATCHED_FILE_BYTES:
+            raise Missing("too large for a patch")
+        return self._store.read(version.sha256)
+
+    def _file(
+        self, path: bytes, before: Version | None, after: Version | None, old: bytes, new: bytes
+    ) -> Iterator[bytes]:
+        yield from _header(path, before, after)
+        mode = b" " + MODES[after.kind] if before and after and before.kind == after.kind else b""
+        names = [
+            _quote(prefix + path) if version else b"/dev/null" for prefix, version in ((b"a/", before), (b"b/", after))
+        ]
+        is_binary = b"\0" in old or b"\0" in new
+        width = 40 if is_binary and self._binary else 7
+        yield b"index %s..%s%s\n" % (_blob_id(before, old)[:width], _blob_id(after, new)[:width], mode)
+        if is_binary:
+            yield from _literal(new) if self._binary else [b"Binary files %s and %s differ\n" % tuple(names)]
+        elif old != new:
+            for sign, name in zip((b"---", b"+++"), names, strict=True):
+                yield b"%s %s%s\n" % (sign, name, b"\t" if b" " in name else b"")
+            yield from _hunks(_lines(old), _lines(new))
+
+
+def _header(path: bytes, before: Version | None, after: Version | None) -> Iterator[bytes]:
+    yield b"diff --git %s %s\n" % (_quote(b"a/" + path), _quote(b"b/" + path))
+    if before and after:
+        if before.kind != after.kind:
+            yield from (b"old mode %s\n" % MODES[before.kind], b"new mode %s\n" % MODES[after.kind])
+    elif version := before or after:
+        yield b"%s file mode %s\n" % (b"deleted" if before else b"new", MODES[version.kind])
+
+
+def _quote(name: bytes) -> bytes:
+    quoted = b"".join(_ESCAPES.get(byte, b"%c" % byte if 32 <= byte < 127 else b"\\%03o" % byte) for byte in name)
+    return name if quoted == name else b'"%s"' % quoted
+
+
+def _blob_id(version: Version | None, content: bytes) -> bytes:
+    if version is None:
+        return b"0" * 40
+    return sha1(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest().encode()
+
+
+def _literal(content: bytes) -> Iterator[bytes]:
+    yield from (b"GIT binary patch\n", b"literal %d\n" % len(content))
+    packed = zlib.compress(content)
+    for at in range(0, len(packed), 52):
+        part = packed[at : at + 52]
+        length = len(part) + (ord("A") - 1 if len(part) <= 26 else ord("a") - 27)
+        yield b"%c%s\n" % (length, base64.b85encode(part, pad=True))
+    yield b"\n"
+
+
+def _lines(content: bytes) -> list[bytes]:
+    *whole, rest = content.split(b"\n")
+    return [line + b"\n" for line in whole] + ([rest] if rest else [])
+
+
+class _Matcher(difflib.SequenceMatcher):  # type: ignore[type-arg]
+    """Matches only what lies between the common start and the common end."""
+
+    def __init__(self, old: list[bytes], new: list[bytes]) -> None:
+        super().__init__()
+        shorter = min(len(old), len(new))
+        start = next((at for at in range(shorter) if old[at] != new[at]), shorter)
+        end = next((at for at in range(shorter - start) if old[-1 - at] != new[-1 - at]), shorter - start)
+        was, now = old[start : len(old) - end], new[start : len(new) - end]
+        middle = difflib.SequenceMatcher(None, was, now)
+        places: Mapping[bytes, list[int]] = vars(middle)["b2j"]
+        pairs = sum(len(places.get(line, ())) for line in was)
+        found = middle.get_matching_blocks()[:-1] if pairs <= MOST_LINE_PAIRS else []
+        self._blocks = [
+            difflib.Match(0, 0, start),
+            *(difflib.Match(a + start, b + start, size) for a, b, size in found),
+            difflib.Match(len(old) - end, len(new) - end, end),
+        ]
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        return self._blocks
+
+
+def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
+    for group in _Matcher(old, new).get_grouped_opcodes(CONTEXT):
+        yield b"@@ -%s +%s @@\n" % (_range(group[0][1], group[-1][2]), _range(group[0][3], group[-1][4]))
+        for tag, old_start, old_end, new_start, new_end in group:
+            yield from _marked(b" " if tag == "equal" else b"-", old[old_start:old_end])
+            if tag != "equal":
+                yield from _marked(b"+", new[new_start:new_end])
+
+
+def _range(start: int, end: int) -> bytes:
+    return b"%d" % end if end - start == 1 else b"%d,%d" % (start + (end > start), end - start)
+
+
+def _marked(mark: bytes, lines: list[bytes]) -> Iterator[bytes]:
+    for line in lines:
+        if line.endswith(b"\n"):
+            yield mark + line
+        else:
+            yield from (mark + line + b"\n", b"\\ No newline at end of file\n")

@@ -1,0 +1,125 @@
+"""The agent's turn, from its launch until its last process has gone."""
+
+import signal
+from contextlib import ExitStack, closing
+
+from ..backends.workspace import POLL_SECONDS, Backend, Command, Sandbox
+from ..console import notice
+from ..journal.values import plain
+from ..recording.observing import Observer, status_json
+from ..recording.output import AGENT_OUTPUT, KeptOutput
+from ..recording.sampling import Sampling
+from ..recording.tracing import Tracing
+from .record import Run
+from .signals import Signals
+from .streams import Streams
+
+# How a program ends when the user's Ctrl-C or Ctrl-\ was meant for the whole of it.
+INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT, -signal.SIGQUIT, 128 + signal.SIGQUIT)
+
+
+def run_agent(run: Run, backend: Backend) -> None:
+    request, signals = run.request, run.signals
+    output = KeptOutput(run.folder.path / AGENT_OUTPUT, request.environment.mask)
+    with ExitStack() as observing:
+        with closing(Streams(output, signals)) as streams:
+            run.undelivered += streams.pumps
+            with backend.launch(_command(run, streams), run.heed) as sandbox:
+                streams.handed_over()
+                _announce(run, sandbox)
+                observer = observing.enter_context(closing(_observer(run, sandbox, output)))
+                if streams.terminal:
+                    streams.terminal.start()
+                sandbox.go(request.policy.limits.timeout)
+                stopped = _attend(run, sandbox, observer, streams, output)
+
+        if streams.terminal and streams.terminal.interrupted and sandbox.status in INTERRUPTED:
+            signals.note(signal.SIGINT)
+            stopped = True
+        signals.closing = True
+        ended = "stopped" if stopped else "timeout" if sandbox.timed_out else "exit"
+        data = status_json(sandbox.status) | {"ended": ended, "attempt": 1, "output": output.close()}
+        try:
+            observer.finish()
+        finally:
+            step = run.journal.append("agent.exit", data)
+    run.recorder.note_leftovers("the agent", sandbox.leftovers, step)
+
+
+def _command(run: Run, streams: Streams) -> Command:
+    request, terminal = run.request, streams.terminal
+    return Command(
+        request.argv,
+        request.program,
+        request.environment.for_agent(),
+        streams.stdio,
+        trace=request.policy.record.recorder == "trace",
+        terminal=terminal.slave if terminal else None,
+        foreground=bool(terminal and terminal.starts_attached),
+    )
+
+
+def _announce(run: Run, sandbox: Sandbox) -> None:
+    found = sandbox.in_force
+    data = {
+        "backend": run.request.policy.sandbox.backend,
+        "guards": found.guards,
+        "unguarded": found.unguarded,
+        "landlock_abi": found.landlock_abi,
+        "recorder": "sample" if sandbox.why_untraced else "trace",
+        "world": sandbox.world,
+    }
+    run.journal.append("sandbox.start", plain(data))
+    unguarded = f"; unguarded: {', '.join(found.unguarded)}" if found.unguarded else ""
+    notice(f"run {run.id} under {', '.join(found.guards) or 'no guard'}{unguarded}")
+    if sandbox.why_untraced:
+        forced = run.request.policy.record.recorder == "trace"
+        why = sandbox.why_untraced if forced else "the policy asks for no tracing"
+        run.recorder.gap("commands", f"{why}, so commands were sampled: short ones may be missing")
+        if forced:
+            notice(f"{why}, so commands will be sampled. Short ones may be missed; the final tree is exact.")
+    # The agent starts only once it is on record that it did.
+    run.journal.sync()
+
+
+def _observer(run: Run, sandbox: Sandbox, output: KeptOutput) -> Observer:
+    if sandbox.why_untraced:
+        return Sampling(run.recorder, sandbox, output, run.request.argv)
+    return Tracing(run.recorder, sandbox, output)
+
+
+def _attend(run: Run, sandbox: Sandbox, observer: Observer, streams: Streams, output: KeptOutput) -> bool:
+    """Returns whether it was the user who ended the agent."""
+    signals, terminal = run.signals, streams.terminal
+    stopping = _Stopping(signals, sandbox)
+    while not sandbox.finished:
+        ready = sandbox.channel.wait(POLL_SECONDS, [signals.woken, *(terminal.to_watch if terminal else ())])
+        observer.handle(sandbox.events())
+        run.journal.raise_if_failed()
+        output.raise_if_failed()
+        if signals.woken in ready:
+            signals.drain()
+        if terminal:
+            terminal.serve(sandbox, ready)
+            if streams.pumps[0].sink_hung_up:
+                terminal.hung_up()
+        if signals.stop is not None:
+            stopping.press()
+    return stopping.ended_agent
+
+
+class _Stopping:
+    """Passes a request to stop on to every process once, and a second request as a kill."""
+
+    def __init__(self, signals: Signals, sandbox: Sandbox) -> None:
+        self.ended_agent = False
+        self._signals = signals
+        self._sandbox = sandbox
+        self._sent: bool | None = None
+
+    def press(self) -> None:
+        if self._sent is not self._signals.insisted:
+            self._sent = self._signals.insisted
+            self.ended_agent |= self._sandbox.status is None
+            number = signal.SIGHUP if self._signals.stop == signal.SIGHUP else signal.SIGTERM
+            self._sandbox.end(number, at_once=self._sent)

@@ -1,0 +1,136 @@
+"""Opening a run's record, and sealing it however the run ends."""
+
+import contextlib
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from ..contract.checks import declaration
+from ..errors import GuardMissing, HoldBusy, RecordingFailed, Stopped, SupervisorError, UsageError
+from ..holds.label import boot_id, start_ticks, user_name
+from ..journal.chain import FORMAT
+from ..journal.values import plain
+from ..journal.writer import Journal
+from ..log import log
+from ..outcome.facts import Facts
+from ..policy.environment import without_values
+from ..recording.pump import Pump
+from ..recording.recorder import Recorder
+from ..shipped import VERSION
+from ..store.writer import StoreWriter
+from ..verdict.keys import own_key
+from ..verdict.sealing import seal
+from .request import Request
+from .signals import Signals
+
+WHY: dict[type, str] = {
+    HoldBusy: "hold-busy",
+    GuardMissing: "guard-missing",
+    UsageError: "cannot-start",
+    Stopped: "stopped",
+}
+
+
+class Run:
+    facts: Facts  # Once sealed.
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.signals = Signals()
+        self.undelivered: list[Pump] = []
+
+        home = request.home
+        home.create()
+        self._key = own_key(home)
+        self.folder = home.new_run()
+        self.id = self.folder.path.name
+        try:
+            self._store = StoreWriter(home.store, request.policy.record.budget)
+            self.journal = Journal(self.folder.journal, self._store.sync)
+            self.recorder = Recorder(
+                request.workspace, request.policy, request.environment, self.journal, self._store, self.heed
+            )
+            self._declare()
+        except (OSError, RecordingFailed) as error:
+            shutil.rmtree(self.folder.path, ignore_errors=True)
+            raise home.unusable(error if isinstance(error, OSError) else OSError(0, str(error))) from None
+
+    def heed(self) -> None:
+        """Raises if the run must not go on. Everything slow calls it."""
+        self.signals.raise_if_stopped()
+        self.journal.raise_if_failed()
+
+    def _declare(self) -> None:
+        request, mask = self.request, self.request.environment.mask
+        start = {
+            "format": FORMAT,
+            "run": self.id,
+            "argv": mask.within(request.argv),
+            "workspace": request.workspace,
+            "host": os.uname().nodename,
+            "boot_id": boot_id(),
+            "policy": mask.within(without_values(request.policy.model_dump())),
+            "pid": os.getpid(),
+            "pid_started_at": start_ticks(os.getpid()),
+            "user": user_name(os.geteuid()),
+            "version": VERSION,
+            "own_output": _own_output(request.workspace),
+        }
+        self.journal.append("run.start", plain(start))
+        contract = declaration(request.policy)
+        # Only the commands are masked: a masked pattern would match other paths than the one declared.
+        self.journal.append("contract.declare", plain(contract | {"checks": mask.within(contract["checks"])}))
+        self.journal.sync()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if error is not None and not isinstance(error, SupervisorError):
+            log("error", "run.failed", exc_info=error)
+        try:
+            self.journal.give_back_reserve()
+            try:
+                self._store.publish()
+                self.journal.sync()
+                if error is None:
+                    self.recorder.ledger.remember()
+            except RecordingFailed as failure:
+                lost = self.journal.salvage()
+                self.journal.append("record.gap", plain({"what": "entries", "why": f"{failure}; {lost} were lost"}))
+                error = failure
+            if error is not None:
+                self._note_stop(error)
+            self.facts = seal(self.folder, self.journal, self._key)
+        finally:
+            self.journal.close()
+            self._store.close()
+        log("info", "run.sealed", run=self.id, entries=self.journal.entries)
+        return True
+
+    def _note_stop(self, error: BaseException) -> None:
+        message = str(error)
+        if not isinstance(error, SupervisorError):
+            message = f"a fault in supervisor: {error!r}. SUPERVISOR_LOG=error shows where it lies."
+        data = {
+            "why": WHY.get(type(error), "failure"),
+            "message": self.request.environment.mask.within(message),
+        }
+        self.journal.append("run.stop", plain(data))
+
+    def deliver_output(self) -> None:
+        """Wait for a slow reader, now that nothing else waits for us."""
+        for pump in self.undelivered:
+            while not pump.delivered(within=0.1) and self.signals.stop is None:
+                pass
+
+
+def _own_output(workspace: Path) -> list[Path]:
+    """Files in the workspace, such as nohup.out, that change because we write to them."""
+    found = set()
+    for fd in (1, 2):
+        with contextlib.suppress(OSError, ValueError):
+            if stat.S_ISREG(os.fstat(fd).st_mode):
+                found.add(Path(os.readlink(f"/proc/self/fd/{fd}")).relative_to(workspace))
+    return sorted(found)

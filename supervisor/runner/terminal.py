@@ -1,0 +1,179 @@
+"""A terminal of the agent's own, made to behave as the user's would.
+
+Attached, the user's terminal is raw and every key goes to the agent's, where it has its usual effect. In a
+pipeline or in the background, the keys are left to whoever else may want them; the agent is then a
+background job on its own terminal, and is attached when it first asks for input.
+"""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import termios
+import time
+from typing import Any
+
+from ..backends.workspace import Sandbox
+from ..console import notice
+from ..holds.label import process_stat
+from .signals import Signals
+
+IFLAG, OFLAG, CFLAG, LFLAG, CC = 0, 1, 2, 3, 6
+FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH, signal.SIGCONT)
+# An agent that stops itself when nobody is there must not stop us, and the time limit with us.
+USER_PRESENT_SECONDS = 5.0
+TERMINAL_ERRORS = (OSError, termios.error)
+
+
+class Terminal:
+    def __init__(self, outer: int, signals: Signals) -> None:
+        self.interrupted = False  # Whether the user has pressed Ctrl-C.
+        self.master, self.slave = os.openpty()
+        self._outer = outer
+        self._signals = signals
+        self._saved: list[Any] | None = None  # The user's settings, while attached.
+        self._keys: int | None = None
+        self._typed = b""
+        self._last_key = float("-inf")
+        self._told_of_waiting = False
+        self._wants_keys = os.isatty(0) and os.isatty(1)
+
+        os.set_blocking(self.master, False)
+        with contextlib.suppress(*TERMINAL_ERRORS):
+            # In the background we would copy the settings of the shell's line editor.
+            if self._in_foreground():
+                termios.tcsetattr(self.slave, termios.TCSANOW, termios.tcgetattr(outer))
+        self._copy_size()
+        self._interrupt_key = termios.tcgetattr(self.slave)[CC][termios.VINTR]
+        self.starts_attached = self._wants_keys and self._in_foreground()
+
+    def _in_foreground(self) -> bool:
+        try:
+            return os.tcgetpgrp(self._outer) == os.getpgrp()
+        except OSError:
+            return True  # Not our controlling terminal, so there is no job control to respect.
+
+    def _copy_size(self) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, fcntl.ioctl(self._outer, termios.TIOCGWINSZ, bytes(8)))
+
+    def start(self) -> None:
+        self._signals.pass_on(*FROM_THE_TERMINAL)
+        if self.starts_attached:
+            self._attach()
+
+    def _attach(self) -> None:
+        with contextlib.suppress(*TERMINAL_ERRORS):
+            if self._keys is None:
+                self._keys = os.dup(0) if os.isatty(0) else os.open("/dev/tty", os.O_RDONLY)
+            self._saved = self._saved or termios.tcgetattr(self._outer)
+            raw: list[Any] = [*self._saved[:CC], list(self._saved[CC])]
+            raw[IFLAG] &= ~(termios.ICRNL | termios.INLCR | termios.IGNCR | termios.IXON | termios.BRKINT)
+            raw[LFLAG] &= ~(termios.ECHO | termios.ICANON | termios.ISIG | termios.IEXTEN)
+            if os.isatty(1):  # Otherwise the rest of a pipeline may be writing here too.
+                raw[OFLAG] &= ~termios.OPOST
+            raw[CC][termios.VMIN], raw[CC][termios.VTIME] = 1, 0
+            self._typed += self._typed_ahead()
+            termios.tcsetattr(self._outer, termios.TCSANOW, raw)
+
+    def _typed_ahead(self) -> bytes:
+        """Whole lines that wait already. Going raw would turn an end-of-file among them into a NUL."""
+        typed = b""
+        if self._saved and self._keys is not None and self._saved[LFLAG] & termios.ICANON:
+            while select.select([self._keys], [], [], 0)[0] and len(typed) < 4096:
+                typed += os.read(self._keys, 4096) or self._saved[CC][termios.VEOF]
+        return typed
+
+    def _detach(self) -> None:
+        if self._saved is not None:
+            with contextlib.suppress(*TERMINAL_ERRORS):
+                if self._in_foreground():
+                    termios.tcsetattr(self._outer, termios.TCSANOW, self._saved)
+            self._saved = None
+
+    def convert(self, output: bytes) -> bytes:
+        """Both terminals add a CR to each line, unless the outer one is raw."""
+        return output if self._saved is not None and os.isatty(1) else output.replace(b"\r\n", b"\n")
+
+    @property
+    def to_watch(self) -> list[int]:
+        return [self._keys] if self._saved is not None and self._keys is not None and not self._typed else []
+
+    def serve(self, sandbox: Sandbox, ready: set[int]) -> None:
+        while self._signals.for_agent:
+            self._pass_on(self._signals.for_agent.popleft(), sandbox)
+        if self._keys in ready and self.to_watch:
+            self._read_keys()
+        if self._typed:
+            with contextlib.suppress(OSError):
+                self._typed = self._typed[os.write(self.master, self._typed) :]
+        if sandbox.suspended_by is not None:
+            self._follow_suspension(sandbox)
+
+    def _read_keys(self) -> None:
+        assert self._keys is not None
+        try:
+            self._typed = os.read(self._keys, 4096)
+        except BlockingIOError:
+            return
+        except OSError:
+            self._typed = b""
+        self._last_key = time.monotonic()
+        self.interrupted |= self._interrupt_key in self._typed
+        if not self._typed:
+            self._detach()
+            self.hung_up()
+
+    def hung_up(self) -> None:
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            self._signals.note(signal.SIGHUP)
+
+    def _pass_on(self, number: int, sandbox: Sandbox) -> None:
+        if number == signal.SIGCONT:
+            # After a SIGSTOP that we could not see coming, the shell has reset the terminal.
+            if self._saved is not None:
+                self._resume(sandbox)
+            return
+        if number == signal.SIGWINCH:
+            self._copy_size()
+            if self._saved is not None:
+                return  # The kernel tells the foreground.
+        else:
+            self._last_key = time.monotonic()
+            self.interrupted |= number != signal.SIGTSTP
+        sandbox.signal_job(number)
+
+    def _follow_suspension(self, sandbox: Sandbox) -> None:
+        status = process_stat(sandbox.pid)
+        if status is None or status[0] not in "Tt":
+            sandbox.suspended_by = None
+        elif sandbox.suspended_by in (signal.SIGTTIN, signal.SIGTTOU):
+            self._wants_keys = True
+            if self._in_foreground():
+                self._resume(sandbox)
+            elif not self._told_of_waiting:
+                self._told_of_waiting = True
+                notice("the agent is waiting for the terminal. Bring it to the foreground with fg.")
+        elif time.monotonic() - self._last_key < USER_PRESENT_SECONDS:
+            time.sleep(0.05)  # For its last output, which usually puts the screen back.
+            self._detach()
+            self._signals.pass_on(*(number for number in FROM_THE_TERMINAL if number != signal.SIGTSTP))
+            os.killpg(0, signal.SIGTSTP)
+            self._signals.pass_on(*FROM_THE_TERMINAL)
+            self._signals.for_agent.clear()
+            self._resume(sandbox)
+
+    def _resume(self, sandbox: Sandbox) -> None:
+        self._copy_size()
+        attach = self._wants_keys and self._in_foreground()
+        (self._attach if attach else self._detach)()
+        sandbox.suspended_by, self._last_key = None, float("-inf")
+        sandbox.signal_job(signal.SIGCONT, b"foreground" if attach else b"background")
+
+    def close(self) -> None:
+        self._detach()
+        self._signals.pass_on()
+        for fd in (self.master, self.slave, self._keys):
+            if fd is not None:
+                os.close(fd)

@@ -1,0 +1,52 @@
+"""A pack: an append-only file of objects, written by one process."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+MAGIC = b"supervisor pack 1\n"
+RAW, ZSTD, CHUNKS = 0, 1, 2
+# The object's digest, its kind, the payload's length, and a CRC-32 of digest and payload.
+HEADER = struct.Struct("<32sBII")
+
+
+class Record(NamedTuple):
+    digest: bytes
+    kind: int
+    payload: bytes
+
+
+def encode(digest: bytes, kind: int, payload: bytes) -> bytes:
+    return HEADER.pack(digest, kind, len(payload), zlib.crc32(payload, zlib.crc32(digest))) + payload
+
+
+def read_at(fd: int, offset: int) -> Record | None:
+    """None where no whole, undamaged record starts."""
+    header = os.pread(fd, HEADER.size, offset)
+    if len(header) < HEADER.size:
+        return None
+    digest, kind, length, crc = HEADER.unpack(header)
+    if offset + HEADER.size + length > os.fstat(fd).st_size:
+        return None
+    payload = os.pread(fd, length, offset + HEADER.size)
+    return Record(digest, kind, payload) if zlib.crc32(payload, zlib.crc32(digest)) == crc else None
+
+
+def records(path: Path, start: int) -> Iterator[tuple[bytes, int, int]]:
+    """Digest, offset and end of each record from `start` on that is safely on disk."""
+    with open(path, "rb") as file:
+        fd = file.fileno()
+        size = os.fstat(fd).st_size
+        if os.pread(fd, len(MAGIC), 0) != MAGIC:
+            return
+        os.fsync(fd)
+        offset = max(start, len(MAGIC))
+        while record := read_at(fd, offset):
+            end = offset + HEADER.size + len(record.payload)
+            if end > size:
+                return
+            yield record.digest, offset, end
+            offset = end

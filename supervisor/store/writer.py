@@ -1,0 +1,134 @@
+"""Putting contents into the store, within one run's budget."""
+
+import os
+import threading
+from collections.abc import Iterable
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import zstandard
+
+from ..durable import sync_folder, write_all
+from ..errors import RecordingFailed
+from . import pack
+from .index import Index
+from .reader import CHUNK_BYTES
+
+BUFFER_BYTES = 1024 * 1024
+SMALLEST_TO_COMPRESS = 256
+MOST_UNINDEXED = 100_000
+
+
+class StoreWriter:
+    """One thread puts; any thread may sync."""
+
+    def __init__(self, folder: Path, budget: int) -> None:
+        self.folder = folder
+        self.over_budget = False
+        self._budget = budget
+        self._packs = folder / "packs"
+        self._packs.mkdir(parents=True, exist_ok=True)
+        self._pack_exists = cache(lambda name: (self._packs / name).exists())
+        self._index = Index(folder)
+        self._compress = zstandard.ZstdCompressor(level=1).compress
+
+        self._name = f"{os.urandom(12).hex()}.pack"
+        self._fd: int | None = None
+        self._lock = threading.Lock()
+        self._buffer = bytearray(pack.MAGIC)
+        self._end = self._synced = len(pack.MAGIC)
+        self._unindexed: dict[bytes, int] = {}
+        self._failure: RecordingFailed | None = None
+
+    def put(self, data: bytes, *, always: bool = False) -> tuple[str, bool]:
+        """The digest, and whether the content is now stored. `always` is for our own records."""
+        if len(data) > CHUNK_BYTES:
+            chunks = (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
+            return self.put_chunks(chunks, always=always)
+        digest = sha256(data).digest()
+        return digest.hex(), self._put_blob(digest, data, always)
+
+    def put_chunks(self, chunks: Iterable[bytes], *, always: bool = False) -> tuple[str, bool]:
+        whole, listed, stored = sha256(), [], True
+        for chunk in chunks:
+            whole.update(chunk)
+            if stored:
+                listed.append(sha256(chunk).digest())
+                stored = self._put_blob(listed[-1], chunk, always)
+        digest = whole.digest()
+        if stored and not self._has(digest):
+            self._append(digest, pack.CHUNKS, b"".join(listed))
+        return digest.hex(), stored
+
+    def _has(self, digest: bytes) -> bool:
+        if digest in self._unindexed:
+            return True
+        place = self._index.find(digest)
+        return place is not None and self._pack_exists(place[0])
+
+    def _put_blob(self, digest: bytes, data: bytes, always: bool) -> bool:
+        if self._has(digest):
+            return True
+        if not always:
+            if len(data) > self._budget:
+                self.over_budget = True
+                return False
+            self._budget -= len(data)
+        if len(data) >= SMALLEST_TO_COMPRESS and len(packed := self._compress(data)) < len(data):
+            self._append(digest, pack.ZSTD, packed)
+        else:
+            self._append(digest, pack.RAW, data)
+        return True
+
+    def _append(self, digest: bytes, kind: int, payload: bytes) -> None:
+        record = pack.encode(digest, kind, payload)
+        with self._lock:
+            self._unindexed[digest] = self._end
+            self._buffer += record
+            self._end += len(record)
+            if len(self._buffer) > BUFFER_BYTES:
+                self._flush()
+        if len(self._unindexed) >= MOST_UNINDEXED:
+            self.publish()
+
+    def _flush(self) -> int:
+        if self._failure is not None:
+            raise self._failure  # What follows a torn record could never be found.
+        try:
+            if self._fd is None:
+                self._fd = os.open(self._packs / self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+                sync_folder(self._packs)
+            write_all(self._fd, self._buffer)
+        except OSError as error:
+            raise self._fail(error) from None
+        self._buffer = bytearray()
+        return self._fd
+
+    def _fail(self, error: OSError) -> RecordingFailed:
+        self._failure = RecordingFailed(f"cannot write to the store in {self.folder}: {error.strerror}")
+        return self._failure
+
+    def sync(self) -> None:
+        with self._lock:
+            end = self._end
+            if end == self._synced:
+                return
+            fd = self._flush()
+        try:
+            os.fdatasync(fd)
+        except OSError as error:
+            raise self._fail(error) from None
+        self._synced = max(self._synced, end)
+
+    def publish(self) -> None:
+        """Let other runs share what we have stored."""
+        if self._unindexed:
+            self.sync()
+            self._index.add(self._name, self._unindexed.items(), self._end)
+            self._unindexed = {}
+
+    def close(self) -> None:
+        self._index.close()
+        if self._fd is not None:
+            os.close(self._fd)

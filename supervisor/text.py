@@ -1,0 +1,84 @@
+"""Showing other people's text safely, and our own figures briefly."""
+
+import difflib
+import re
+import shlex
+import signal
+from collections.abc import Iterable, Sequence
+
+_CONTROL_SEQUENCE = re.compile(
+    r"\x1b(?:\[[0-?]{0,99}[ -/]{0,9}[@-~]|\][^\x07\x1b\n]{0,999}(?:\x07|\x1b\\)|[()][0-9A-B]|[78=>M])"
+)
+
+
+def printable(text: str | bytes) -> str:
+    """One line in which nothing can move a cursor, change a colour or reorder its neighbours."""
+    if isinstance(text, bytes):
+        text = text.decode("utf-8", "surrogateescape")
+    return text if text.isprintable() else "".join(map(_visible, text))
+
+
+def _visible(character: str) -> str:
+    if character.isprintable():
+        return character
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character.encode("unicode_escape").decode()
+
+
+def as_lines(output: bytes) -> str:
+    """A program's output as plain lines, without its colours and cursor movements."""
+    plain = _CONTROL_SEQUENCE.sub("", output.decode("utf-8", "surrogateescape"))
+    lines = plain.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines)
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def command_line(argv: Iterable[bytes]) -> str:
+    return printable(shlex.join(word.decode("utf-8", "surrogateescape") for word in argv))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{max(seconds, 0):.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m {rest}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60}m"
+
+
+def size(number: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if number < 1024:
+            return f"{round(number, 1):g} {unit}"
+        number /= 1024
+    return f"{round(number, 1):g} TiB"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The end of a sentence that suggests the nearest choice, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f'; did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def decode(saved: bytes) -> str:
+    """A text file as any editor saves it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
+    utf16 = saved.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return saved.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")

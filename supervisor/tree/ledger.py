@@ -1,0 +1,174 @@
+"""What we know of a workspace: its tree, and the evidence that each version is still the current one."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+
+from ..patterns import Patterns
+from ..store.writer import StoreWriter
+from . import memory
+from .digest import Tree
+from .disk import Disk, is_recorded_kind, signature
+from .ignoring import Ignoring
+from .reading import Reading, Replaced, read
+from .version import Version, same
+
+Change = tuple[bytes, Version | None, Version | None]
+Watch = Callable[[int, int, int, int], None]  # Files done, of files, bytes done, of bytes. May raise.
+READ_ATTEMPTS = 3
+
+
+class Ledger:
+    def __init__(self, disk: Disk, ignoring: Ignoring, store: StoreWriter, inputs: Patterns, keep: int) -> None:
+        self.disk = disk
+        self.ignoring = ignoring
+        self.tree = Tree()
+        self.folders: set[bytes] = {b""}
+        self.unreadable: dict[bytes, str] = {}  # These keep the last version that we saw, if any.
+        self.keep = keep
+        self._store = store
+        self._inputs = inputs
+        self._signatures: dict[bytes, bytes] = {}
+        self._unsure: set[bytes] = set()  # May have changed without the signature showing it.
+        self._names: dict[int, set[bytes]] = {}  # Of files with several, by inode.
+        self._learned = False
+
+    def looks_unchanged(self, path: bytes, status: os.stat_result | None) -> bool:
+        return self._signatures.get(path) == (signature(status) if status else None)
+
+    def is_unchanged(self, path: bytes, status: os.stat_result) -> bool:
+        return path not in self._unsure and self.looks_unchanged(path, status)
+
+    def doubt(self, path: bytes) -> None:
+        self._unsure.add(path)
+
+    def names_of(self, inode: int) -> set[bytes]:
+        return self._names.get(inode, set())
+
+    def should_store(self, path: bytes, size: int) -> bool:
+        return size <= self.keep and not self._inputs.match(path)
+
+    def look(self, path: bytes) -> os.stat_result | None:
+        """The status of the file or link at a path. Raises OSError, noting it, if that cannot be known."""
+        try:
+            status = self.disk.status(path)
+        except OSError as error:
+            self.cannot_read(path, error)
+            raise
+        return status if status and is_recorded_kind(status) else None
+
+    def update(
+        self, path: bytes, status: os.stat_result | None, advance: Callable[[int], None] | None = None
+    ) -> list[Change]:
+        """Read a path now, given its status of a moment ago."""
+        try:
+            for _ in range(READ_ATTEMPTS):
+                if status is None:
+                    return self._remove(path)
+                try:
+                    store = self._store if self.should_store(path, status.st_size) else None
+                    return self.accept(path, read(self.disk, path, status, store, advance))
+                except Replaced:
+                    status = self.look(path)
+            raise OSError(0, "it was replaced faster than it could be read")
+        except OSError as error:
+            self.cannot_read(path, error)
+            return []
+
+    def cannot_read(self, path: bytes, error: OSError) -> None:
+        self.unreadable[path] = str(error.strerror)
+        self._signatures.pop(path, None)
+
+    def accept(self, path: bytes, reading: Reading) -> list[Change]:
+        version, status, settled = reading
+        self._learned = True
+        self._note(path, status)
+        (self._unsure.discard if settled else self._unsure.add)(path)
+        before = self.tree.files.get(path)
+        if same(before, version):
+            return []
+        changes = [] if before else [change for old in self._in_the_way(path) for change in self._remove(old)]
+        self.tree.set(path, version)
+        return [*changes, (path, before, version)]
+
+    def _note(self, path: bytes, status: os.stat_result) -> None:
+        self._signatures[path] = signature(status)
+        self.unreadable.pop(path, None)
+        if status.st_nlink > 1:
+            self._names.setdefault(status.st_ino, set()).add(path)
+
+    def _in_the_way(self, path: bytes) -> list[bytes]:
+        """Files that must have gone for a new one to be here, so that no step has a file inside a file."""
+        gone = sorted(self.tree.below(path)) if self.tree.may_be_folder(path) else []
+        return gone + [folder for folder in above(path) if folder in self.tree.files]
+
+    def _remove(self, path: bytes) -> list[Change]:
+        self._signatures.pop(path, None)
+        self._unsure.discard(path)
+        self.unreadable.pop(path, None)
+        before = self.tree.files.get(path)
+        if before is None:
+            return []
+        self._learned = True
+        self.tree.set(path, None)
+        return [(path, before, None)]
+
+    def survey(self, *, at_start: bool = False) -> tuple[list[bytes], list[tuple[bytes, os.stat_result]]]:
+        """Walk the whole workspace: the paths that have gone, and those that may have changed."""
+        first = at_start and not self.tree.files
+        remembered = memory.recall(self._store.folder, self.disk.root) if first else {}
+        self.unreadable, self.folders = {}, {b""}
+        unseen, suspect = set(self.tree.files), []
+        for path, status in self.disk.walk(self.ignoring, at_start=at_start):
+            if isinstance(status, OSError):
+                self.cannot_read(path, status)
+                unseen.difference_update(self.tree.below(path))
+            elif stat.S_ISDIR(status.st_mode):
+                self.folders.add(path)
+            else:
+                unseen.discard(path)
+                if not (self.is_unchanged(path, status) or self._recall(path, status, remembered)):
+                    suspect.append((path, status))
+        return sorted(unseen), sorted(suspect, key=lambda found: found[0])
+
+    def _recall(self, path: bytes, status: os.stat_result, remembered: memory.Remembered) -> bool:
+        known, version = remembered.get(path, (None, None))
+        if version is None or known != signature(status):
+            return False
+        wanted = self.should_store(path, version.size)
+        if wanted and not version.stored:
+            return False
+        self._note(path, status)
+        self.tree.set(path, version if wanted else version._replace(stored=False))
+        return True
+
+    def scan(self, watch: Watch, *, at_start: bool = False) -> Iterator[Change]:
+        """Bring the whole tree up to date with the disk."""
+        gone, suspect = self.survey(at_start=at_start)
+        for path in gone:
+            yield from self._remove(path)
+        total, done, files = sum(status.st_size for _, status in suspect), 0, 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            watch(files, len(suspect), done, total)
+
+        for path, status in suspect:
+            before = done
+            yield from self.update(path, status, advance)
+            files += 1
+            advance(before + status.st_size - done)
+
+    def remember(self) -> None:
+        """Call only once the store is durable."""
+        if self._learned:
+            sure = self._signatures.keys() - self._unsure
+            files = ((path, self._signatures[path], self.tree.files[path]) for path in sure)
+            memory.remember(self._store.folder, self.disk.root, files)
+
+
+def above(path: bytes) -> Iterator[bytes]:
+    """The folders that a path lies in, nearest first, without the root."""
+    while path := path.rpartition(b"/")[0]:
+        yield path

@@ -1,0 +1,1 @@
+"""Signing a run's outcome, and verifying it (docs/formats.md)."""

@@ -1,0 +1,60 @@
+"""The DSSE envelope."""
+
+import base64
+
+import orjson
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from ..errors import Altered, CannotDecide
+from ..journal.values import canonical
+from .keys import key_id
+
+PAYLOAD_TYPE = "application/vnd.in-toto+json"
+MOST_SIGNATURES = 100
+
+
+def _signed_bytes(payload_type: str, payload: bytes) -> bytes:
+    kind = payload_type.encode()
+    return b"DSSEv1 %d %s %d %s" % (len(kind), kind, len(payload), payload)
+
+
+def seal(payload: bytes, key: Ed25519PrivateKey) -> bytes:
+    signature = key.sign(_signed_bytes(PAYLOAD_TYPE, payload))
+    envelope = {
+        "payloadType": PAYLOAD_TYPE,
+        "payload": base64.b64encode(payload).decode(),
+        "signatures": [{"keyid": key_id(key.public_key()), "sig": base64.b64encode(signature).decode()}],
+    }
+    return canonical(envelope) + b"\n"
+
+
+def unseal(saved: bytes, trusted: Ed25519PublicKey) -> bytes:
+    """The payload, if the trusted key signed it."""
+    try:
+        envelope = orjson.loads(saved.removeprefix(b"\xef\xbb\xbf"))
+        payload = base64.b64decode(envelope["payload"], validate=True)
+        signatures = [
+            (str(item["keyid"]), base64.b64decode(item["sig"], validate=True))
+            for item in envelope["signatures"][:MOST_SIGNATURES]
+        ]
+        if envelope["payloadType"] != PAYLOAD_TYPE or not signatures:
+            raise ValueError
+    except (ValueError, TypeError, KeyError):
+        raise Altered("the verdict was altered: it is not a DSSE envelope around a statement") from None
+
+    ours = key_id(trusted)
+    for keyid, signature in signatures:
+        try:
+            trusted.verify(signature, _signed_bytes(PAYLOAD_TYPE, payload))
+        except InvalidSignature:
+            if keyid == ours:
+                raise Altered("the verdict was altered: its signature does not match") from None
+        else:
+            if keyid != ours:
+                raise Altered("the verdict was altered: it names a key other than the one that signed it")
+            return payload
+    raise CannotDecide(
+        f"the verdict names key {signatures[0][0][:16]}, and the trusted key is {ours[:16]}. "
+        "Get the signer's public key from them (supervisor key) and pass it with --key."
+    )
