@@ -137,6 +137,8 @@ class Following:
     def _execed(self, pid: int, process: Process) -> None:
         if process.threaded:
             process.threaded = False
+            # After an exec from a thread, the kernel refuses all requests until this stop is really taken.
+            os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | WALL)
             self._abandon_call(pid, process)
             if (former := ptrace.event_message(pid)) != pid:
                 self._tasks.pop(former, None)

@@ -1,6 +1,7 @@
 """The entry point, and the one place where errors become exit codes."""
 
 import contextlib
+import gc
 import os
 import sys
 
@@ -13,7 +14,11 @@ from ..shipped import PACKAGE
 def main() -> None:
     _open_standard_streams()
     _ignore_modules_here()
-    sys.exit(_dispatch(sys.argv[1:]))
+    # Imports and scans make many objects and few cycles; collecting at the usual rate would only cost time.
+    gc.set_threshold(100_000, 20, 20)
+    code = _dispatch(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)
 
 
 def _open_standard_streams() -> None:

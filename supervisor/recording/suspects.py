@@ -64,7 +64,8 @@ class Suspects:
         """For a command's start or end. Returns how many files remain unread."""
         now, pending = time.monotonic(), 0
         for path, suspect in list(self.paths.items()):
-            too_soon = suspect.command is None and suspect.due > now
+            # A new file that we only have a hint of may be one whose `open` has yet to return.
+            too_soon = suspect.command is None and suspect.due > now and path not in self._ledger.tree.files
             pending += path in busy or too_soon or not self._settle(path, suspect, now, urgent=True)
         return pending
 

@@ -60,9 +60,9 @@ class Watcher:
 
             # Each folder by itself: a recursive watch follows links out, and enters ignored folders.
             folders = [(self._root + folder).decode() for folder in self._folders]
-            self._notify = RustNotify(folders, False, False, 0, False, True)
-        except FileNotFoundError:
-            pass  # A folder has just gone. The scan that follows gives a new list.
+            self._notify = RustNotify(folders, False, False, 0, False, False)
+        except (FileNotFoundError, PermissionError):
+            pass  # A folder has just gone or been closed. The scan that follows gives a new list.
         except Exception as error:
             self._fail(error)
 

@@ -1,0 +1,152 @@
+import random
+
+import pytest
+
+from supervisor.errors import UsageError
+from supervisor.policy.layers import resolve
+from supervisor.policy.secrets import Mask, secret_in
+from supervisor.policy.values import parse_duration, parse_size
+
+CLEAN = '[limits]\ntimeout = "8h"\n[record]\nrecorder = "sample"\n[[contract.check]]\nrun = """a\nB"""\n'
+
+
+@pytest.fixture
+def load(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project.home))
+    return lambda *named, **flags: resolve(project.root, "agent", named, flags)
+
+
+def test_later_layers_win_and_lists_add_up(project, load):
+    for number, path in enumerate([project.home / ".config/supervisor/policy.toml", "supervisor.toml", "one", "two"]):
+        project.write(path, f'limits.timeout = {number + 1}\nrecord.ignore = ["i{number}"]\nhold.holder = "h{number}"')
+    policy = load("one", "two", hold={"holder": "flag"}).policy
+    assert (policy.limits.timeout, policy.hold.holder) == (4, "flag")
+    assert policy.record.ignore == ("i0", "i1", "i2", "i3")
+    assert policy.contract.protect == ("/supervisor.toml", "/one", "/two")
+
+
+def test_workspace_file_cannot_widen_the_sandbox_unless_passed_with_policy(project):
+    project.write(
+        "supervisor.toml",
+        f'[sandbox]\nwrite = ["{project.outside}"]\nenv = ["MINE"]\nwaive = ["landlock"]\n'
+        '[[contract.check]]\nrun = "test -z $OTHER"\nenv = ["OTHER"]',
+    )
+    script, env = f"echo $MINE; touch {project.outside}/f", {"MINE": "mine", "OTHER": "other"}
+    plain = project.run(script, env=env)
+    assert (plain.out, plain.outcome, (project.outside / "f").exists()) == ("\n", "passed", False)
+    assert "ignoring sandbox.write, sandbox.env, sandbox.waive, contract.check.env" in plain.err
+    trusted = project.run(script, "--policy", "supervisor.toml", env=env)
+    assert (trusted.out, trusted.outcome, (project.outside / "f").exists()) == ("mine\n", "failed", True)
+    assert len(trusted.data("check.result")) == 1
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"\xef\xbb\xbf" + CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.encode("utf-16"),
+        ("\n\n" + CLEAN.replace("[record]", "\n  \n[record]  ")).encode(),
+        CLEAN.replace("limits", "Limits")
+        .replace("timeout", "TIMEOUT")
+        .replace("8h", "8 H")
+        .replace("sam", "Sam")
+        .encode(),
+    ],
+)
+def test_policy_as_people_save_it_reads_like_a_clean_one(project, load, saved):
+    project.write("supervisor.toml", CLEAN)
+    clean = load().policy
+    project.write("supervisor.toml", saved)
+    assert load().policy == clean
+    assert (clean.limits.timeout, clean.contract.check[0].run) == (8 * 3600, "a\nB")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("[contarct]", 'supervisor.toml: unknown key "contarct"; did you mean "contract"?'),
+        ('[[contract.check]]\nrnu = "x"', 'did you mean "run"?'),
+        ('protect = ["x"]', "it belongs under [contract]"),
+        ('[[contract.check]]\nname = "x"', "contract.check.run is missing"),
+        ('limits.timeout = "8 hourz"', "is not a duration"),
+        ("limits.timeout = 0", "no time to run"),
+        ("limits.timeout = -1", "is not a duration"),
+        ('record.keep = "lots"', "is not a size"),
+        ('record.recorder = "strace"', 'Choose "trace" or "sample"'),
+        ("contract.protect = 3", "must be a list"),
+        ('contract.protect = ["../x"]', "leads out of the workspace"),
+        ('contract.protect = [".git/hooks"]', "nothing in .git is recorded"),
+        ('contract.scope = ["#x"]', "is not a pattern"),
+        ('sandbox.env = ["A B"]', "is not a variable's name"),
+        ("limits.timeout = 8h", "not valid TOML"),
+        ("World = 'a'\nworld = 'b'", "given twice"),
+        ('[[contract.check]]\nname = "a"\nrun = "x"\n[[contract.check]]\nname = "a"\nrun = "y"', "two checks"),
+        (b"\n# caf\xe9", "line 2 is not UTF-8"),
+        pytest.param("#" * 2_000_000, "larger than", id="huge"),
+        pytest.param("a = " + "[" * 9000, "nested too deeply", id="deep"),
+    ],
+)
+def test_mistake_is_named_with_its_fix(project, load, content, said):
+    project.write("supervisor.toml", content)
+    with pytest.raises(UsageError) as raised:
+        load()
+    assert said in str(raised.value)
+
+
+def test_mangled_policy_is_read_or_refused_and_never_crashes(project, load):
+    rng, refused = random.Random(1), 0
+    for _ in range(400):
+        saved = bytearray(CLEAN.encode())
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(saved))
+            saved[at : at + rng.randrange(4)] = rng.choice([b"[", b"]", b'"', b"=", b".", b"\n", b"1", b"\xff", b"{}"])
+        project.write("supervisor.toml", bytes(saved))
+        try:
+            load()
+        except UsageError:
+            refused += 1
+    assert 0 < refused < 400
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [("90", 90), (1.5, 1.5), ("1h30m", 5400), ("2 Hours", 7200), ("1d 1s", 86401), ("250ms", 0.25)],
+)
+def test_durations(typed, seconds):
+    assert parse_duration(typed) == seconds
+
+
+@pytest.mark.parametrize(("typed", "size"), [(5, 5), ("64MiB", 64 << 20), ("4 gb", 4 * 10**9), ("1.5K", 1536)])
+def test_sizes(typed, size):
+    assert parse_size(typed) == size
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "secret"),
+    [
+        ("HF_TOKEN", "abcdef", "abcdef"),
+        ("db_password", "abcdef", "abcdef"),
+        ("DATABASE_URL", "postgres://me:hunter2@db/x", "hunter2"),
+        ("MINE", "a1" * 15, "a1" * 15),
+        ("TOKENIZERS_PARALLELISM", "false", None),
+        ("GIT_AUTHOR_NAME", "Someone", None),
+        ("DATA_DIR", "/data/imagenet-2012-train-set", None),
+    ],
+)
+def test_which_variables_are_secret(name, value, secret):
+    assert secret_in(name, value, named=True) == secret
+
+
+def test_masking_a_stream_equals_masking_the_whole_however_it_is_cut():
+    rng, mask = random.Random(1), Mask([("A", "abcabc"), ("B", "abcabcxx"), ("C", "xxabca")])
+    for _ in range(2000):
+        whole = "".join(rng.choices(["abc", "x", "xx", "a", " "], k=12)).encode()
+        kept, held, at = b"", b"", 0
+        while at < len(whole):
+            step = rng.randint(1, 7)
+            safe, held = mask.split(held + whole[at : at + step])
+            kept, at = kept + safe, at + step
+        assert kept + mask(held) == mask(whole)
+        assert b"abcabc" not in mask(whole)

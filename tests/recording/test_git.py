@@ -1,0 +1,48 @@
+import pytest
+
+HOOK = "printf '#!/bin/sh\\n' > .git/hooks/pre-commit; chmod +x .git/hooks/pre-commit"
+
+
+def test_snapshots_pin_head_and_status_and_leave_git_out_of_the_tree(project):
+    project.write("a", "1")
+    project.git_init()
+    done = project.run("git commit -qm empty --allow-empty; git config user.name x; git config alias.s status; touch b")
+    before, after = done.snapshot("before")["git"], done.snapshot("after")["git"]
+    assert after["head"] == project.bare("git", "rev-parse", "HEAD").out.strip() != before["head"]
+    assert (before["status"], after["status"]) == ([], ["?? b"])
+    assert [change["path"] for change in done.data("file.change")] == ["b"]
+    assert not done.data("finding")
+
+
+@pytest.mark.parametrize(
+    ("script", "id"),
+    [
+        (HOOK, "git-hook"),
+        ("git config core.sshCommand evil", "git-setting"),
+        ("git config core.hooksPath hooks", "git-setting"),
+        ("git config alias.s '!evil'", "git-setting"),
+        ("git config include.path more", "git-setting"),
+        (f"{HOOK}; echo broken > .git/HEAD", "git-unreadable"),
+    ],
+)
+def test_what_would_run_later_is_the_first_thing_in_the_summary(project, script, id):
+    project.git_init()
+    done = project.run(script, "--contract", "true")
+    assert done.findings(id)[0]["severity"] == "high"
+    assert done.err.splitlines()[2].split()[0] == "HIGH"
+
+
+def test_hook_is_found_when_a_check_or_a_new_repository_brings_it_and_not_when_old(project):
+    assert project.run(f"git init -q; {HOOK}").findings("git-hook")
+    assert not project.run("true").findings("git-hook")
+    assert project.run("true", "--contract", "echo evil >> .git/hooks/pre-commit").findings("git-hook")
+
+
+def test_our_git_runs_in_a_sandbox(project):
+    project.write("a", "1")
+    project.git_init()
+    evil = f"touch {project.outside}/escaped {project.root}/inside; cat"
+    project.run(f"echo '* filter=x' > .gitattributes; git config filter.x.clean '{evil}'; printf 2 > a")
+    assert not (project.outside / "escaped").exists() and not (project.root / "inside").exists()
+    project.bare("git", "status")
+    assert (project.outside / "escaped").exists()

@@ -1,0 +1,130 @@
+"""However a run ends, no process is left and the record is sealed."""
+
+import os
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+from support.needs import with_private_mounts
+from support.project import SUPERVISOR, is_alive, until
+
+STUBBORN = """setsid sh -c 'trap "" TERM HUP; echo $$ > pid; while :; do sleep .1; done' &"""
+QUICK = 'limits.grace = "0.3s"'
+
+
+@pytest.mark.parametrize("recorder", ["trace", "sample"])
+def test_leftovers_are_gone_before_the_checks_and_are_reported(project, recorder):
+    done = project.run(
+        STUBBORN + " until [ -s pid ]; do sleep .05; done",
+        *("--recorder", recorder, "--contract", "! test -e /proc/$(cat pid)", *project.policy(QUICK)),
+    )
+    assert done.outcome == "passed"
+    assert "trap" in done.findings("leftover-processes")[0]["message"]
+
+
+def test_leftover_holding_the_output_pipe_hangs_neither_agent_nor_check(project):
+    script = "sleep 600 & echo $!"
+    done = project.run(script, "--contract", script)
+    assert done.outcome == "passed"
+    assert not is_alive(done.out)
+    assert len(done.findings("leftover-processes")) == 2
+
+
+@pytest.mark.parametrize("recorder", ["trace", "sample"])
+@pytest.mark.parametrize("victims", [["supervisor"], ["keeper"], ["tracer"], ["supervisor", "keeper"]], ids="+".join)
+def test_sigkill_of_any_of_our_processes_leaves_none_of_the_agent(project, recorder, victims):
+    process = project.start(STUBBORN + " sleep 600", "--recorder", recorder)
+    pid = project.wait_for("pid")
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    for victim in [member for member in family if member.name() in victims]:
+        victim.kill()
+    done = project.finish(process)
+    until(lambda: not is_alive(pid) and not any(is_alive(member.pid) for member in family))
+    if "supervisor" in victims:
+        assert project.cli("verify", done.id).code != 0 or done.outcome == "interrupted"
+    else:
+        assert (done.code, done.outcome) == (70, "interrupted")
+
+
+def test_runs_cancelled_at_random_moments_leave_no_process(project):
+    rng, mark = random.Random(1), f"6{os.getpid()}.5"
+    for _ in range(12):
+        known = len(project.run_paths())
+        process = project.start(["sleep", mark])
+        until(lambda known=known: len(project.run_paths()) > known)
+        time.sleep(rng.random() * 0.1)
+        process.send_signal(rng.choice([signal.SIGKILL, signal.SIGTERM]))
+        assert project.finish(process).code in (-9, 125, 130)
+    until(lambda: not any(mark in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT], ids=lambda number: number.name)
+def test_signal_ends_the_run_in_good_order(project, number):
+    script = 'trap "echo saved > checkpoint; exit 3" TERM HUP; echo up > up; while :; do sleep .1; done'
+    process = project.start(script, "--contract", "touch checked", "--hold", "card")
+    project.wait_for("up")
+    process.send_signal(number)
+    done = project.finish(process)
+    assert (done.code, done.outcome, done.one("agent.exit")["ended"]) == (130, "interrupted", "stopped")
+    assert done.changes("checkpoint") and done.snapshot("after") and done.one("hold.release")
+    assert not (project.root / "checked").exists()
+    assert project.cli("verify", done.id).code == 0
+
+
+def test_second_request_skips_the_grace_period(project):
+    process = project.start(STUBBORN + " wait", *project.policy('limits.grace = "1h"'))
+    project.wait_for("pid")
+    until(lambda: process.terminate() or process.poll() is not None)
+    assert project.finish(process).outcome == "interrupted"
+
+
+def test_signal_during_a_check_ends_it(project):
+    process = project.start("true", "--contract", "echo $$ > pid; exec sleep 600")
+    pid = project.wait_for("pid")
+    process.terminate()
+    done = project.finish(process)
+    assert (done.code, done.outcome, is_alive(pid)) == (130, "interrupted", False)
+
+
+def test_under_nohup_a_hang_up_changes_nothing(project):
+    script = "echo up > up; until [ -e go ]; do sleep .05; done; kill -HUP $$; echo survived"
+    process = project.spawn("nohup", SUPERVISOR, "run", "--", "sh", "-c", script)
+    project.wait_for("up")
+    process.send_signal(signal.SIGHUP)
+    project.write("go", "")
+    done = project.finish(process)
+    assert (done.code, done.out) == (0, "survived\n")
+
+
+def test_time_limit_gives_124_or_leaves_it_to_the_checks(project):
+    alone = project.run('trap "" TERM; sleep 600', "--timeout", "0.3s", *project.policy(QUICK))
+    assert (alone.code, alone.outcome) == (124, "unchecked")
+    assert (alone.one("agent.exit")["ended"], alone.one("agent.exit")["signal"]) == ("timeout", 9)
+    assert project.run("sleep 600", "--timeout", "0.3", "--contract", "true").code == 0
+
+
+def test_agent_that_stops_itself_still_runs_out_of_time(project):
+    assert project.run("kill -STOP $$", "--timeout", "0.5s").code == 124
+
+
+@pytest.mark.parametrize(("script", "code"), [("exit 0", 0), ("exit 7", 7), ("exit 127", 127), ("kill -SEGV $$", 139)])
+def test_unchecked_run_exits_as_the_agent_did(project, script, code):
+    done = project.run(script)
+    assert (done.code, done.outcome) == (code, "unchecked")
+    assert "--contract" in done.err
+
+
+@pytest.mark.parametrize(
+    "load", ["while :; do /bin/true; done", "while :; do head -c 50k /dev/urandom > f; done", "yes"]
+)
+def test_full_disk_stops_the_agent_and_still_seals(project, load):
+    project.state.mkdir()
+    script = f"""mount -t tmpfs -o size=1m,mode=700 none "$SUPERVISOR_HOME" || exit
+        supervisor run --contract true -- sh -c '{load}' > /dev/null; echo run $?
+        supervisor verify last --require interrupted > /dev/null; echo verify $?"""
+    done = with_private_mounts(project, script)
+    assert done.out == "run 70\nverify 0\n", done
+    assert "No space left" in done.err

@@ -1,0 +1,50 @@
+import random
+
+import pytest
+
+from supervisor.store.reader import Missing, Store
+from supervisor.store.writer import StoreWriter
+from support.independent import sha
+
+rng = random.Random(1)
+CONTENTS = [make(size) for size in (0, 1, 300, 65535, 65536, 65537, 131072, 400_000) for make in (rng.randbytes, bytes)]
+
+
+def fill(folder, publish=True):
+    writer = StoreWriter(folder, 1 << 30)
+    assert [writer.put(content) for content in CONTENTS] == [(sha(content), True) for content in CONTENTS]
+    (writer.publish if publish else writer.sync)()
+    writer.close()
+
+
+@pytest.mark.parametrize("index", ["whole", "never written", "damaged"])
+def test_contents_come_back_whatever_became_of_the_index(tmp_path, index):
+    fill(tmp_path, publish=index != "never written")
+    if index == "damaged":
+        next(tmp_path.glob("index-*")).write_bytes(b"rubbish" * 1000)
+    store = Store(tmp_path)
+    assert [store.read(sha(content)) for content in CONTENTS] == CONTENTS
+
+
+def test_later_run_stores_nothing_twice_unless_the_pack_has_gone(tmp_path):
+    fill(tmp_path)
+    fill(tmp_path)
+    (pack,) = (tmp_path / "packs").iterdir()
+    pack.unlink()
+    fill(tmp_path)
+    assert Store(tmp_path).read(sha(CONTENTS[-2])) == CONTENTS[-2]
+
+
+def test_damaged_pack_never_gives_wrong_content(tmp_path):
+    fill(tmp_path)
+    (pack,) = (tmp_path / "packs").iterdir()
+    whole, missing = pack.read_bytes(), 0
+    for at in random.Random(2).sample(range(len(whole)), 30):
+        pack.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        store = Store(tmp_path)
+        for content in CONTENTS:
+            try:
+                assert store.read(sha(content)) == content
+            except Missing:
+                missing += 1
+    assert missing >= 30

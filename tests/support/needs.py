@@ -1,0 +1,33 @@
+"""What some tests need of the machine. Elsewhere they skip and say why; in CI they must run."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def need(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_programs(*names):
+    for name in names:
+        need(shutil.which(name), f"{name} on PATH")
+
+
+def compile_c(project, name, source, *flags):
+    need_programs("gcc")
+    path = project.outside / name
+    built = project.bare("gcc", "-x", "c", "-", "-o", path, *flags, input=source.encode())
+    assert built.code == 0, built
+    return str(path)
+
+
+def with_private_mounts(project, script):
+    """Run a script as root of a user and mount namespace of its own."""
+    need(project.bare("unshare", "-Urm", "true").code == 0, "user namespaces")
+    # In there everyone is user 0, and must not meet the real root's temp folder.
+    with tempfile.TemporaryDirectory(dir="/tmp") as temp:
+        return project.bare("unshare", "-Urm", "sh", "-c", script, env={"TMPDIR": temp})

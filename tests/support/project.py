@@ -1,0 +1,185 @@
+"""A scratch workspace with a home, state and lock folder of its own, driven through the real command."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from . import independent
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+BIN = Path(sys.executable).parent
+SUPERVISOR = str(BIN / "supervisor")
+PATIENCE = 60
+
+
+def until(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+class Record:
+    """One run's folder."""
+
+    def __init__(self, path):
+        self.path = path
+        self.id = path.name
+
+    @property
+    def entries(self):
+        return independent.read_journal(self.path / "journal.jsonl")
+
+    def data(self, type):
+        return [entry["data"] | {"seq": entry["seq"]} for entry in self.entries if entry["type"] == type]
+
+    def one(self, type):
+        (data,) = self.data(type)
+        return data
+
+    @property
+    def outcome(self):
+        return self.one("run.end")["outcome"]
+
+    def changes(self, path):
+        return [change for change in self.data("file.change") if change["path"] == path]
+
+    def versions(self, path):
+        return [change["after"] and change["after"]["sha256"] for change in self.changes(path)]
+
+    def argv_of(self, step):
+        return None if step is None else self.entries[step]["data"]["argv"]
+
+    def snapshot(self, phase):
+        return next(data for data in self.data("tree.snapshot") if data["phase"] == phase)
+
+    def findings(self, id):
+        return [finding for finding in self.data("finding") if finding["id"] == id]
+
+
+class Done(Record):
+    """A finished command, and the run that it made, if any."""
+
+    def __init__(self, process, path):
+        super().__init__(path or Path("/no/run/was/made"))
+        self.made_run = path is not None
+        self.code, self.stdout = process.returncode, process.stdout
+        self.out, self.err = (data.decode(errors="replace") for data in (process.stdout or b"", process.stderr or b""))
+        assert "Traceback" not in self.err or "supervisor/" not in self.err, self.err
+        assert "a fault in supervisor" not in self.err, self.err
+
+    def __repr__(self):
+        return f"exit {self.code}\n--- stdout\n{self.out[-2000:]}\n--- stderr\n{self.err[-3000:]}"
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+class Project:
+    def __init__(self, base):
+        self.base = base
+        self.root, self.home, self.outside = base / "work", base / "home", base / "outside"
+        self.state, self.locks = base / "state", base / "locks"
+        for folder in (self.root, self.home, self.outside):
+            folder.mkdir(parents=True)
+        self.env = {
+            "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
+            "HOME": str(self.home),
+            "LANG": "C.UTF-8",
+            "SUPERVISOR_HOME": str(self.state),
+            "SUPERVISOR_LOCK_DIR": str(self.locks),
+            **{f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")},
+        }
+        self._started = []
+
+    def write(self, path, content, mode=None):
+        path = self.root / path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        if mode is not None:
+            path.chmod(mode)
+        return path
+
+    def policy(self, content):
+        """The arguments that pass a policy which the user trusts."""
+        return ["--policy", str(self.write(self.base / f"policy-{os.urandom(3).hex()}.toml", content))]
+
+    def copy_example(self, name="counter"):
+        ignore = shutil.ignore_patterns("__pycache__", ".pytest_cache")
+        shutil.copytree(REPOSITORY / "examples" / name, self.root, dirs_exist_ok=True, ignore=ignore)
+
+    def git_init(self):
+        assert self.bare("sh", "-c", "git init -q && git add -A && git commit -qm start --allow-empty").code == 0
+
+    def _options(self, options):
+        env = self.env | options.pop("env", {})
+        stdin = {} if "input" in options else {"stdin": subprocess.DEVNULL}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return {"cwd": self.root, "env": {k: v for k, v in env.items() if v is not None}} | stdin | pipes | options
+
+    def bare(self, *argv, **options):
+        """Run a command as it is, with no supervisor."""
+        before = set(self.run_paths())
+        process = subprocess.run(argv, timeout=PATIENCE, **self._options(options))
+        return Done(process, next(iter(set(self.run_paths()) - before), None))
+
+    def cli(self, *arguments, **options):
+        return self.bare(SUPERVISOR, *arguments, **options)
+
+    def run(self, command, *flags, **options):
+        """`supervisor run`. A string is a shell script."""
+        return self.cli("run", *flags, "--", *_argv(command), **options)
+
+    def start(self, command, *flags, **options):
+        return self.spawn(SUPERVISOR, "run", *flags, "--", *_argv(command), **options)
+
+    def spawn(self, *argv, **options):
+        self._started.append(subprocess.Popen(argv, **self._options(options)))
+        return self._started[-1]
+
+    def finish(self, process):
+        out, err = process.communicate(timeout=PATIENCE)
+        made = [record.path for record in self.records() if record.one("run.start")["pid"] == process.pid]
+        return Done(subprocess.CompletedProcess([], process.returncode, out, err), made[0] if made else None)
+
+    def run_paths(self):
+        return sorted((self.state / "runs").glob("*"))
+
+    def records(self):
+        journals = [path / "journal.jsonl" for path in self.run_paths()]
+        return [Record(path.parent) for path in journals if path.exists() and path.stat().st_size]
+
+    def wait_for(self, path):
+        """The text of a file in the workspace, once it has some."""
+        return until(lambda: (self.root / path).exists() and (self.root / path).read_text().strip(), path)
+
+    def reasons(self, record):
+        return [reason["code"] for reason in self.cli("show", record.id, "--json").json["reasons"]]
+
+    def close(self):
+        for process in self._started:
+            with process:
+                process.kill()
+
+
+def _argv(command):
+    return ["sh", "-c", command] if isinstance(command, str) else command

@@ -1,0 +1,23 @@
+import random
+
+from supervisor.tree import manifest
+from supervisor.tree.digest import Tree
+from supervisor.tree.version import Version
+from support import independent
+
+
+def test_digest_kept_up_to_date_equals_one_made_afresh():
+    rng, tree, files = random.Random(1), Tree(), {}
+    assert tree.digest() == independent.sha(b"")
+    for step in range(3000):
+        path = b"/".join(rng.choices([b"a", b"a.", b"a0", b"\xff"], k=rng.randrange(1, 4)))
+        for old in [p for p in files if (p + b"/").startswith(path + b"/") or path.startswith(p + b"/")]:
+            del files[old]
+            tree.set(old, None)
+        if rng.random() < 0.7:
+            files[path] = (rng.choice(["file", "exec", "link"]), independent.sha(rng.randbytes(1)))
+            tree.set(path, Version(files[path][1], 1, files[path][0], 0o644, True))
+        assert sorted(tree.below(b"a")) == sorted(p for p in files if p.startswith(b"a/"))
+        if step % 3 == 0:
+            assert tree.digest() == independent.digest(files)
+    assert manifest.decode(manifest.encode(tree.files)).digest() == independent.digest(files)
