@@ -2,7 +2,8 @@
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api import Result, run, verify
+    from .api.running import Result, run
+    from .api.verifying import verify
     from .errors import (
         Altered,
         CannotDecide,
@@ -25,7 +26,7 @@ __all__ = [
     "run",
     "verify",
 ]
-_MODULES = ("errors", "api")
+_MODULES = ("errors", "api.verifying", "api.running")
 
 
 def __getattr__(name: str) -> object:

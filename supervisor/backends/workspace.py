@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .. import shipped
@@ -48,6 +48,17 @@ class Backend:
     landlock_abi: int | None
     run: str
     holds: Sequence[int] = ()
+
+    def changed(
+        self, *, workspace: Path | None = None, write: Sequence[Path] = (), hide: Sequence[Path] = ()
+    ) -> "Backend":
+        """For further sandboxes: in another folder, leaving this one read-only, or with more real paths."""
+        was = self.confinement
+        workspace = workspace or was.workspace
+        writable = (workspace, *was.writable[1:], *write)
+        return replace(
+            self, confinement=replace(was, workspace=workspace, writable=writable, hidden=(*was.hidden, *hide))
+        )
 
     @contextmanager
     def launch(self, command: Command, heed: Callable[[], None]) -> Iterator["Sandbox"]:

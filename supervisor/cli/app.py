@@ -1,11 +1,13 @@
 """The list of commands."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from ..shipped import VERSION
-from . import diff, key, logs, run, show, verify
+from . import run
 from .shared import write
 
 app = typer.Typer(
@@ -37,5 +39,26 @@ def supervisor(
 
 # What follows the agent's command is the agent's, with or without the two dashes.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for command in (show.show, diff.diff, logs.logs, verify.verify, key.key):
-    app.command()(command)
+NAMES = [
+    "init",
+    "hold",
+    "holds",
+    "doctor",
+    "show",
+    "diff",
+    "logs",
+    "replay",
+    "restore",
+    "bisect",
+    "verify",
+    "receipt",
+    "anchor",
+    "export",
+    "key",
+    "prune",
+]
+for name in NAMES:
+    if find_spec(f"{__package__}.{name}"):
+        app.command()(getattr(import_module(f"{__package__}.{name}"), name))
+if find_spec(f"{__package__}.snapshot"):
+    app.add_typer(import_module(f"{__package__}.snapshot").app, name="snapshot")

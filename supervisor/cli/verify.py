@@ -25,13 +25,13 @@ def verify(
     Example:
       supervisor verify last --require passed
     """
-    from .. import api
+    from ..api.verifying import verify as verify_run
     from ..verdict import verify as verifying
 
     settings()
     wanted = None if require is None else verifying.parse_requirement(require)
     try:
-        verified = api.verify(run, key=key)
+        verified = verify_run(run, key=key)
     except (Altered, CannotDecide) as error:
         if json:
             write_json({"status": "altered" if isinstance(error, Altered) else "undecided", "why": str(error)})

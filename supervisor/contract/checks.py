@@ -1,14 +1,16 @@
 """Declaring the contract, and running each check in a fresh sandbox."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from .. import text
 from ..backends.workspace import Backend, Sandbox
 from ..errors import UsageError
 from ..journal.values import Json, plain
+from ..policy.contract import Check
 from ..policy.environment import Environment, without_values
-from ..policy.schema import Check, Policy
+from ..policy.schema import Policy
 from ..recording.observing import status_json
 from ..recording.output import KeptOutput, check_output_name
 from ..recording.recorder import Recorder
@@ -65,6 +67,14 @@ def _run_check(
     step = recorder.journal.append("check.result", plain(result))
     if sandbox:
         recorder.note_leftovers(f"the check {check.name}", sandbox.leftovers, step)
+
+
+def try_check(
+    check: Check, backend: Backend, environment: Environment, heed: Callable[[], None]
+) -> tuple[str, str | None]:
+    """A check's status and reason on the back end's workspace as it stands. Nothing is recorded."""
+    sandbox = run_shell(backend, check.run, environment.for_check(check), check.timeout, lambda *_: None, heed)
+    return _grade(sandbox, check)
 
 
 def _grade(sandbox: Sandbox, check: Check) -> tuple[str, str | None]:

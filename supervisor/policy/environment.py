@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .contract import Check
 from .layers import Resolved
-from .schema import Check
 from .secrets import Mask, secret_in
 
 

@@ -92,8 +92,12 @@ def _find(name: str, workspace: Path, shipped_presets: dict[str, Path]) -> Path:
 def _drop_widening(values: Values) -> list[str]:
     sandbox = values.get("sandbox", {})
     dropped = [f"sandbox.{key}" for key in ("write", "env", "waive") if sandbox.pop(key, None)]
-    if any([check.pop("env", None) for check in values.get("contract", {}).get("check", ())]):  # noqa: C419
-        dropped.append("contract.check.env")
+    checks = values.get("contract", {}).get("check", ())
+    for key in ("env", "holdout"):
+        if [check.pop(key) for check in checks if key in check]:
+            dropped.append(f"contract.check.{key}")
+    if values.get("anchor", {}).pop("url", None):
+        dropped.append("anchor.url")
     return dropped
 
 

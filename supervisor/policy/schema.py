@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from .. import maxima
+from .contract import Contract
 from .values import (
     Duration,
     Label,
@@ -70,18 +71,8 @@ class Record(Table):
     recorder: Annotated[Literal["trace", "sample"], BeforeValidator(folded)] = "trace"
 
 
-class Check(Table):
-    name: Label | None = None
-    run: Text
-    timeout: Limit = 3600
-    env: Many[Variable] = ()
-
-
-class Contract(Table):
-    protect: Many[RecordedPattern] = ()
-    scope: Many[Pattern] = ()
-    artifacts: Many[RecordedPattern] = ()
-    check: Many[Check] = ()
+class Anchor(Table):
+    url: Text | None = None
 
 
 class Policy(Table):
@@ -91,3 +82,4 @@ class Policy(Table):
     limits: Limits = Field(default_factory=Limits)
     record: Record = Field(default_factory=Record)
     contract: Contract = Field(default_factory=Contract)
+    anchor: Anchor = Field(default_factory=Anchor)

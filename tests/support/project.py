@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from . import independent
+from .needs import need_programs
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
@@ -128,6 +129,7 @@ class Project:
         shutil.copytree(REPOSITORY / "examples" / name, self.root, dirs_exist_ok=True, ignore=ignore)
 
     def git_init(self):
+        need_programs("git")
         assert self.bare("sh", "-c", "git init -q && git add -A && git commit -qm start --allow-empty").code == 0
 
     def _options(self, options):

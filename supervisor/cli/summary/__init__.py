@@ -1,18 +1,16 @@
 """A run in a few lines, the morning's question first."""
 
-import contextlib
 from collections.abc import Iterator
 
-from .. import text
-from ..home import RunFolder
-from ..journal.chain import Entry
-from ..journal.values import Name, from_name, name_text
-from ..outcome.facts import Facts, by_kind
-from ..outcome.rules import Judgement, judge
-from ..recording.output import check_output_name, read_kept
-from .shared import paint
-
-Row = tuple[str, str]
+from ... import text
+from ...home import RunFolder
+from ...journal.chain import Entry
+from ...journal.values import Name, from_name, name_text
+from ...outcome.facts import Facts, by_kind
+from ...outcome.rules import Judgement, judge
+from ..shared import paint
+from . import contract
+from .rows import LINE_WIDTH, Row, names
 
 COLOURS = {
     "passed": "green",
@@ -21,18 +19,6 @@ COLOURS = {
     "interrupted": "yellow",
     "not-started": "yellow",
 }
-# For reasons that are about paths: the row that shows them, and what it says.
-PATH_REASONS = {
-    "protected-changed": ("protect", "changed: {}"),
-    "protected-unreadable": ("protect", "cannot be read: {}"),
-    "protected-changed-by-check": ("protect", "changed by a check: {}"),
-    "artifact-changed-by-check": ("artifacts", "changed by a check: {}"),
-    "artifact-missing": ("artifacts", "missing: {}"),
-    "artifact-stale": ("artifacts", "not written by this run's agent: {}"),
-    "out-of-scope": ("scope", "changed outside it: {}"),
-}
-FAILURE_LINES = 6
-LINE_WIDTH = 100
 
 
 def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bool = False) -> str:
@@ -43,8 +29,8 @@ def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bo
         *_findings(facts, "high"),
         *(_what_ran(facts) if in_full else ()),
         *_why_cut_short(facts, state),
-        *_checks(facts, folder),
-        *(_contract(facts, judgement) if judgement else ()),
+        *contract.checks(facts, folder),
+        *(contract.paths(facts, judgement) if judgement else ()),
         *_agent(facts),
         *_changes(facts),
         *_findings(facts, "med"),
@@ -60,14 +46,10 @@ def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bo
     return "\n".join(lines)
 
 
-def _names(paths: list[bytes]) -> str:
-    return text.some([text.shorten(text.printable(path), 60) for path in paths])
-
-
 def _holds(facts: Facts) -> list[str]:
     if not facts.holds:
         return []
-    resources = _names([from_name(hold.data["resource"]) for hold in facts.holds])
+    resources = names([from_name(hold.data["resource"]) for hold in facts.holds])
     return [f"{resources} held by {text.printable(from_name(facts.holds[0].data['holder']))}"]
 
 
@@ -94,39 +76,6 @@ def _why_cut_short(facts: Facts, state: str) -> Iterator[Row]:
         yield "why", "the run is not sealed: its supervisor died, or lives on another host"
 
 
-def _checks(facts: Facts, folder: RunFolder) -> Iterator[Row]:
-    declared = facts.declared.get("checks", [])
-    for number, check in enumerate(declared, start=1):
-        result = next((entry.data for entry in facts.checks if entry.data["name"] == check["name"]), None)
-        command = text.shorten(name_text(check["run"]), 60)
-        if result is None:
-            yield name_text(check["name"]), f"not run: {command}"
-            continue
-        reason = f" ({name_text(result['reason'])})" if result["reason"] else ""
-        yield name_text(check["name"]), f"{result['status']}{reason}: {command}"
-        if result["status"] != "passed":
-            yield from (("", f"| {line}") for line in _last_lines(folder, number))
-
-
-def _last_lines(folder: RunFolder, number: int) -> list[str]:
-    tail = b""
-    with contextlib.suppress(OSError):
-        for _, data in read_kept(folder.path / check_output_name(number)):
-            tail = (tail + data[-8192:])[-8192:]
-    lines = [line.expandtabs() for line in text.as_lines(tail).splitlines() if line.strip()]
-    return [text.shorten(line, LINE_WIDTH) for line in lines[-FAILURE_LINES:]]
-
-
-def _contract(facts: Facts, judgement: Judgement) -> Iterator[Row]:
-    for code, (label, sentence) in PATH_REASONS.items():
-        if paths := [reason.about or b"." for reason in judgement.reasons if reason.code == code]:
-            yield label, sentence.format(_names(paths))
-    if facts.after and (made := [from_name(a["path"]) for a in facts.after.data["artifacts"] if a["written"]]):
-        yield "artifacts", f"{_names(made)} written"
-    if any(reason.code == "agent-failed" for reason in judgement.reasons):
-        yield "why", "there is no check, so the agent itself had to exit 0"
-
-
 def _agent(facts: Facts) -> Iterator[Row]:
     if facts.agent:
         data = facts.agent.data
@@ -137,7 +86,7 @@ def _agent(facts: Facts) -> Iterator[Row]:
 
 def _changes(facts: Facts) -> Iterator[Row]:
     if facts.agent or facts.commands:
-        said = [f"{_names(paths)} {kind}" for kind, paths in by_kind(facts.changes).items() if paths]
+        said = [f"{names(paths)} {kind}" for kind, paths in by_kind(facts.changes).items() if paths]
         whole = facts.after is not None and not facts.after.data["unreadable"]
         if said:
             yield "changes", "; ".join([*said, "nothing else"] if whole and len(facts.changes) <= 3 else said)
@@ -148,8 +97,8 @@ def _changes(facts: Facts) -> Iterator[Row]:
 def _evidence(facts: Facts) -> Iterator[Row]:
     snapshot: Entry | None = facts.after or facts.before
     if snapshot and (unreadable := snapshot.data["unreadable"]):
-        names = _names([from_name(item["path"]) or b"." for item in unreadable])
-        yield "unread", f"read {snapshot.data['read']:,} of {snapshot.data['found']:,}; not {names}"
+        unread = names([from_name(item["path"]) or b"." for item in unreadable])
+        yield "unread", f"read {snapshot.data['read']:,} of {snapshot.data['found']:,}; not {unread}"
     gaps: dict[str, Name] = {gap.data["what"]: gap.data["why"] for gap in facts.gaps}
     yield from (("gap", name_text(why)) for why in gaps.values())
     if facts.sandbox:

@@ -1,4 +1,4 @@
-"""`run` and `verify` for Python programs (docs/python.md)."""
+"""`run`."""
 
 import os
 import pickle
@@ -10,15 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import SupervisorError, UsageError
-from .home import Home
-from .outcome.rules import judge
-from .replay.finding import find_run, read_facts
-from .settings import load_settings
-from .shipped import PACKAGE
-from .verdict import verify as verifying
-from .verdict.report import report
-from .verdict.verify import Verified
+from ..errors import SupervisorError, UsageError
+from ..outcome.rules import judge
+from ..replay.finding import read_facts
+from ..shipped import PACKAGE
+from ..verdict.report import report
 
 Text = str | os.PathLike[str]
 Texts = Text | Sequence[Text]
@@ -125,20 +121,3 @@ def _in_own_process(request: object, workspace: Text | None) -> Any:
     if isinstance(answer, SupervisorError):
         raise answer
     return answer
-
-
-def verify(run: Text = "last", *, key: Text | bytes | None = None, require: str | None = None) -> Verified:
-    """Return the record only if it is authentic, and has the outcome that `require` names.
-
-    `key` is the signer's public key, as a PEM file or its text; by default, the local key. Raises `Altered`,
-    `CannotDecide` or `RequirementNotMet`.
-    """
-    wanted = require and verifying.parse_requirement(require)
-    home = Home(load_settings().home)
-    if isinstance(key, str) and "BEGIN PUBLIC KEY" in key:
-        key = key.encode()
-    trusted = verifying.trusted_key(key if key is None or isinstance(key, bytes) else Path(key), home)
-    verified = verifying.verify(find_run(run, home), trusted)
-    if wanted:
-        verifying.require(verified, wanted)
-    return verified

@@ -1,0 +1,59 @@
+"""What the benchmarks share: a scratch place to run in, and timing."""
+
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+SUPERVISOR = str(Path(sys.executable).with_name("supervisor"))
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_mb: float  # Of the largest process.
+
+
+class Place:
+    """A workspace, a state folder and a lock folder that nothing else uses."""
+
+    def __init__(self, base: Path) -> None:
+        self.base, self.work = base, base / "work"
+        self.work.mkdir()
+        self.env = os.environ | {"SUPERVISOR_HOME": str(base / "state"), "SUPERVISOR_LOCK_DIR": str(base / "locks")}
+
+    def time(self, *argv: str) -> Cost:
+        began = time.perf_counter()
+        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(argv, cwd=self.work, env=self.env, **quiet) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"{argv} ended with status {status}")
+        return Cost(time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6)
+
+
+@contextmanager
+def places() -> Iterator[Iterator[Place]]:
+    """Fresh places, removed only at the end: ext4 is slow to reuse inodes that were just freed."""
+    base = tempfile.mkdtemp(prefix="supervisor-bench-")
+    try:
+        yield iter(lambda: Place(Path(tempfile.mkdtemp(dir=base))), None)
+    finally:
+        shutil.rmtree(base)
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def machine() -> str:
+    return (
+        f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}, Python {platform.python_version()}"
+    )
