@@ -20,6 +20,7 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	"$(BIN)/python" benchmarks/overhead.py
+	"$(BIN)/python" benchmarks/holds.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"

@@ -20,6 +20,7 @@ class Settings(BaseSettings):
 
     home: Folder = Path("~/.local/state/supervisor")
     lock_dir: Folder | None = None
+    gpu_ignore: str = "Xorg,X,Xwayland,gnome-shell,gnome-remote-desktop-daemon,kwin*,plasmashell,mutter*,sway,Hyprland"
     landlock_abi: int | None = Field(default=None, ge=0)
     log: Level | None = None
 

@@ -4,7 +4,7 @@ import glob
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import shipped
@@ -14,6 +14,7 @@ from ..settings import config_folder
 from .scratch import choose_scratch_root
 
 DEVICES = tuple(Path("/dev", name) for name in ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts"))
+GPU_NODES = ("/dev/nvidia", "/dev/dxg")
 SHARED_MEMORY = Path(os.path.realpath("/dev/shm"))
 
 Grants = dict[str, list[Path]]
@@ -27,6 +28,12 @@ class Confinement:
     scratch_root: Path
     exposed: frozenset[str]  # Properties that this layout of paths defeats on any kernel.
     notices: tuple[str, ...]
+    devices: tuple[Path, ...] = ()
+
+    def with_devices(self, nodes: list[Path], *, every_gpu: bool) -> "Confinement":
+        # WSL has one node for all its GPUs.
+        shared = {"devices"} if Path("/dev/dxg") in nodes and not every_gpu else set()
+        return replace(self, devices=tuple(nodes), exposed=self.exposed | shared)
 
     def can_write(self, path: Path) -> bool:
         return _within(real(path), self.writable)
@@ -37,7 +44,7 @@ class Confinement:
             "list": [Path("/")],
             "read": [*_around(Path("/"), [*self.hidden, Path("/dev")]), *self.writable],
             "write": [temp] if read_only else [temp, *self.writable],
-            "device": list(DEVICES),
+            "device": [*DEVICES, *self.devices],
         }
 
 
@@ -66,7 +73,7 @@ def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) 
                     f"Work in a project's own folder (-C DIR), grant less, or move {setting}."
                 )
 
-    exposed = set()
+    exposed = {"devices" for path in granted if path == Path("/dev") or str(path).startswith(GPU_NODES)}
     if code := next((path for path in _own_code() if _overlaps(path, writable)), None):
         if "code" not in sandbox.waive:
             raise GuardMissing(

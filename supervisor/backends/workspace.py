@@ -7,18 +7,23 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import shipped
 from ..errors import RecordingFailed, UsageError
+from ..holds.nvml import Gpu
 from ..log import log
 from ..policy.layers import Resolved
 from . import guards
 from .channel import Channel, Event
 from .confinement import Confinement
 from .scratch import Scratch
+
+if TYPE_CHECKING:
+    import psutil
 
 POLL_SECONDS = 0.05
 # For helpers such as `> >(tee log)`, which end by themselves a moment after their command.
@@ -48,6 +53,8 @@ class Backend:
     landlock_abi: int | None
     run: str
     holds: Sequence[int] = ()
+    gpus: Sequence[Gpu] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)  # Set in every sandbox.
 
     def changed(
         self, *, workspace: Path | None = None, write: Sequence[Path] = (), hide: Sequence[Path] = ()
@@ -116,7 +123,7 @@ class Backend:
 
     def _plan(self, command: Command, temp: Path, channel: Channel) -> list[bytes]:
         in_temp = {"TMPDIR": "", **command.temp_variables}
-        env = {**command.env, **{name: temp / path for name, path in in_temp.items()}}
+        env = {**command.env, **self.variables, **{name: temp / path for name, path in in_temp.items()}}
         values: dict[str, Iterable[object]] = {
             "argv": command.argv,
             "program": [command.program],
@@ -225,20 +232,26 @@ class Sandbox:
         """Signal the command's process group, after moving it to the `foreground` or `background` if asked."""
         self.channel.order(place, b"%d" % self.pid, b"%d" % number)
 
-    def processes(self) -> list[tuple[int, int, list[str]]]:
-        """Pid, parent and arguments of each live process that has left our own code, parents first."""
+    def family(self) -> "list[tuple[psutil.Process, bool]]":
+        """Each live process below the keeper, parents first, and whether it is still running our own code."""
         import psutil
 
         found = []
-        try:
+        with suppress(psutil.Error):
             keeper = psutil.Process(self._keeper)
-            ours, below = keeper.cmdline(), keeper.children(recursive=True)
-        except psutil.Error:
-            return []
-        for process in below:
-            try:
-                if (argv := process.cmdline()) and argv != ours:
+            ours = keeper.cmdline()
+            for process in keeper.children(recursive=True):
+                with suppress(psutil.Error):
+                    found.append((process, process.cmdline() == ours))
+        return found
+
+    def processes(self) -> list[tuple[int, int, list[str]]]:
+        """Pid, parent and arguments of each of the command's processes."""
+        import psutil
+
+        found = []
+        for process, is_ours in self.family():
+            with suppress(psutil.Error):
+                if not is_ours and (argv := process.cmdline()):
                     found.append((process.pid, process.ppid(), argv))
-            except psutil.Error:
-                continue
         return found

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..shipped import VERSION
-from . import run
+from . import hold, run
 from .shared import write
 
 app = typer.Typer(
@@ -38,10 +38,10 @@ def supervisor(
 
 
 # What follows the agent's command is the agent's, with or without the two dashes.
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
+for starter in (run.run, hold.hold):
+    app.command(context_settings={"allow_interspersed_args": False})(starter)
 NAMES = [
     "init",
-    "hold",
     "holds",
     "doctor",
     "show",

@@ -1,19 +1,12 @@
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from ..console import say
+from .options import Command, Gpu, Gpus, Holder, HoldTimeout, Purpose, Resources, Texts, option
 from .shared import settings
-
-Texts = list[str] | None
-
-
-def option(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
 def run(
-    command: Annotated[Texts, typer.Argument(metavar="-- COMMAND...", help="The agent and its arguments.")] = None,
+    command: Command = None,
     directory: Annotated[str | None, option("DIR", "The workspace, if not the current folder.", "-C")] = None,
     policy: Annotated[Texts, option("NAME|FILE", "Add a preset or a policy file.")] = None,
     contract: Annotated[Texts, option("CMD", "A check that must exit 0 once the agent has gone.")] = None,
@@ -22,10 +15,12 @@ def run(
     artifact: Annotated[Texts, option("PATTERN", "A file that the agent must write.")] = None,
     allow_write: Annotated[Texts, option("PATH", "Let the agent write here too.")] = None,
     env: Annotated[Texts, option("NAME[=VALUE]", "Pass a variable to the agent.")] = None,
-    hold: Annotated[Texts, option("RESOURCE", "Hold a named resource for the whole run.")] = None,
-    holder: Annotated[str | None, option("NAME", "Who holds it, as others will see.")] = None,
-    purpose: Annotated[str | None, option("TEXT", "Why, as others will see.")] = None,
-    hold_timeout: Annotated[str | None, option("DURATION", "How long to wait for holds; else for ever.")] = None,
+    gpus: Gpus = None,
+    gpu: Gpu = None,
+    hold: Resources = None,
+    holder: Holder = None,
+    purpose: Purpose = None,
+    hold_timeout: HoldTimeout = None,
     timeout: Annotated[str | None, option("DURATION", "End the agent after this long, such as 8h.")] = None,
     recorder: Annotated[str | None, option("trace|sample", "With sample, debuggers work in the agent.")] = None,
     world: Annotated[str | None, option("NAME", "Which install this run belongs to.")] = None,
@@ -41,8 +36,9 @@ def run(
     """
     given = dict(locals())
     from ..outcome.rules import judge
+    from ..policy.flags import KEYS
     from ..runner.order import supervise
-    from ..runner.request import KEYS, prepare
+    from ..runner.request import prepare
     from .summary import summary
 
     options = {name: given[name] for name in KEYS}

@@ -45,8 +45,16 @@ def unusable(path: Path, error: OSError) -> UsageError:
     )
 
 
+def _lock_name(resource: str) -> str:
+    return quote(os.fsencode(resource), safe="") + ".lock"
+
+
+def is_lock_name(resource: str, name: str) -> bool:
+    return bool(resource) and _lock_name(resource) == name
+
+
 def lock_path(folder: Path, resource: str) -> Path:
-    name = quote(os.fsencode(resource), safe="") + ".lock"
+    name = _lock_name(resource)
     if len(name) > NAME_MAX:
         raise UsageError(f'the name "{resource[:30]}..." is too long for a hold. Choose a shorter one.')
     return folder / name

@@ -5,7 +5,8 @@ import json
 import os
 import pwd
 import time
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from .. import maxima, text
@@ -40,8 +41,11 @@ class Label:
         texts = {key: str(value)[: maxima.LABEL_TEXT_CHARACTERS] for key, value in values.items() if value is not None}
         return cls(pid=pid if type(pid) is int and 0 < pid < 1 << 31 else None, **texts)
 
+    def __getitem__(self, key: str) -> object:
+        return vars(self)[key]
+
     def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode() + b"\n"
+        return json.dumps(vars(self)).encode() + b"\n"
 
     @property
     def age(self) -> float | None:
@@ -78,6 +82,11 @@ def start_ticks(pid: int) -> str | None:
     """Unlike psutil's create_time(), these do not move with the clock."""
     status = process_stat(pid)
     return status[19] if status else None
+
+
+def ancestors(pid: int) -> Iterator[int]:
+    while (status := process_stat(pid)) and (pid := int(status[1])):
+        yield pid
 
 
 def boot_id() -> str | None:

@@ -1,80 +1,196 @@
-"""Taking several resources, all or nothing."""
+"""Taking resources: all or nothing, first come first served.
 
+A waiter holds no lock, so waiters cannot deadlock. Each works out for itself what those ahead of it would take of
+what is free, and goes when enough is left. A request that cannot be met yet still claims the part that can,
+so a large one is not starved by small ones.
+"""
+
+import contextlib
+import os
+import select
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from urllib.parse import unquote
 
 from .. import text
-from ..console import notice
-from ..errors import HoldBusy
-from ..journal.values import Json, plain
-from ..journal.writer import Journal
-from ..policy.schema import Hold
+from ..errors import HoldBusy, UsageError
+from ..journal.values import timestamp
+from . import nesting, queue
 from .folder import create_folder, lock_path, unusable
 from .label import Label
 from .lock import Lock
+from .nvml import Gpu
+from .states import FREE, Machine, State
+from .wanted import Need, Wanted
 
-RETRY_SECONDS = 0.02
+LOOK_SECONDS = 0.1  # A holder that is killed wakes nobody.
+TELL_SECONDS = 1.0
 
 
-@contextmanager
-def take_holds(
-    wanted: Hold, folder: Path, purpose: str, run: str, journal: Journal, heed: Callable[[], None]
-) -> Iterator[list[int]]:
-    """Yields the locks' descriptors, for the sandbox's first process to share."""
-    with ExitStack() as stack:
-        locks: dict[str, Lock] = {}
-        for resource in sorted(set(wanted.resources)):
-            create_folder(folder)
-            try:
-                locks[resource] = Lock(lock_path(folder, resource))
-            except OSError as error:
-                raise unusable(lock_path(folder, resource), error) from None
+@dataclass
+class Held:
+    machine: Machine
+    label: Label
+    resources: list[str] = field(default_factory=list)
+    locks: dict[str, Lock] = field(default_factory=dict)  # All but those inherited.
+    above: list[str] = field(default_factory=list)  # All that the processes above us hold.
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [self.machine.gpus[resource] for resource in self.resources if resource in self.machine.gpus]
+
+    @property
+    def fds(self) -> list[int]:
+        return [lock.fd for lock in self.locks.values()]
+
+    @property
+    def announcement(self) -> dict[str, str]:
+        return nesting.announcement(list(dict.fromkeys([*self.resources, *self.above])))
+
+
+@dataclass(frozen=True)
+class Patience:
+    timeout: float | None = None
+    heed: Callable[[], None] = lambda: None  # May raise, to give up.
+    tell: Callable[[str], None] = lambda _: None
+
+
+@contextlib.contextmanager
+def take(wanted: Wanted, folder: Path, ignored: str, label: Label, patience: Patience) -> Iterator[Held]:
+    held = Held(Machine(folder, wanted.gpus, ignored), label)
+    if not wanted.need.candidates:
+        yield held
+        return
+    held.above = nesting.inheritable(held.machine, wanted.need.candidates, os.environ)
+    inherited = wanted.need.claim(set(held.above))
+    need = wanted.need.less(inherited)
+    with contextlib.ExitStack() as stack:
+        if need.candidates:
+            if "SUPERVISOR_RUN" in os.environ:
+                raise UsageError(
+                    f"a command in a run can use only what the run holds, and {wanted.shown(need.candidates[0])} "
+                    "is not among that. Ask for it when you start the run."
+                )
+            stack.callback(lambda: _wake(folder, set(need.candidates)))
+            locks = _open_locks(folder, need, stack)
+            held.locks = _Waiting(held, need, locks, patience).until_taken()
+            held.label = replace(label, since=timestamp(time.time_ns()))
+            for lock in held.locks.values():
+                lock.write(held.label)
+            _wake(folder, set(need.candidates) - set(held.locks))
+        held.resources = [r for r in wanted.need.candidates if r in inherited or r in held.locks]
+        yield held
+
+
+def _wake(folder: Path, resources: set[str]) -> None:
+    with contextlib.suppress(OSError):
+        queue.wake_next(folder, resources)
+
+
+def _open_locks(folder: Path, need: Need, stack: contextlib.ExitStack) -> dict[str, Lock]:
+    create_folder(folder)
+    locks: dict[str, Lock] = {}
+    possible = set(need.candidates)
+    for resource in need.candidates:
+        try:
+            locks[resource] = Lock(lock_path(folder, resource))
             stack.callback(locks[resource].close)
-        _wait(locks, wanted.timeout, heed)
-
-        label = Label.ours(wanted.holder, purpose, run)
-
-        def note(type: str) -> None:
-            neighbours = _neighbours(folder, set(locks)) if locks else []
-            for resource in locks:
-                data = {"resource": resource, "holder": label.holder, "purpose": purpose}
-                journal.append(type, plain(data | {"neighbours": neighbours}))
-
-        for lock in locks.values():
-            lock.write(label)
-        note("hold.acquire")
-        stack.callback(note, "hold.release")
-        yield [lock.fd for lock in locks.values()]
+        except OSError as error:
+            possible.remove(resource)
+            if not need.is_met_by(need.claim(possible)):
+                raise unusable(lock_path(folder, resource), error) from None
+    return locks
 
 
-def _wait(locks: dict[str, Lock], timeout: float | None, heed: Callable[[], None]) -> None:
-    began, told = time.monotonic(), None
-    while busy := next((resource for resource, lock in locks.items() if not lock.try_take()), None):
+class _Waiting:
+    def __init__(self, held: Held, need: Need, locks: dict[str, Lock], patience: Patience) -> None:
+        self._held = held
+        self._machine = held.machine
+        self._need = need
+        self._locks = locks
+        self._patience = patience
+        self._ticket: queue.Ticket | None = None
+
+    def until_taken(self) -> dict[str, Lock]:
+        began, told, next_telling = time.monotonic(), None, 0.0
+        timeout = self._patience.timeout
+        try:
+            while (taken := self._try()) is None:
+                if timeout is not None and time.monotonic() - began >= timeout:
+                    raise HoldBusy(f"{self._situation()[0]}. Gave up after {text.duration(timeout)}.")
+                if self._ticket is None:
+                    self._ticket = queue.Ticket(self._machine.folder, self._held.label, self._need, self._held.above)
+                    continue  # It may have come free before we could be woken.
+                if time.monotonic() >= next_telling:
+                    self._refuse_deadlock()
+                    said, ahead, gist = self._situation()
+                    if gist != told:
+                        self._patience.tell(f"{said}. Waiting; {ahead or 'nobody'} ahead of you.")
+                    told, next_telling = gist, time.monotonic() + TELL_SECONDS
+                self._pause(self._ticket)
+        except OSError as error:
+            raise unusable(self._machine.folder, error) from None
+        finally:
+            if self._ticket is not None:
+                self._ticket.close()
+        return taken
+
+    def _pause(self, ticket: queue.Ticket) -> None:
+        ticket.beat()
+        poller = select.poll()
+        if ticket.woken is not None:
+            poller.register(ticket.woken, select.POLLIN)
+        for fd, _ in poller.poll(1000 * LOOK_SECONDS):
+            os.read(fd, 4096)
+        self._patience.heed()
+
+    def _ahead(self) -> Iterator[queue.Waiter]:
+        # A nested request goes first: those in line may be waiting for its parent, which waits for it.
+        if not self._held.above:
+            in_line = queue.waiters(self._machine.folder, self._ticket.name if self._ticket else None)
+            yield from (waiter for waiter in in_line if waiter.awake)
+
+    def _try(self) -> dict[str, Lock] | None:
+        is_free = cache(lambda resource: self._machine.state(resource).state == FREE)
+        available = set(filter(is_free, self._locks))
+        ahead, claimed = self._ahead(), set[str]()
+        while self._need.is_met_by(mine := self._need.claim(available - claimed)):
+            if (waiter := next(ahead, None)) is None:
+                return self._lock(mine)
+            known = [r for r in waiter.need.candidates if r in self._locks or r in self._machine.gpus]
+            claimed.update(waiter.need.claim(set(filter(is_free, known)) - claimed))
+        return None
+
+    def _lock(self, resources: list[str]) -> dict[str, Lock] | None:
+        locks = {resource: self._locks[resource] for resource in sorted(resources)}
+        # The card is asked again under the lock: the last holder's workers may only now be letting go of it.
+        if all(lock.try_take() for lock in locks.values()) and all(
+            self._machine.on_the_card(State(resource, FREE, self._machine.gpus.get(resource))).state == FREE
+            for resource in locks
+        ):
+            return locks
         for lock in locks.values():
             lock.release()
-        label = locks[busy].label()
-        said = f"{busy} is held by {label.describe() if label else 'a process that left no label'}"
-        if timeout is not None and time.monotonic() - began >= timeout:
-            raise HoldBusy(f"{said}. Gave up after {text.duration(timeout)}; --hold-timeout sets how long.")
-        if told != (busy, label):
-            told = (busy, label)
-            notice(f"{said}. Waiting.")
-        heed()
-        time.sleep(RETRY_SECONDS)
+        return None
 
+    def _situation(self) -> tuple[str, int, object]:
+        """What stands in the way, how many are ahead, and a value that changes only when either really does."""
+        busy = [state for state in map(self._machine.state, self._need.candidates) if state.state != FREE]
+        ahead = [w for w in self._ahead() if not set(w.need.candidates).isdisjoint(self._need.candidates)]
+        if busy:
+            said = "; ".join(state.describe() for state in busy[:4])
+            said += f"; and {len(busy) - 4} more" if len(busy) > 4 else ""
+        else:
+            said = f"it is promised to {ahead[0].label.describe()}" if ahead else "it is changing hands"
+        gist = [(s.resource, s.state, s.label, [outsider.pid for outsider in s.outsiders]) for s in busy]
+        return said, len(ahead), (gist, len(ahead))
 
-def _neighbours(folder: Path, ours: set[str]) -> list[Json]:
-    found = []
-    for path in sorted(folder.glob("*.lock")):
-        if (resource := unquote(path.stem)) not in ours:
-            try:
-                lock = Lock(path)
-            except OSError:
-                continue
-            if (label := lock.label()) and not lock.try_take():
-                found.append({"resource": resource, "holder": label.holder, "purpose": label.purpose})
-            lock.close()
-    return found
+    def _refuse_deadlock(self) -> None:
+        if self._held.above and self._ticket is not None:
+            stuck = nesting.deadlocked(list(queue.waiters(self._machine.folder)))
+            if len(stuck) > 1 and stuck[-1].name == self._ticket.name:
+                raise HoldBusy(
+                    f"{self._situation()[0]}, who is waiting for what you hold. Ask for everything in one request."
+                )

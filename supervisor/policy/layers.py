@@ -92,6 +92,11 @@ def _find(name: str, workspace: Path, shipped_presets: dict[str, Path]) -> Path:
 def _drop_widening(values: Values) -> list[str]:
     sandbox = values.get("sandbox", {})
     dropped = [f"sandbox.{key}" for key in ("write", "env", "waive") if sandbox.pop(key, None)]
+    hold = values.get("hold", {})
+    dropped += [f"hold.{key}" for key in ("gpus", "gpu") if hold.pop(key, None)]
+    if devices := [name for name in hold.get("resources", ()) if name.startswith(("/", "GPU-"))]:
+        hold["resources"] = [name for name in hold["resources"] if name not in devices]
+        dropped.append("the devices in hold.resources")
     checks = values.get("contract", {}).get("check", ())
     for key in ("env", "holdout"):
         if [check.pop(key) for check in checks if key in check]:

@@ -8,6 +8,8 @@ from .. import maxima
 from .contract import Contract
 from .values import (
     Duration,
+    GpuCount,
+    GpuIds,
     Label,
     Limit,
     Many,
@@ -43,6 +45,7 @@ Assurance = Annotated[
 
 
 class Sandbox(Table):
+    namespaces: bool = True
     backend: Annotated[Literal["workspace"], BeforeValidator(folded)] = "workspace"
     write: Many[Text] = ()
     hide: Many[Text] = ()
@@ -52,6 +55,8 @@ class Sandbox(Table):
 
 
 class Hold(Table):
+    gpus: GpuCount = 0
+    gpu: GpuIds = ()
     resources: Many[Label] = ()
     holder: Label | None = None
     purpose: Label | None = None

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -100,6 +100,19 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | dict | os.PathLike) else value
 
 
+def _gpu_count(value: object) -> int | str:
+    typed = str(value).strip().lower()
+    if typed != "all" and not re.fullmatch("[0-9]{1,4}", typed):
+        raise ValueError(f'"{value}" is not a number of GPUs. Write a number or "all"; to choose cards, use --gpu')
+    return typed if typed == "all" else int(typed)
+
+
+def _gpu_ids(value: object) -> list[str]:
+    return [
+        id.strip() for item in (value if isinstance(value, list | tuple) else [value]) for id in str(item).split(",")
+    ]
+
+
 def folded(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -112,4 +125,6 @@ Label = Annotated[Text, Field(max_length=maxima.LABEL_TEXT_CHARACTERS)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]
 RecordedPattern = Annotated[Pattern, AfterValidator(_recorded)]
 Variable = Annotated[Text, AfterValidator(_variable)]
+GpuCount = Annotated[int | Literal["all"], BeforeValidator(_gpu_count)]
+GpuIds = Annotated[tuple[Text, ...], BeforeValidator(_gpu_ids)]
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]

@@ -10,6 +10,7 @@ from ..recording.observing import Observer, status_json
 from ..recording.output import AGENT_OUTPUT, KeptOutput
 from ..recording.sampling import Sampling
 from ..recording.tracing import Tracing
+from ..recording.usage import UsageSampler
 from .record import Run
 from .signals import Signals
 from .streams import Streams
@@ -31,7 +32,8 @@ def run_agent(run: Run, backend: Backend) -> None:
                 if streams.terminal:
                     streams.terminal.start()
                 sandbox.go(request.policy.limits.timeout)
-                stopped = _attend(run, sandbox, observer, streams, output)
+                with closing(UsageSampler(run.journal, sandbox, request.workspace, backend.gpus)):
+                    stopped = _attend(run, sandbox, observer, streams, output)
 
         if streams.terminal and streams.terminal.interrupted and sandbox.status in INTERRUPTED:
             signals.note(signal.SIGINT)

@@ -1,19 +1,87 @@
-"""A run's holds."""
+"""A run's holds: taking them, putting them on record, and handing them to its sandboxes."""
 
 import os
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+from .. import shipped, text
 from ..backends.workspace import Backend
-from ..holds import taking
+from ..console import notice
+from ..holds import handing
+from ..holds.label import Label
+from ..holds.states import FREE
+from ..holds.taking import Held, Patience, take
+from ..journal.values import plain
+from ..recording.unobserved import run_shell
 from .record import Run
+from .sharing import sharing_the_workspace
+
+PROBE_SECONDS = 120
 
 
 @contextmanager
 def take_holds(run: Run) -> Iterator[Backend]:
     """Yields the back end, since nothing may be launched without the holds."""
-    request, wanted = run.request, run.request.policy.hold
+    request, policy = run.request, run.request.policy.hold
     # Other users read the label, so by default it gives away no more than the program's name.
-    purpose = request.environment.mask.within(wanted.purpose or os.path.basename(request.argv[0]))
-    with taking.take_holds(wanted, request.lock_folder, purpose, run.id, run.journal, run.heed) as locks:
-        yield Backend(request.resolved, request.confinement, request.settings.landlock_abi, run.id, locks)
+    purpose = request.environment.mask.within(policy.purpose or os.path.basename(request.argv[0]))
+    label, patience = Label.ours(policy.holder, purpose, run.id), Patience(policy.timeout, run.heed, notice)
+    with take(request.wanted, request.lock_folder, request.settings.gpu_ignore, label, patience) as held:
+        _note(run, "hold.acquire", held)
+        try:
+            with sharing_the_workspace(run):
+                yield _backend(run, held)
+        finally:
+            _note(run, "hold.release", held)
+
+
+def _note(run: Run, type: str, held: Held) -> None:
+    if not held.resources:
+        return
+    neighbours = [
+        # On a resource of ours, only outsiders are news.
+        (replace(state, label=None) if state.resource in held.resources else state).as_neighbour()
+        for state in held.machine.survey()
+        if (state.outsiders if state.resource in held.resources else state.state != FREE)
+    ]
+    for resource in held.resources:
+        gpu = held.machine.gpus.get(resource)
+        data = {
+            "resource": resource,
+            "holder": held.label.holder,
+            "purpose": held.label.purpose,
+            "gpu": gpu and {"index": gpu.index, "name": gpu.name},
+            "inherited": resource not in held.locks,
+            "neighbours": neighbours,
+        }
+        run.journal.append(type, plain(data))
+
+
+def _backend(run: Run, held: Held) -> Backend:
+    request = run.request
+    everything = len(held.gpus) == len(held.machine.gpus)
+    confinement = request.confinement.with_devices(handing.device_nodes(held), every_gpu=everything)
+    backend = Backend(request.resolved, confinement, request.settings.landlock_abi, run.id, held.fds, tuple(held.gpus))
+    variables = held.announcement
+    if held.gpus:
+        variables |= handing.cuda_variables(
+            handing.indices_inside(held.gpus, [] if everything else _probe(run, backend))
+        )
+    elif count := handing.gpu_count():
+        variables |= handing.cuda_variables([])
+        are = "GPU is" if count == 1 else f"{text.count(count, 'GPU')} are"
+        notice(f"this machine's {are} hidden from the run. To hold one, add --gpus 1")
+    return replace(backend, variables=variables)
+
+
+def _probe(run: Run, backend: Backend) -> list[str]:
+    """The GPUs' UUIDs in the order in which the driver counts them inside the sandbox."""
+    output = bytearray()
+    command = shlex.join([os.path.realpath(sys.executable), "-IS", str(shipped.SANDBOX / "gpus.py")])
+    env = run.request.environment.without_secrets() | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    env.pop("CUDA_VISIBLE_DEVICES", None)
+    run_shell(backend, command, env, PROBE_SECONDS, lambda _, data: output.extend(data), run.heed, read_only=True)
+    return [line for line in output.decode(errors="replace").split() if line.startswith("GPU-")]

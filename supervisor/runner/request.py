@@ -9,31 +9,15 @@ from typing import Any
 
 from ..backends.confinement import Confinement, confine, real
 from ..errors import UsageError
-from ..holds.folder import choose_folder, lock_path
+from ..holds.folder import choose_folder
+from ..holds.wanted import Wanted, resolve_wanted
 from ..home import Home
 from ..policy.environment import Environment
+from ..policy.flags import flag_layer
 from ..policy.layers import Resolved, resolve
-from ..policy.parsing import Values, checked
 from ..policy.schema import Policy
 from ..settings import Settings
 from .program import find_program
-
-# Each option of `run` that is a line of policy, and its key.
-KEYS = {
-    "contract": "contract.check",
-    "protect": "contract.protect",
-    "scope": "contract.scope",
-    "artifact": "contract.artifacts",
-    "allow_write": "sandbox.write",
-    "env": "sandbox.env",
-    "hold": "hold.resources",
-    "holder": "hold.holder",
-    "purpose": "hold.purpose",
-    "hold_timeout": "hold.timeout",
-    "timeout": "limits.timeout",
-    "recorder": "record.recorder",
-    "world": "world",
-}
 
 
 @dataclass(frozen=True)
@@ -46,6 +30,7 @@ class Request:
     confinement: Confinement
     settings: Settings
     lock_folder: Path
+    wanted: Wanted
 
     @property
     def policy(self) -> Policy:
@@ -73,15 +58,14 @@ def prepare(
     workspace = _workspace(directory)
     resolved = resolve(workspace, argv[0], policies, flag_layer(options, workspace))
     lock_folder = choose_folder(settings.lock_dir)
-    for resource in resolved.policy.hold.resources:
-        lock_path(lock_folder, resource)
+    wanted = resolve_wanted(resolved.policy.hold, lock_folder, os.environ)
     confinement = confine(resolved, workspace, settings.home, lock_folder)
     if "code" not in resolved.policy.sandbox.waive:
         # With PYTHONPATH=. or the like, a later import of ours could load a module that the agent wrote.
         sys.path[:] = [entry for entry in sys.path if not confinement.can_write(Path(entry))]
     environment = Environment(resolved, os.environ)
     program = find_program(argv[0], workspace, environment.for_agent().get("PATH", os.defpath))
-    return Request(argv, program, workspace, resolved, environment, confinement, settings, lock_folder)
+    return Request(argv, program, workspace, resolved, environment, confinement, settings, lock_folder, wanted)
 
 
 def _workspace(directory: str | None) -> Path:
@@ -92,21 +76,3 @@ def _workspace(directory: str | None) -> Path:
         shown = directory or "the current folder"
         raise UsageError(f"cannot work in {shown}: {error.strerror}. Name a project's folder with -C.") from None
     return workspace
-
-
-def flag_layer(options: dict[str, Any], workspace: Path) -> Values:
-    layer: Values = {}
-    for option, value in options.items():
-        if value is None or value == []:
-            continue
-        if option == "contract":
-            value = [{"run": command} for command in value]
-        elif option == "allow_write":
-            value = [path and os.path.abspath(os.path.expanduser(path)) for path in value]
-        elif option in ("protect", "scope", "artifact"):
-            # As a shell completes it, with the workspace's own path in front.
-            value = [pattern.replace(f"{workspace}/", "/", pattern.startswith(f"{workspace}/")) for pattern in value]
-        table, _, key = KEYS[option].rpartition(".")
-        (layer.setdefault(table, {}) if table else layer)[key] = value
-    flags = {key: "--" + option.replace("_", "-") for option, key in KEYS.items()}
-    return checked(layer, "", flags | {"contract.check.run": "--contract"})

@@ -9,7 +9,7 @@ from ...journal.values import Name, from_name, name_text
 from ...outcome.facts import Facts, by_kind
 from ...outcome.rules import Judgement, judge
 from ..shared import paint
-from . import contract
+from . import contract, holds
 from .rows import LINE_WIDTH, Row, names
 
 COLOURS = {
@@ -24,7 +24,7 @@ COLOURS = {
 def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bool = False) -> str:
     judgement = judge(facts) if facts.end else None
     word = judgement.outcome if judgement else state
-    heading = [text.printable(facts.run), text.duration(facts.seconds), *_holds(facts)]
+    heading = [text.printable(facts.run), text.duration(facts.seconds), *holds.heading(facts)]
     rows = [
         *_findings(facts, "high"),
         *(_what_ran(facts) if in_full else ()),
@@ -35,6 +35,7 @@ def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bo
         *_changes(facts),
         *_findings(facts, "med"),
         *_findings(facts, "low"),
+        *holds.neighbours(facts),
         *_evidence(facts),
         *_next(facts, judgement),
     ]
@@ -44,13 +45,6 @@ def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bo
         shown = paint(text.printable(label).ljust(width), "red" if label == "HIGH" else None, fd)
         lines.append(f"  {shown}  {text.printable(said)}")
     return "\n".join(lines)
-
-
-def _holds(facts: Facts) -> list[str]:
-    if not facts.holds:
-        return []
-    resources = names([from_name(hold.data["resource"]) for hold in facts.holds])
-    return [f"{resources} held by {text.printable(from_name(facts.holds[0].data['holder']))}"]
 
 
 def _what_ran(facts: Facts) -> Iterator[Row]:

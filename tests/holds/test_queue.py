@@ -1,0 +1,185 @@
+"""Turns, nesting, and `supervisor hold`."""
+
+import json
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.project import SUPERVISOR, Project, is_alive, until
+from support.rig import Rig, granted, hold_line, holder, let_go, tried, waiter
+from support.terminal import PROMPT, open_shell
+
+CARD = ("--hold", "card")
+
+
+def test_first_come_first_served(project):
+    holder(project, "a", *CARD, "--purpose", "lora sweep")
+    said = [waiter(project, name, *CARD).said for name in "bcde"]
+    assert "card is held by a (user " in said[0] and '"lora sweep". Waiting; nobody ahead of you.' in said[0]
+    assert "3 ahead of you" in said[3]
+    let_go(project, *"edcba")
+    assert granted(project, 5) == list("abcde")
+    until(lambda: os.listdir(project.locks) == ["card.lock"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT], ids=lambda number: number.name)
+def test_dead_or_suspended_waiter_blocks_nobody(project, number):
+    holder(project, "a", *CARD)
+    stuck = waiter(project, "b", *CARD)
+    waiter(project, "c", *CARD)
+    stuck.send_signal(number)
+    let_go(project, *"abc")
+    assert granted(project, 2) == ["a", "c"]
+    if number == signal.SIGSTOP:
+        stuck.send_signal(signal.SIGCONT)
+        assert granted(project, 3) == ["a", "c", "b"]
+
+
+def test_junk_in_the_lock_folder_blocks_nobody(project):
+    project.write(project.locks / f"{0:020d}-00000000.wait", "junk")
+    os.mkfifo(project.locks / f"{1:020d}-00000000.wait")
+    project.write(project.locks / "%zz.lock", "[")
+    assert tried(project, *CARD).code == project.cli("holds").code == 0
+
+
+def test_opposite_orders_neither_deadlock_nor_overlap(project):
+    body = ("--", "sh", "-c", "mkdir m && sleep .01 && rmdir m")
+    orders = [("--hold", "a", "--hold", "b"), ("--hold", "b", "--hold", "a")] * 2
+    loops = [project.spawn("sh", "-ec", f"for i in 1 2 3 4; do {hold_line(*order, *body)}; done") for order in orders]
+    assert [project.finish(loop).code for loop in loops] == [0] * 4
+
+
+def test_flock_and_hold_exclude_each_other(project):
+    holder(project, "a", *CARD)
+    assert project.bare("flock", "-n", project.locks / "card.lock", "true").code == 1
+    assert (
+        project.bare(
+            "flock",
+            project.locks / "other.lock",
+            "sh",
+            "-c",
+            hold_line("--hold", "other", "--hold-timeout", "0", "true"),
+        ).code
+        == 75
+    )
+
+
+def test_nested_request_inherits_what_its_parent_holds(project):
+    Rig(project, 2)
+    inner = hold_line("--hold-timeout", "0", "--gpus", "1", *CARD, "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
+    outer = ("--gpu", "1", *CARD)
+    assert project.cli("hold", *outer, "sh", "-c", f"{inner}; grep -c holder {project.locks}/card.lock").out == "1\n1\n"
+    assert project.run(inner, *outer, "--env", "FAKE_GPUS").out == "1\n"
+    run = project.cli("hold", *outer, SUPERVISOR, "run", "--gpus", "1", "--hold-timeout", "0", "true")
+    assert (run.code, run.one("hold.acquire")["inherited"]) == (0, True)
+    assert "only what the run holds" in project.run(hold_line("--hold", "more", "true"), *CARD).err
+
+
+def test_variable_alone_inherits_nothing(project):
+    holder(project, "a", *CARD)
+    assert tried(project, *CARD, env={"SUPERVISOR_HELD": '["card"]'}).code == 75
+
+
+def test_nested_request_is_not_stuck_behind_one_that_waits_for_its_parent(project):
+    script = f"echo up > up; until [ -e go ]; do sleep .02; done; {hold_line('--hold', 'b', 'true')}"
+    parent = project.spawn(SUPERVISOR, "hold", "--hold", "a", "sh", "-c", script)
+    project.wait_for("up")
+    waiter(project, "both", "--hold", "a", "--hold", "b")
+    project.write("go", "")
+    assert project.finish(parent).code == 0
+
+
+def test_crossed_nested_requests_end_in_one_refusal_and_no_deadlock(project):
+    def crossing(mine, theirs):
+        script = f"touch {mine}; until [ -e {theirs} ]; do sleep .02; done; {hold_line('--hold', theirs, 'true')}"
+        return project.spawn(SUPERVISOR, "hold", "--hold", mine, "sh", "-c", script)
+
+    assert sorted(project.finish(process).code for process in [crossing("a", "b"), crossing("b", "a")]) == [0, 75]
+
+
+def test_hold_is_unsandboxed_and_exits_as_its_command_does(project):
+    script = f"echo $MINE > {project.outside}/f; cat; ls /proc/$$/fd; exit 7"
+    done = project.cli("hold", *CARD, "sh", "-c", script, env={"MINE": "mine"}, input=b"in\n")
+    assert (done.code, done.out.split(), done.err, done.made_run) == (7, ["in", "0", "1", "2"], "", False)
+    assert (project.outside / "f").read_text() == "mine\n"
+    assert project.cli("hold", *CARD, "sh", "-c", "kill $$").code == 143
+    assert [project.cli("hold", *words).code for words in (["true"], [*CARD], [*CARD, "no-such"])] == [125] * 3
+
+
+@pytest.mark.parametrize("ending", ["exit", "term", "kill", "kill-group"])
+def test_no_worker_outlives_a_hold(project, ending):
+    script = "setsid sh -c 'echo $$ > pid; exec sleep 600' & until [ -e go ]; do sleep .02; done"
+    first = project.spawn(SUPERVISOR, "hold", *CARD, "sh", "-c", script, start_new_session=True)
+    pid = project.wait_for("pid")
+    second = project.spawn(SUPERVISOR, "hold", *CARD, "sh", "-c", f"! test -e /proc/{pid}")
+    second.stderr.readline()
+    assert is_alive(pid)
+    endings = {"exit": lambda: project.write("go", ""), "term": first.terminate, "kill": first.kill}
+    endings.get(ending, lambda: os.killpg(first.pid, signal.SIGKILL))()
+    assert project.finish(second).code == 0
+
+
+def test_hold_leaves_the_terminal_and_job_control_to_its_command(project):
+    shell = open_shell(project)
+    shell.sendline(
+        """supervisor hold --hold card -- sh -c 'trap "echo got-int" INT; echo up > up; read a; read a; echo got-$a'"""
+    )
+    project.wait_for("up")
+    shell.sendcontrol("z")
+    shell.expect_exact(PROMPT)
+    until(lambda: project.cli("holds", "--json").json["resources"][0]["stopped"])
+    shell.sendline("fg")
+    until(lambda: not project.cli("holds", "--json").json["resources"][0]["stopped"])
+    shell.sendintr()
+    shell.expect("got-int\r")
+    shell.sendline("word")
+    shell.expect("got-word")
+
+
+def test_held_device_is_granted_under_any_of_its_names(project):
+    device = next(path for path in ("/dev/fuse", "/dev/net/tun", "/dev/kmsg") if os.access(path, os.R_OK))
+    (project.outside / "port").symlink_to(device)
+    script = f"true < {device}"
+    assert (project.bare("sh", "-c", script).code, project.run(script).code) == (0, 2)
+    done = project.run(script, "--hold", project.outside / "port")
+    assert (done.code, done.one("hold.acquire")["resource"]) == (0, device)
+
+
+def test_runs_that_share_a_workspace_name_each_other(project):
+    process = project.start("echo up > up; until [ -e go ]; do sleep .05; done")
+    project.wait_for("up")
+    short, elsewhere = project.run("touch go"), project.run("true", "-C", project.outside)
+    long = project.finish(process)
+    assert (short.one("run.neighbours")["runs"], long.one("run.neighbours")["runs"]) == ([long.id], [short.id])
+    assert short.id in long.err and not elsewhere.data("run.neighbours")
+
+
+@pytest.mark.root
+def test_two_users_take_turns_and_see_each_other():
+    with tempfile.TemporaryDirectory(dir="/tmp") as base:
+        project = Project(Path(base))
+        for folder in (project.base, project.root):
+            folder.chmod(0o1777)
+        project.write("order", "", 0o666)
+        one, two = ({"user": uid, "group": uid, "extra_groups": [], "umask": 0o077} for uid in (60001, 60002))
+        try:
+            first = holder(project, "a", *CARD, **one)
+            second, dead = waiter(project, "b", *CARD, **two), waiter(project, "x", *CARD, **one)
+            waiter(project, "c", *CARD, **two)
+            waiter(project, "d", *CARD, **one)
+            assert f"held by a (user 60001, pid {first.pid}" in second.said
+            queue = project.cli("holds", "--json", **two).json["queue"]
+            assert [entry["user"] for entry in queue] == ["60002", "60001", "60002", "60001"]
+            dead.kill()
+            first.kill()
+            project.wait_for("b")
+            assert json.loads((project.locks / "card.lock").read_text())["user"] == "60002"
+            let_go(project, *"bcd")
+            assert granted(project, 4) == list("abcd")
+            closed = tried(project, *CARD, env={"SUPERVISOR_LOCK_DIR": str(project.outside)}, **two)
+            assert (closed.code, "mode 1777" in closed.err) == (125, True)
+        finally:
+            project.close()

@@ -1,0 +1,76 @@
+"""A machine with fake GPUs, seen through the real NVML binding."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+from .needs import compile_c, with_private_mounts
+from .project import SUPERVISOR, until
+
+SOURCE = Path(__file__).with_name("fake_driver.c").read_text()
+
+
+def uuid(index):
+    return f"GPU-{0xA0 + index:02x}000000-0000-0000-0000-000000000000"
+
+
+class Rig:
+    def __init__(self, project, count):
+        self.project, self.count, self.folder = project, count, project.outside
+        library = compile_c(project, "libnvidia-ml.so.1", SOURCE, "-shared", "-fPIC", "-w")
+        shutil.copy(library, self.folder / "libcuda.so.1")
+        project.env |= {"LD_LIBRARY_PATH": str(self.folder), "FAKE_GPUS": str(self.folder)}
+        self.set("count", count)
+
+    def set(self, name, value):
+        self.project.write(self.folder / name, f"{value}\n")
+
+    def with_nodes(self, script):
+        """Run a script where /dev has the driver's nodes. They are plain files, which the guards treat alike."""
+        nodes = " ".join(["nvidiactl", "nvidia-uvm", *(f"nvidia{minor}" for minor in range(self.count))])
+        dev = self.project.base / "dev"
+        set_up = f"""set -e; mkdir -p {dev}; mount -t tmpfs none {dev}; cd {dev}; mkdir shm pts
+            for node in null zero full random urandom tty; do touch $node; mount --bind /dev/$node $node; done
+            mount --rbind /dev/pts pts; touch {nodes}; mount --rbind {dev} /dev; cd {self.project.root}; set +e
+            """
+        return with_private_mounts(self.project, set_up + script)
+
+
+def holding(project, name, *flags, **options):
+    """Start a `hold` that notes in `order` when it is granted, and lasts until the file NAME.go exists."""
+    script = (
+        f'echo {name} >> order; echo "on $CUDA_VISIBLE_DEVICES" > {name}; until [ -e {name}.go ]; do sleep .02; done'
+    )
+    return project.spawn(SUPERVISOR, "hold", "--holder", name, *flags, "--", "sh", "-c", script, **options)
+
+
+def holder(project, name, *flags, **options):
+    process = holding(project, name, *flags, **options)
+    project.wait_for(name)
+    return process
+
+
+def waiter(project, name, *flags, **options):
+    process = holding(project, name, *flags, **options)
+    process.said = process.stderr.readline().decode()
+    assert "Waiting" in process.said, process.said
+    return process
+
+
+def let_go(project, *names):
+    for name in names:
+        project.write(f"{name}.go", "")
+
+
+def granted(project, count):
+    """Who has been granted a hold, in order, once there are so many."""
+    until(lambda: len(project.wait_for("order").split()) >= count)
+    return project.wait_for("order").split()
+
+
+def tried(project, *flags, **options):
+    return project.cli("hold", "--hold-timeout", "0", *flags, "--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES", **options)
+
+
+def hold_line(*words):
+    return shlex.join([SUPERVISOR, "hold", *words])
