@@ -3,7 +3,10 @@
 import errno
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 
 def write_all(fd: int, data: bytes | bytearray) -> None:
@@ -33,6 +36,26 @@ def write_file(path: Path, data: bytes, *, replace: bool = True, mode: int = 0o6
         pass
     finally:
         os.close(fd)
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+@contextmanager
+def writing(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """As `write_file`, for content that comes in parts. A pipe or a device is written to, never replaced."""
+    if path.exists() and not path.is_file():
+        with open(path, "wb") as file:
+            yield file
+        return
+    path = Path(os.path.realpath(path))
+    draft = path.with_name(f".{os.urandom(8).hex()}.draft")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
         draft.unlink(missing_ok=True)
     sync_folder(path.parent)
 

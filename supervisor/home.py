@@ -4,17 +4,21 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from .durable import sync_folder
 from .errors import UsageError
 
 JOURNAL = "journal.jsonl"
 VERDICT = "verdict.dsse.json"
+STAMP = "verdict.tsr"
+UNDO = "undo-"
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    source: Path | None = None  # The export from which this is a passing copy.
 
     @property
     def journal(self) -> Path:
@@ -23,6 +27,14 @@ class RunFolder:
     @property
     def verdict(self) -> Path:
         return self.path / VERDICT
+
+    @property
+    def stamp(self) -> Path:
+        return self.path / STAMP
+
+    @property
+    def pruned(self) -> Path:
+        return self.path / "pruned"
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,14 @@ class Home:
     @property
     def store(self) -> Path:
         return self.path / "store"
+
+    @property
+    def undos(self) -> Path:
+        return self.path / "undo"
+
+    @property
+    def living(self) -> Path:
+        return self.path / "living" / quote(os.uname().nodename, safe="")
 
     @property
     def key(self) -> Path:
@@ -62,11 +82,17 @@ class Home:
         )
 
     def new_run(self) -> RunFolder:
+        return self._new(self.runs, "")
+
+    def new_undo(self) -> RunFolder:
+        return self._new(self.undos, UNDO)
+
+    def _new(self, parent: Path, prefix: str) -> RunFolder:
         while True:
-            path = self.runs / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
+            path = parent / f"{prefix}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
             try:
-                path.mkdir()
-                sync_folder(self.runs)
+                path.mkdir(parents=True)
+                sync_folder(parent)
             except FileExistsError:
                 continue
             except OSError as error:
@@ -81,3 +107,10 @@ class Home:
             return []
         except OSError as error:
             raise self.unusable(error) from None
+
+    def unsealed_here(self) -> list[str]:
+        """The runs that this host started and has not sealed."""
+        try:
+            return sorted(name for name in os.listdir(self.living) if not name.startswith("."))
+        except OSError:
+            return []

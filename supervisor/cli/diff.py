@@ -1,44 +1,43 @@
-import os
 from contextlib import closing
+from typing import Annotated
 
-from .. import text
+import typer
+
 from ..console import notice
-from .shared import JsonOption, RunArgument, opened, paint, write_json
-
-COLOURS = {b"diff": "bold", b"--- ": "bold", b"+++ ": "bold", b"@@": "cyan", b"+": "green", b"-": "red"}
+from .shared import JsonOption, RunArgument, opened, write_json
 
 
-def diff(run: RunArgument = "last", json: JsonOption = False) -> None:
-    """Print what changed during the agent's turn, as a patch.
+def diff(
+    run: RunArgument = "last",
+    start: Annotated[str | None, typer.Option("--from", metavar="SEQ", help="From the tree of this step.")] = None,
+    at: Annotated[str | None, typer.Option(metavar="SEQ", help="To the tree of this step.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Print what changed during the agent's turn, or between two steps, as a patch.
 
     \b
-    Example:
+    Examples:
       supervisor diff last > agent.patch
+      supervisor diff last --from 40 --at 57
     """
     from ..journal.values import plain
     from ..outcome.facts import by_kind
-    from ..replay.patch import Patch
-    from ..store.reader import Store
+    from ..replay.contents import open_store
+    from ..replay.history import changes_between, parse_step, safe_path
+    from .patches import write_patch
 
-    with opened(run) as (home, _, facts):
+    with opened(run) as (home, folder, facts):
+        changes = facts.changes
+        if start is not None or at is not None:
+            last = (facts.after or facts.last).seq if at is None else parse_step(at, facts, "--at")
+            changes = changes_between(folder, parse_step(start or "start", facts, "--from"), last)
+        for path in changes:
+            safe_path(plain(path))
         if json:
-            write_json(plain(by_kind(facts.changes)))
-            return
-        if not facts.changes:
+            write_json(plain(by_kind(changes)))
+        elif not changes:
             notice("nothing changed")
-            return
-        on_screen = os.isatty(1)
-        with closing(Store(home.store)) as store, open(1, "wb", closefd=False) as out:
-            patch = Patch(facts.changes, store, binary=not on_screen)
-            for line in patch:
-                out.write(_for_screen(line) if on_screen else line)
-        for path, why in patch.left_out.items():
-            notice(f"not in the patch: {text.printable(path)} ({why})")
-        if patch.left_out:
-            shown = len(facts.changes) - len(patch.left_out)
-            notice(f"showed {shown:,} of {text.count(len(facts.changes), 'changed path')}")
-
-
-def _for_screen(line: bytes) -> bytes:
-    colour = next((colour for start, colour in COLOURS.items() if line.startswith(start)), None)
-    return paint("\t".join(map(text.printable, line[:-1].split(b"\t"))), colour, 1).encode() + b"\n"
+        else:
+            with closing(open_store(folder, home)) as store:
+                why = "pruned" if folder.pruned.exists() else "not in the export" if store.foreign else None
+                write_patch(changes, store, why_missing=why)

@@ -26,6 +26,8 @@ def logs(
     from ..recording.output import AGENT_OUTPUT, check_output_name, read_kept
 
     with opened(run) as (_, folder, facts):
+        if folder.pruned.exists():
+            notice(f"the output of run {facts.run} was pruned")
         name = AGENT_OUTPUT
         if check is not None:
             names = [name_text(declared["name"]) for declared in facts.declared.get("checks", [])]

@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .. import log
+from .. import log, text
 from ..durable import write_all
 from ..errors import UsageError
 from ..home import Home, RunFolder
@@ -18,34 +19,79 @@ if TYPE_CHECKING:
     from ..settings import Settings
 
 RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help='An id, the start of one, "last", or the path of a run folder.')
+    str, typer.Argument(metavar="RUN", help='An id, the start of one, "last", or the path of a run, export or receipt.')
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OutputOption = Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 
+MOST_PATHS = 20
 COLOURS = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "bold": 1, "dim": 2}
 
 
 def settings() -> "Settings":
+    """Every command starts here, so this is where runs that lost their supervisor get sealed."""
     from ..settings import load_settings
 
     loaded = load_settings()
     log.configure(loaded.log)
+    if Home(loaded.home).unsealed_here():
+        from ..runner.recovery import recover
+
+        recover(Home(loaded.home))
     return loaded
 
 
 @contextmanager
-def opened(run: str) -> Iterator[tuple[Home, RunFolder, "Facts"]]:
+def opened(run: str | RunFolder) -> Iterator[tuple[Home, RunFolder, "Facts"]]:
     """A run to report on. Its journal may be a stranger's, and lack what ours always have."""
     from ..outcome.facts import MALFORMED
     from ..replay.finding import find_run, read_facts
 
     home = Home(settings().home)
-    folder = find_run(run, home)
+    folder = run if isinstance(run, RunFolder) else find_run(run, home)
     try:
         yield home, folder, read_facts(folder)
-    except MALFORMED as error:
+    except (*MALFORMED, OverflowError) as error:
         log.log("error", "journal.malformed", exc_info=error)
-        raise UsageError(f"{folder.journal} lacks what a run records. Check it with: supervisor verify") from None
+        record = folder.source or folder.journal
+        raise UsageError(f"{record} lacks what a run records. Check it with: supervisor verify") from None
+
+
+@contextmanager
+def sealed(run: str) -> Iterator[tuple[Home, RunFolder, "Facts"]]:
+    with opened(run) as (home, folder, facts):
+        if not folder.verdict.exists():
+            raise UsageError(f"run {facts.run} has no verdict yet. Wait for its end, or seal it on its own host.")
+        yield home, folder, facts
+
+
+@contextmanager
+def output_file(typed: str, home: Home, folder: RunFolder) -> Iterator[Path]:
+    target = Path("/dev/stdout" if typed == "-" else os.path.abspath(os.path.expanduser(typed)))
+    real = Path(os.path.realpath(target))
+    if real.is_relative_to(home.path) or real in (folder.journal, folder.verdict, folder.stamp, folder.source):
+        raise UsageError(f"-o: {typed} would overwrite part of a record. Choose another place.")
+    try:
+        yield target
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot write {typed}: {error.strerror}. Choose another place with -o.") from None
+
+
+def choice(typed: str, choices: Sequence[str], flag: str) -> str:
+    if (word := typed.strip().lower()) not in choices:
+        hint = text.did_you_mean(word, choices) or f". Choose {' or '.join(choices)}."
+        raise UsageError(f'{flag}: "{typed}" is not known{hint}')
+    return word
+
+
+def pattern_flags(typed: Sequence[str] | None, flag: str) -> list[str]:
+    if not typed:
+        return []
+    from ..policy.parsing import checked
+
+    return list(checked({"record": {"ignore": typed}}, "", {"record.ignore": flag})["record"]["ignore"])
 
 
 def write(data: str | bytes) -> None:
@@ -57,7 +103,23 @@ def write_json(value: object) -> None:
     write(json.dumps(value, indent=2).replace("\x7f", "\\u007f") + "\n")
 
 
-def paint(text: str, colour: str | None, fd: int) -> str:
+def write_json_line(value: object) -> None:
+    write(json.dumps(value).replace("\x7f", "\\u007f") + "\n")
+
+
+def write_rows(rows: Iterable[tuple[str, str]]) -> None:
+    write("".join(f"  {text.printable(label):<8}  {text.printable(said)}\n" for label, said in rows))
+
+
+def write_paths(label: str, paths: Mapping[bytes, str]) -> None:
+    """Each path with its note, if it has one."""
+    said = [os.fsdecode(path) + (f" ({note})" if note else "") for path, note in paths.items()]
+    if len(said) > MOST_PATHS + 1:
+        said[MOST_PATHS:] = [f"and {len(said) - MOST_PATHS:,} more; --json lists them"]
+    write_rows((label, line) for line in said)
+
+
+def paint(said: str, colour: str | None, fd: int) -> str:
     if colour is None or not os.isatty(fd) or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return text
-    return f"\x1b[{COLOURS[colour]}m{text}\x1b[0m"
+        return said
+    return f"\x1b[{COLOURS[colour]}m{said}\x1b[0m"

@@ -1,4 +1,10 @@
-from .shared import JsonOption, RunArgument, opened, write, write_json
+from contextlib import suppress
+from pathlib import Path
+
+from .. import text
+from ..errors import UsageError, VerificationError
+from ..home import Home, RunFolder
+from .shared import JsonOption, RunArgument, opened, paint, settings, write, write_json, write_rows
 
 
 def show(run: RunArgument = "last", json: JsonOption = False) -> None:
@@ -8,13 +14,54 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
     Example:
       supervisor show last
     """
-    from ..replay.finding import state_of
+    from ..replay.finding import find, state_of
+    from ..verdict.anchoring import stamp_of
     from ..verdict.report import report
-    from .summary import summary
+    from .summary import proof, summary
 
-    with opened(run) as (_, folder, facts):
+    found = find(run, Home(settings().home))
+    if not isinstance(found, RunFolder):
+        _show_receipt(found, json)
+        return
+    with opened(found) as (home, folder, facts):
+        if folder.path.parent == home.undos:
+            raise UsageError(f"{facts.run} is a saved workspace, not a run. Use it with restore or diff.")
         state = state_of(folder, facts)
         if json:
-            write_json(report(facts, state, folder))
+            stamp = None
+            with suppress(VerificationError):
+                stamp = stamp_of(folder)
+            anchor = stamp and {"time": stamp.time.isoformat(), "checked": False}
+            write_json(report(facts, state, folder) | {"anchor": anchor})
         else:
             write(summary(facts, state, folder, fd=1, in_full=True) + "\n")
+            write_rows(proof.rows(folder))
+
+
+def _show_receipt(path: Path, json: bool) -> None:
+    from ..journal.values import plain
+    from ..outcome.facts import MALFORMED
+    from ..verdict.receipt import read_receipt
+    from ..verdict.verify import unverified_predicate
+
+    receipt = read_receipt(path)
+    if receipt.verdict is None:
+        raise UsageError(
+            f"{path} is a verify-proof receipt with no verdict to show. supervisor verify checks its chain."
+        )
+    predicate = unverified_predicate(receipt.verdict)
+    if json:
+        write_json(predicate | {"state": "done", "path": plain(path), "changes": None, "findings": None})
+        return
+    try:
+        rows = [
+            *((str(check["name"]), str(check["status"])) for check in predicate["checks"]),
+            *(("reason", f"{reason['code']} at step {reason['seq']}") for reason in predicate["reasons"][:5]),
+            ("guards", ", ".join(predicate["guards"]) or "none"),
+            ("anchor", "it has a stamp" if receipt.stamp else "not anchored"),
+            ("next", f"this is what the {receipt.kind} says; supervisor verify checks it"),
+        ]
+        write(f"{paint(text.printable(predicate['outcome'].upper()), 'bold', 1)}  {text.printable(predicate['run'])}\n")
+    except MALFORMED:
+        raise UsageError(f"{path} lacks what a verdict holds. Check it with: supervisor verify") from None
+    write_rows(rows)

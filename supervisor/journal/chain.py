@@ -1,5 +1,6 @@
 """The two hashes of an entry."""
 
+import re
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from .values import Json, canonical
 
 FORMAT = 1
 GENESIS = "0" * 64
+SALT = re.compile(r"[0-9a-f]{32}")
 
 
 class Entry(NamedTuple):

@@ -1,20 +1,18 @@
 """Reading a journal. Every entry is checked against the chain before anyone sees it."""
 
-import re
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
-
-import orjson
 
 from .. import maxima
 from ..durable import open_regular
 from ..errors import Altered, CannotDecide
 from . import chain
 from .chain import Entry
+from .parsing import loads
 from .values import canonical
 
-_SALT = re.compile(r"[0-9a-f]{32}")
+SECTOR_BYTES = 512
 
 
 class Reader:
@@ -23,6 +21,7 @@ class Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.head = chain.GENESIS
+        self.salt = ""  # Of the last entry.
         self.entries = 0
         self.whole_bytes = 0
         self.torn_bytes = 0  # A last line with no newline: a write that was cut short, or is going on.
@@ -44,14 +43,21 @@ class Reader:
                 self.digest.update(line)
                 yield entry
 
+    def zeros_follow(self) -> bool:
+        """Whether the line after the last whole entry has a block in it that was never written."""
+        with open(open_regular(self._path), "rb") as file:
+            file.seek(self.whole_bytes)
+            line = file.readline(maxima.JOURNAL_LINE_BYTES)
+        return b"\0" in line and (self.whole_bytes + line.rindex(b"\0") + 1) % SECTOR_BYTES == 0
+
     def _check(self, line: bytes) -> Entry:
         try:
-            fields = orjson.loads(line)
+            fields = loads(line)
             data, salt, time, type = fields["data"], fields["salt"], fields["time"], fields["type"]
             if self.entries == 0:
                 _refuse_newer(type, data)
             encoded = canonical(data)
-            if not (isinstance(data, dict) and _SALT.fullmatch(salt) and time.isascii() and type.isascii()):
+            if not (isinstance(data, dict) and chain.SALT.fullmatch(salt) and time.isascii() and type.isascii()):
                 raise ValueError
         except (ValueError, TypeError, KeyError, AttributeError):
             raise self._altered("is not an entry") from None
@@ -61,6 +67,7 @@ class Reader:
             if line.endswith(b"\r\n"):
                 raise self._altered("ends in CRLF; copy the journal again as a binary file")
             raise self._altered("does not match its hash or its place in the chain")
+        self.salt = salt
         return Entry(self.entries, time, type, data, fingerprint, hash)
 
     def _altered(self, how: str) -> Altered:

@@ -15,6 +15,7 @@ from .reader import Reader
 from .values import Json, canonical, timestamp
 
 SYNC_SECONDS = 0.4
+RESERVE = "reserve"
 RESERVE_BYTES = 256 * 1024
 
 
@@ -24,10 +25,11 @@ class Journal:
     The file stays locked for as long as its run lives.
     """
 
-    def __init__(self, path: Path, sync_contents: Callable[[], None]) -> None:
+    def __init__(self, path: Path, sync_contents: Callable[[], None], *, resume: Reader | None = None) -> None:
+        """With `resume`, it goes on with a dead run's journal, from where that reader stands."""
         self.path = path
-        self.head = chain.GENESIS
-        self.entries = 0
+        self.head = resume.head if resume else chain.GENESIS
+        self.entries = resume.entries if resume else 0
         self._sync_contents = sync_contents
         self._lines: list[bytes] = []
         self._latest = 0
@@ -37,10 +39,11 @@ class Journal:
         self._closed = threading.Event()
 
         # Room for the closing entries and the verdict, to be given back when they are written.
-        self._reserve = path.with_name("reserve")
-        with open(self._reserve, "xb") as reserve:
-            os.posix_fallocate(reserve.fileno(), 0, RESERVE_BYTES)
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        self._reserve = path.with_name(RESERVE)
+        if resume is None:
+            with open(self._reserve, "xb") as reserve:
+                os.posix_fallocate(reserve.fileno(), 0, RESERVE_BYTES)
+        self._fd = os.open(path, os.O_RDWR | os.O_APPEND | (0 if resume else os.O_CREAT | os.O_EXCL), 0o600)
         with contextlib.suppress(OSError):  # Without locks, others only cannot tell that we live.
             fcntl.flock(self._fd, fcntl.LOCK_EX)
         sync_folder(path.parent)
@@ -85,6 +88,12 @@ class Journal:
         while not self._closed.wait(SYNC_SECONDS):
             with contextlib.suppress(RecordingFailed):
                 self.sync()
+            with contextlib.suppress(OSError):
+                os.utime(self._fd)  # A sign of life, by which a crash can be dated.
+
+    def cut(self, whole_bytes: int) -> None:
+        """Nothing may be appended to a torn line."""
+        os.ftruncate(self._fd, whole_bytes)
 
     def salvage(self) -> int:
         """After a failure, go on from the last whole entry on disk. Returns how many entries were lost."""
@@ -93,7 +102,7 @@ class Journal:
             reader = Reader(self.path)
             for _ in reader:
                 pass
-            os.ftruncate(self._fd, reader.whole_bytes)
+            self.cut(reader.whole_bytes)
             lost = self.entries - reader.entries
             self.head, self.entries, self._lines, self._failure = reader.head, reader.entries, [], None
             self._sync_contents = lambda: None

@@ -1,1 +1,1 @@
-"""Looking back at a run: finding it, and what it changed."""
+"""Looking back at a run: finding it, its timeline and its trees, and restoring, exporting or pruning it."""

@@ -52,7 +52,7 @@ class Patch:
             raise Missing("hashed, not stored")
         if version.size > maxima.PATCHED_FILE_BYTES:
             raise Missing("too large for a patch")
-        return self._store.read(version.sha256)
+        return self._store.read(version.sha256, version.size)
 
     def _file(
         self, path: bytes, before: Version | None, after: Version | None, old: bytes, new: bytes

@@ -19,8 +19,10 @@ from ..recording.pump import Pump
 from ..recording.recorder import Recorder
 from ..shipped import VERSION
 from ..store.writer import StoreWriter
+from ..verdict.anchoring import anchor_if_asked, check_url
 from ..verdict.keys import own_key
 from ..verdict.sealing import seal
+from .living import Mark
 from .request import Request
 from .signals import Signals
 
@@ -40,12 +42,18 @@ class Run:
         self.signals = Signals()
         self.undelivered: list[Pump] = []
 
-        home = request.home
+        home, url = request.home, request.policy.anchor.url
+        self._anchor_url = url and check_url(url, "anchor.url")
         home.create()
+        if home.unsealed_here():
+            from .recovery import recover
+
+            recover(home)
         self._key = own_key(home)
         self.folder = home.new_run()
         self.id = self.folder.path.name
         try:
+            self._mark = Mark(home, self.id)
             self._store = StoreWriter(home.store, request.policy.record.budget)
             self.journal = Journal(self.folder.journal, self._store.sync)
             self.recorder = Recorder(
@@ -90,7 +98,6 @@ class Run:
         if error is not None and not isinstance(error, SupervisorError):
             log("error", "run.failed", exc_info=error)
         try:
-            self.journal.give_back_reserve()
             try:
                 self._store.publish()
                 self.journal.sync()
@@ -100,13 +107,18 @@ class Run:
                 lost = self.journal.salvage()
                 self.journal.append("record.gap", plain({"what": "entries", "why": f"{failure}; {lost} were lost"}))
                 error = failure
+            # Only now: what was still to be written must not take the room that is kept for the seal.
+            self.journal.give_back_reserve()
             if error is not None:
                 self._note_stop(error)
             self.facts = seal(self.folder, self.journal, self._key)
         finally:
             self.journal.close()
             self._store.close()
+            self._mark.close(sealed=self.folder.verdict.exists())
         log("info", "run.sealed", run=self.id, entries=self.journal.entries)
+        if self._anchor_url:
+            anchor_if_asked(self.folder, self.facts, self._anchor_url)
         return True
 
     def _note_stop(self, error: BaseException) -> None:

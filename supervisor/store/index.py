@@ -4,6 +4,7 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from urllib.parse import quote
 
@@ -14,15 +15,17 @@ CREATE TABLE IF NOT EXISTS objects (digest BLOB PRIMARY KEY, pack TEXT, offset I
 CREATE TABLE IF NOT EXISTS packs (name TEXT PRIMARY KEY, indexed INTEGER) WITHOUT ROWID;
 """
 BUSY_SECONDS = 60
+BATCH = 100_000
 
 
 class Index:
-    def __init__(self, store: Path) -> None:
+    def __init__(self, store: Path, *, foreign: bool = False) -> None:
+        """In a `foreign` store nothing is written, and no index that came with it is believed."""
         self._packs = store / "packs"
         # One file for each host: SQLite must not be shared over NFS.
         path = store / f"index-{quote(os.uname().nodename, safe='')}.sqlite"
         try:
-            self._db = _connect(path)
+            self._db = _connect("" if foreign else path)
         except sqlite3.OperationalError:
             self._db = _connect(":memory:")  # A full or read-only disk can still be read.
         except sqlite3.DatabaseError:
@@ -54,8 +57,23 @@ class Index:
         indexed = dict(self._db.execute("SELECT name, indexed FROM packs"))
         for path in self._packs.glob("*.pack"):
             start = indexed.get(path.name, 0)
-            if path.stat().st_size > start and (found := list(pack.records(path, start))):
-                self.add(path.name, [(digest, offset) for digest, offset, _ in found], found[-1][2])
+            with contextlib.suppress(OSError):  # It may have been pruned meanwhile.
+                records = pack.records(path, start) if path.stat().st_size > start else iter(())
+                while found := list(islice(records, BATCH)):
+                    self.add(path.name, [(digest, offset) for digest, offset, _ in found], found[-1][2])
+
+    def indexed(self, name: str) -> int:
+        row = self._db.execute("SELECT indexed FROM packs WHERE name = ?", (name,)).fetchone()
+        return int(row[0]) if row else 0
+
+    def forget(self, name: str) -> None:
+        """Its objects' rows stay until `tidy`: whoever finds one sees that the pack has gone."""
+        with contextlib.suppress(sqlite3.DatabaseError), self._db:
+            self._db.execute("DELETE FROM packs WHERE name = ?", (name,))
+
+    def tidy(self) -> None:
+        with contextlib.suppress(sqlite3.DatabaseError), self._db:
+            self._db.execute("DELETE FROM objects WHERE pack NOT IN (SELECT name FROM packs)")
 
     def rebuild_in_memory(self) -> None:
         self._db.close()

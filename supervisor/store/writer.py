@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Iterable
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ..durable import sync_folder, write_all
 from ..errors import RecordingFailed
 from . import pack
 from .index import Index
+from .pins import Pins
 from .reader import CHUNK_BYTES
 
 BUFFER_BYTES = 1024 * 1024
@@ -28,12 +28,16 @@ class StoreWriter:
         self.over_budget = False
         self._budget = budget
         self._packs = folder / "packs"
-        self._packs.mkdir(parents=True, exist_ok=True)
-        self._pack_exists = cache(lambda name: (self._packs / name).exists())
+        if not self._packs.is_dir():
+            self._packs.mkdir(parents=True, exist_ok=True)
+            sync_folder(folder)
+            sync_folder(folder.parent)
         self._index = Index(folder)
         self._compress = zstandard.ZstdCompressor(level=1).compress
 
         self._name = f"{os.urandom(12).hex()}.pack"
+        self._pins = Pins(folder, self._name)
+        self._pinned: set[bytes] = set()
         self._fd: int | None = None
         self._lock = threading.Lock()
         self._buffer = bytearray(pack.MAGIC)
@@ -62,10 +66,15 @@ class StoreWriter:
         return digest.hex(), stored
 
     def _has(self, digest: bytes) -> bool:
-        if digest in self._unindexed:
+        if digest in self._unindexed or digest in self._pinned:
             return True
         place = self._index.find(digest)
-        return place is not None and self._pack_exists(place[0])
+        if place is None or not self._pins.add(digest, lambda: os.path.exists(f"{self._packs}/{place[0]}")):
+            return False
+        if len(self._pinned) >= MOST_UNINDEXED:
+            self._pinned.clear()
+        self._pinned.add(digest)
+        return True
 
     def _put_blob(self, digest: bytes, data: bytes, always: bool) -> bool:
         if self._has(digest):
@@ -130,5 +139,6 @@ class StoreWriter:
 
     def close(self) -> None:
         self._index.close()
+        self._pins.close()
         if self._fd is not None:
             os.close(self._fd)

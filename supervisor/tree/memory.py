@@ -11,6 +11,7 @@ import zstandard
 
 from ..durable import write_file
 from ..journal.values import from_name, to_name
+from ..store.pins import Pins
 from .version import Version
 
 Remembered = dict[bytes, tuple[bytes, Version]]
@@ -23,12 +24,15 @@ def _path(store: Path, workspace: Path) -> Path:
 
 
 def recall(store: Path, workspace: Path) -> Remembered:
-    """Nothing, if the file is missing or damaged, or if a pack that it may rely on has gone."""
+    """Nothing, if the file is missing or damaged. If a pack has gone, only what does not rely on the store."""
     try:
         packs, rows = orjson.loads(zstandard.decompress(_path(store, workspace).read_bytes()))
-        if not set(packs) <= set(os.listdir(store / "packs")):
-            return {}
-        return {from_name(name): (signature.encode(), Version(*rest)) for name, signature, *rest in rows}
+        known = {from_name(name): (signature.encode(), Version(*rest)) for name, signature, *rest in rows}
+        stored = bytes.fromhex("".join(version.sha256 for _, version in known.values() if version.stored))
+        pins = Pins.of(store)
+        if pins and pins.add(stored, lambda: set(packs) <= set(os.listdir(store / "packs"))):
+            return known
+        return {path: found for path, found in known.items() if not found[1].stored}
     except (OSError, ValueError, TypeError, zstandard.ZstdError):
         return {}
 

@@ -2,11 +2,11 @@
 
 import base64
 
-import orjson
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from ..errors import Altered, CannotDecide
+from ..journal.parsing import loads
 from ..journal.values import canonical
 from .keys import key_id
 
@@ -29,10 +29,10 @@ def seal(payload: bytes, key: Ed25519PrivateKey) -> bytes:
     return canonical(envelope) + b"\n"
 
 
-def unseal(saved: bytes, trusted: Ed25519PublicKey) -> bytes:
-    """The payload, if the trusted key signed it."""
+def parts(saved: bytes) -> tuple[bytes, list[tuple[str, bytes]]]:
+    """The payload, and each signature with the id of its key. Nothing is verified."""
     try:
-        envelope = orjson.loads(saved.removeprefix(b"\xef\xbb\xbf"))
+        envelope = loads(saved.removeprefix(b"\xef\xbb\xbf"))
         payload = base64.b64decode(envelope["payload"], validate=True)
         signatures = [
             (str(item["keyid"]), base64.b64decode(item["sig"], validate=True))
@@ -42,7 +42,17 @@ def unseal(saved: bytes, trusted: Ed25519PublicKey) -> bytes:
             raise ValueError
     except (ValueError, TypeError, KeyError):
         raise Altered("the verdict was altered: it is not a DSSE envelope around a statement") from None
+    return payload, signatures
 
+
+def signature(saved: bytes, keyid: str | None = None) -> bytes:
+    """What a time stamp covers: the signature by this key, or else the first."""
+    return next(signed for by, signed in parts(saved)[1] if keyid in (None, by))
+
+
+def unseal(saved: bytes, trusted: Ed25519PublicKey) -> bytes:
+    """The payload, if the trusted key signed it."""
+    payload, signatures = parts(saved)
     ours = key_id(trusted)
     for keyid, signature in signatures:
         try:

@@ -10,7 +10,7 @@ from .statement import predicate
 def report(facts: Facts, state: str, folder: RunFolder) -> Json:
     return predicate(facts, judge(facts) if facts.end else None) | {
         "state": state,
-        "path": plain(folder.path),
+        "path": plain(folder.source or folder.path),
         "changes": plain(by_kind(facts.changes)),
         "findings": [finding.data | {"seq": finding.seq} for finding in facts.findings],
     }

@@ -5,20 +5,24 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import orjson
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from .. import maxima, text
 from ..durable import read_file
-from ..errors import Altered, CannotDecide, RequirementNotMet, UsageError
+from ..errors import Altered, CannotDecide, UsageError, VerificationError
 from ..home import Home, RunFolder
-from ..journal.chain import FORMAT
+from ..journal.chain import FORMAT, Entry
+from ..journal.parsing import loads
 from ..journal.reader import Reader
-from ..journal.values import Json
+from ..journal.values import Json, seconds_of
 from ..outcome.facts import MALFORMED, Facts, gather
 from ..outcome.rules import OUTCOMES, judge
 from . import envelope, keys
+from .anchoring import Stamp, read_stamp, saved_stamp
+from .receipt import Receipt, follow
 from .statement import PREDICATE_TYPE, STATEMENT_TYPE, statement
+
+NO_KEY = "there is no key here to trust. Pass the signer's public key with --key."
 
 
 @dataclass(frozen=True)
@@ -27,14 +31,28 @@ class Verified:
 
     run: str
     outcome: str
-    exit_code: int
+    exit_code: int | None  # Of the run. A receipt does not tell.
     path: Path
     keyid: str
     predicate: dict[str, Any]
+    form: str = "journal"  # Or receipt, verify-proof or bundle, from which the outcome cannot be derived again.
+    checked: int = 0  # Entries.
+    ended: str | None = None
+    stamp: Stamp | None = None
+    contract: Json | None = None
+    revealed: tuple[Entry, ...] = ()
 
     @property
     def passed(self) -> bool:
         return self.outcome == "passed"
+
+    @property
+    def anchored_after(self) -> float | None:
+        """Seconds from the run's end to its time stamp. A stamp may give whole seconds only."""
+        if self.stamp is None or self.ended is None:
+            return None
+        delay = self.stamp.time.timestamp() - seconds_of(self.ended)
+        return 0.0 if -1 < delay < 0 else round(delay, 3)
 
 
 def trusted_key(given: Path | bytes | None, home: Home) -> Ed25519PublicKey | None:
@@ -44,14 +62,14 @@ def trusted_key(given: Path | bytes | None, home: Home) -> Ed25519PublicKey | No
     return keys.own_key(home).public_key() if home.key.exists() else None
 
 
-def verify(folder: RunFolder, trusted: Ed25519PublicKey | None) -> Verified:
+def verify(folder: RunFolder, trusted: Ed25519PublicKey | None, roots: Path | None = None) -> Verified:
     # 1. There is a verdict.
     if not folder.verdict.exists():
         raise CannotDecide(_why_unsealed(folder))
 
     # 2. The trusted key signed it.
     if trusted is None:
-        raise CannotDecide("there is no key here to trust. Pass the signer's public key with --key.")
+        raise CannotDecide(NO_KEY)
     try:
         saved = read_file(folder.verdict, maxima.VERDICT_BYTES)
     except OSError as error:
@@ -84,16 +102,78 @@ def verify(folder: RunFolder, trusted: Ed25519PublicKey | None) -> Verified:
 
         # 5. Output that lies beside it is what was kept.
         _check_output(folder, facts)
+        seconds_of(facts.last.time)
     except MALFORMED:
         raise Altered("the verdict does not follow from its journal, which lacks what a run records") from None
+
+    # 6. A time stamp that lies beside it was made for this signature.
+    stamp, keyid = saved_stamp(folder), keys.key_id(trusted)
     return Verified(
         facts.run,
         judgement.outcome,
         judgement.exit_code,
         folder.path,
-        keys.key_id(trusted),
+        keyid,
         signed["predicate"],
+        checked=journal.entries,
+        ended=facts.last.time,
+        stamp=None if stamp is None else read_stamp(stamp, envelope.signature(saved, keyid), roots),
+        contract=facts.contract.data if facts.contract else None,
     )
+
+
+def verify_receipt(receipt: Receipt, trusted: Ed25519PublicKey | None, roots: Path | None = None) -> Verified:
+    # 1. There is a verdict, and the trusted key signed it.
+    if receipt.verdict is None:
+        steps = text.count(len(list(receipt.entries or ())), "step")
+        raise CannotDecide(
+            f"the chain is intact over its {steps}, but this verify-proof receipt has no signature, "
+            "so anyone could have written it."
+        )
+    if trusted is None:
+        raise CannotDecide(NO_KEY)
+    predicate = _statement(envelope.unseal(receipt.verdict, trusted))["predicate"]
+
+    # 2. The entries are chained, and lead to the head that was signed.
+    last, revealed = None, []
+    for last, is_revealed in follow(receipt.entries) if receipt.entries is not None else ():
+        if is_revealed:
+            revealed.append(last)
+    try:
+        if receipt.entries is not None:
+            if last is None or {"head": last.hash, "entries": last.seq + 1} != predicate["journal"]:
+                raise Altered("the receipt was altered: its chain is not the one that was signed")
+            seconds_of(last.time)
+        contract = next((entry.data for entry in revealed if entry.fingerprint == predicate["contract"]), None)
+        run, outcome, _ = str(predicate["run"]), str(predicate["outcome"]), int(predicate["journal"]["entries"])
+    except MALFORMED:
+        raise Altered("the verdict is signed, but lacks what a run records") from None
+
+    # 3. A time stamp in it was made for this signature.
+    keyid = keys.key_id(trusted)
+    stamp = read_stamp(receipt.stamp, envelope.signature(receipt.verdict, keyid), roots) if receipt.stamp else None
+    checked, ended = (last.seq + 1, last.time) if last else (0, None)
+    return Verified(
+        run, outcome, None, receipt.path, keyid, predicate, receipt.kind, checked, ended, stamp, contract, (*revealed,)
+    )
+
+
+def unverified_predicate(verdict: bytes) -> Json:
+    predicate: Json = _statement(envelope.parts(verdict)[0])["predicate"]
+    return predicate
+
+
+def is_ours(folder: RunFolder | None, home: Home) -> bool:
+    """Whether this user's own supervisor wrote the journal, so that the paths and the policy in it are theirs."""
+    if folder is None or folder.path.parent != home.runs:
+        return folder is not None and folder.path.parent == home.undos
+    if folder.path.name in home.unsealed_here():
+        return True
+    try:
+        verify(folder, trusted_key(None, home))
+    except VerificationError:
+        return False
+    return True
 
 
 def parse_requirement(outcome: str) -> str:
@@ -104,11 +184,6 @@ def parse_requirement(outcome: str) -> str:
     return wanted
 
 
-def require(verified: Verified, outcome: str) -> None:
-    if verified.outcome != outcome:
-        raise RequirementNotMet(f"the record is authentic, but its outcome is {verified.outcome}, not {outcome}")
-
-
 def _why_unsealed(folder: RunFolder) -> str:
     journal = Reader(folder.journal)
     try:
@@ -117,20 +192,20 @@ def _why_unsealed(folder: RunFolder) -> str:
         return f"cannot read {folder.journal}: {error.strerror}"
     torn = f", then a torn tail of {text.count(journal.torn_bytes, 'byte')}" if journal.torn_bytes else ""
     return (
-        "the run is not sealed: it is still going, or its supervisor died. "
+        "the run is not sealed: it is still going, or its supervisor died and its host has run no command since. "
         f"Its journal has an unbroken chain of {journal.entries:,} entries{torn}."
     )
 
 
 def _statement(payload: bytes) -> Json:
     try:
-        signed: Json = orjson.loads(payload)
+        signed: Json = loads(payload)
         known = (signed["_type"], signed["predicateType"]) == (STATEMENT_TYPE, PREDICATE_TYPE)
         if known and signed["predicate"]["format"] <= FORMAT:
             return signed
     except MALFORMED:
         pass
-    raise CannotDecide("the verdict is signed, but in a newer or unknown format. Upgrade supervisor.")
+    raise CannotDecide("the verdict is in a newer or unknown format. Upgrade supervisor.")
 
 
 def _check_output(folder: RunFolder, facts: Facts) -> None:

@@ -35,7 +35,7 @@ def test_state_follows_the_run(project):
     assert states() == ["done", "done"]
 
 
-def test_show_json_is_the_predicate_and_four_more_keys(project):
+def test_show_json_is_the_predicate_and_a_few_more_keys(project):
     project.write("old", "1")
     project.write("gone", "1")
     done = project.run("touch new; echo 2 > old; rm gone", "--world", "scratch")

@@ -1,0 +1,132 @@
+"""Whether a commit's files are those that a run's checks were given."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from .. import maxima
+from ..errors import UsageError
+from ..recording.unobserved import run_shell
+from ..rerun.guarding import looking_backend
+from ..settings import Settings
+from ..tree.digest import Tree
+from ..tree.ignoring import Ignoring
+from ..tree.version import Version
+
+# The commit, its list of files, and then their contents as they were committed: no filter runs.
+SCRIPT = r"""
+exec 2>/dev/null
+command -v git >/dev/null || exit 10
+git rev-parse --git-dir >/dev/null || exit 11
+commit=$(git rev-parse -q --verify --end-of-options "$REV^{commit}") || exit 12
+echo "$commit"
+git ls-tree -r -z "$commit" || exit
+printf '\0'
+git ls-tree -r "$commit" | sed -n 's/^[0-7]* blob \([0-9a-f]*\).*/\1/p' | git cat-file --batch
+"""
+SECONDS = 1800
+KINDS = {b"100755": "exec", b"120000": "link"}
+_LFS = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\noid sha256:([0-9a-f]{64})\nsize [0-9]+\n")
+
+
+class Commit(NamedTuple):
+    id: str
+    tree: Tree
+    pointers: dict[bytes, str]  # Files kept by Git LFS, with the digest of their real content.
+    submodules: list[bytes]
+
+
+@dataclass
+class Comparison:
+    commit: str
+    files: int
+    differing: list[bytes] = field(default_factory=list)
+    absent: list[bytes] = field(default_factory=list)  # From the run.
+    unrecorded: list[bytes] = field(default_factory=list)  # In paths that the run ignored or could not read.
+    beside: list[bytes] = field(default_factory=list)
+    submodules: list[bytes] = field(default_factory=list)
+
+    @property
+    def matching(self) -> int:
+        return self.files - len(self.differing) - len(self.absent) - len(self.unrecorded)
+
+
+def read_commit(rev: str, folder: Path, settings: Settings) -> Commit:
+    """The files at and below `folder`. A repository's settings can run commands, so git is in a sandbox."""
+    backend = looking_backend(folder, settings)
+    env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
+    path = (backend.trusted_search_path("PATH") + ":/usr/bin:/bin").lstrip(":")
+    env |= {"PATH": path, "REV": rev.strip(), "GIT_NO_REPLACE_OBJECTS": "1", "GIT_NO_LAZY_FETCH": "1"}
+    with tempfile.TemporaryFile() as spool:
+
+        def keep(_: object, data: bytes) -> None:
+            spool.write(data)
+
+        status = run_shell(backend, SCRIPT, env, SECONDS, keep, lambda: None, read_only=True).status
+        why = {
+            10: "git is not installed",
+            11: f"git finds no repository that it can read at {folder}. Name one with -C",
+            12: f'the repository at {folder} has no commit "{rev}". Fetch it first',
+        }
+        spool.seek(0)
+        try:
+            if status == 0:
+                return _parse(spool)
+        except (ValueError, IndexError):
+            pass
+    raise UsageError(f"--commit: {why.get(status or 0, f'git could not read every file of {rev}')}.")
+
+
+def _parse(spool: IO[bytes]) -> Commit:
+    commit = Commit(spool.readline().strip().decode(), Tree(), {}, [])
+    for line in list(_listing(spool)):
+        about, _, path = line.partition(b"\t")
+        mode, type, _ = about.split()
+        if type != b"blob":
+            commit.submodules.append(path)
+            continue
+        left = size = int(spool.readline().split()[2])
+        digest, block = sha256(), b""
+        while left:
+            if not (block := spool.read(min(left, maxima.MIB))):
+                raise ValueError
+            digest.update(block)
+            left -= len(block)
+        spool.read(1)
+        commit.tree.set(path, Version(digest.hexdigest(), size, KINDS.get(mode, "file"), 0, False))
+        if size == len(block) and (pointer := _LFS.fullmatch(block)):
+            commit.pointers[path] = pointer[1].decode()
+    return commit
+
+
+def _listing(spool: IO[bytes]) -> Iterator[bytes]:
+    at, rest = spool.tell(), b""
+    while block := spool.read(maxima.MIB):
+        *lines, rest = (rest + block).split(b"\0")
+        for line in lines:
+            at += len(line) + 1
+            if not line:
+                spool.seek(at)
+                return
+            yield line
+    raise ValueError
+
+
+def compare(commit: Commit, judged: Tree, ignoring: Ignoring, unreadable: set[bytes]) -> Comparison:
+    found = Comparison(commit.id, len(commit.tree.files), submodules=commit.submodules)
+    unread = {path for top in unreadable for path in (top, *commit.tree.below(top))}
+    for path, version in sorted(commit.tree.files.items()):
+        ours = judged.files.get(path)
+        if path in unread or (ours is None and ignoring.file(path)):
+            found.unrecorded.append(path)
+        elif ours is None:
+            found.absent.append(path)
+        elif ours.kind != version.kind or ours.sha256 not in (version.sha256, commit.pointers.get(path)):
+            found.differing.append(path)
+    found.beside = sorted(judged.files.keys() - commit.tree.files.keys())
+    return found

@@ -1,0 +1,55 @@
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from .. import text
+from ..errors import UsageError
+from ..home import Home
+from .shared import JsonOption, settings, write, write_json, write_rows
+
+T = TypeVar("T")
+
+
+def prune(
+    older_than: Annotated[str | None, typer.Option(metavar="DURATION", help="Runs started before this: 30d.")] = None,
+    keep: Annotated[int | None, typer.Option(metavar="N", min=0, help="All but the newest N runs.")] = None,
+    max_size: Annotated[str | None, typer.Option(metavar="SIZE", help="The oldest, until the rest fit: 20GiB.")] = None,
+    records: Annotated[bool, typer.Option("--records", help="Remove their journals and verdicts too.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would go.")] = False,
+    json: JsonOption = False,
+) -> None:
+    """Drop the stored contents and the output of old runs. They still verify, but cannot be rebuilt.
+
+    A run goes if it is past any limit that is given. Runs that are not sealed always stay.
+
+    \b
+    Example:
+      supervisor prune --older-than 30d --max-size 20GiB --dry-run
+    """
+    from ..policy.values import parse_duration, parse_size
+    from ..replay import pruning
+
+    seconds, size = _parsed(older_than, parse_duration, "--older-than"), _parsed(max_size, parse_size, "--max-size")
+    if seconds is keep is size is None:
+        raise UsageError("say which runs go: --older-than 30d, --keep 100 or --max-size 20GiB.")
+    done = pruning.prune(Home(settings().home), pruning.Limits(seconds, keep, size), records=records, dry_run=dry_run)
+    if json:
+        write_json(vars(done) | {"records": records, "dry_run": dry_run})
+        return
+    verb, freed = ("would prune", "free") if dry_run else ("pruned", "freed")
+    write(f"{verb} {len(done.pruned):,} of {text.count(done.runs, 'run')} and {freed} {text.size(done.freed)}\n")
+    rows = [
+        ("runs", text.some(done.pruned, 4)),
+        ("undo", text.some(done.undos)),
+        ("unsealed", done.unsealed and f"{text.some(done.unsealed)}: left alone"),
+        ("kept", done.pruned and not records and "their journals and verdicts; --records removes those too"),
+    ]
+    write_rows((label, str(said)) for label, said in rows if said)
+
+
+def _parsed(typed: str | None, parse: Callable[[str], T], flag: str) -> T | None:
+    try:
+        return None if typed is None else parse(typed)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}.") from None

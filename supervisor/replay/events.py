@@ -1,0 +1,68 @@
+"""One entry in a few words."""
+
+from .. import text
+from ..journal.chain import Entry
+from ..journal.values import Json, from_name, name_text
+
+
+def status(data: Json) -> str:
+    if data["signal"] is not None:
+        return text.signal_name(data["signal"])
+    return "ended" if data["code"] is None else f"exit {data['code']}"
+
+
+def change(data: Json) -> tuple[str, Json]:
+    before, after = data["before"], data["after"]
+    kind = "added" if before is None else "removed" if after is None else "changed"
+    notes = [
+        before and after and before["sha256"] == after["sha256"] and f"mode {before['mode']:o} to {after['mode']:o}",
+        after and after["kind"] == "link" and "link",
+        after and not after["stored"] and "only hashed",
+        data.get("check") and f"by the check {name_text(data['check'])}",
+        data.get("found_later") and ("changed after the crash" if data.get("after_death") else "found after the crash"),
+    ]
+    note = ", ".join(note for note in notes if note)
+    said = text.shorten(name_text(data["path"]), 500) + (f" ({note})" if note else "")
+    return said, {"change": kind, "path": data["path"], "command": data["command"]}
+
+
+def log_of(entry: Entry) -> str | None:
+    """The file with the end of a failed check's output."""
+    if entry.type == "check.result" and entry.data["status"] != "passed":
+        parts = (entry.data.get("output") or {}).get("parts")
+        return str(parts[-1]["name"]) if parts else None
+    return None
+
+
+def tell(entry: Entry) -> tuple[str, bool] | None:
+    """What happened, and whether it is a failure. None for what a timeline leaves out."""
+    data = entry.data
+    match entry.type:
+        case "run.start":
+            where = f"{name_text(data['workspace'])} on {name_text(data['host'])}"
+            return f"run {data['run']} started {entry.time[:19].replace('T', ' ')} UTC in {where}", False
+        case "hold.acquire" | "hold.release":
+            return f"{'took' if entry.type == 'hold.acquire' else 'released'} {name_text(data['resource'])}", False
+        case "tree.snapshot":
+            return f"snapshot {data['phase']}: read {data['read']:,} of {text.count(data['found'], 'file')}", False
+        case "agent.exit":
+            how = "" if data["ended"] == "exit" else f" ({data['ended']})"
+            return f"the agent ended: {status(data)}{how}", data["code"] != 0 or bool(how)
+        case "check.result":
+            final, why = data["phase"] == "final", f" ({name_text(data['reason'])})" if data["reason"] else ""
+            said = f"{'check' if final else 'baseline of'} {name_text(data['name'])}: {data['status']}{why}"
+            return said, final and data["status"] != "passed"
+        case "guard.denied":
+            return f"refused: {data['action']} {name_text(data['target'] or '')}", True
+        case "network.request":
+            return f"{'reached' if data['allowed'] else 'refused:'} {data['host']}:{data['port']}", not data["allowed"]
+        case "finding":
+            return f"{str(data['severity']).upper()}: {name_text(data['message'])}", data["severity"] == "high"
+        case "record.gap":
+            path = f": {text.printable(from_name(data['path']))}" if data.get("path") else ""
+            return f"gap: {name_text(data['why'])}{path}", False
+        case "run.stop":
+            return f"cut short: {name_text(data['message'])}", True
+        case "run.end":
+            return f"outcome: {data['outcome']}", data["outcome"] not in ("passed", "unchecked")
+    return None

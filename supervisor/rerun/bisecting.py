@@ -1,0 +1,178 @@
+"""Running a contract's checks over a run's trees, to find the step after which they stayed broken."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from .. import text
+from ..contract.checks import try_check
+from ..errors import CannotDecide, UsageError
+from ..journal.chain import Entry
+from ..journal.reader import Reader
+from ..journal.values import Json, from_name, name_text, seconds_of
+from ..policy.contract import Check
+from .copy import Copy, Subject
+from .search import ONE_BY_ONE, last_good
+
+BURST_SECONDS = 0.25
+
+
+class State(NamedTuple):
+    seq: int
+    tree: str
+    settled: bool  # False between the changes that one command made at one go.
+
+
+class Trial(NamedTuple):
+    seq: int
+    check: str | None  # The first that did not pass.
+    status: str
+    reason: str | None
+
+
+@dataclass
+class Bisection:
+    result: str = "never-passed"  # Or broke, or not-broken.
+    first_bad: int | None = None
+    last_good: int | None = None
+    failure: Trial | None = None
+    command: Entry | None = None
+    trees: int = 0
+    trials: list[Trial] = field(default_factory=list)
+    untested_after: int = 0  # Trees after the break that were not tried.
+    absent: dict[bytes, str] = field(default_factory=dict)
+    redirected: bool = False
+
+
+def recorded_checks(subject: Subject, only: Sequence[str], passed_on: Sequence[str]) -> list[Check]:
+    declared = {name_text(check["name"]): check for check in subject.facts.declared.get("checks", ())}
+    if not declared:
+        raise UsageError(f'run {subject.facts.run} declared no check. Give one, as in: --contract "pytest -q"')
+    for name in only:
+        if name not in declared:
+            raise UsageError(f'run {subject.facts.run} has no check "{name}". Its checks are: {", ".join(declared)}.')
+    try:
+        return [_check(check, subject.ours, passed_on) for name, check in declared.items() if name in only or not only]
+    except ValidationError as error:
+        raise UsageError(f"the run's contract cannot be used ({error.errors()[0]['msg']}). Give --contract.") from None
+
+
+def _check(declared: Json, ours: bool, passed_on: Sequence[str]) -> Check:
+    """A check gets only the variables that the user passes now, and a stranger's gets no files of ours."""
+    left_out = {"env"} if ours else {"env", "holdout"}
+    values = {key: value for key, value in declared.items() if value is not None and key not in left_out}
+    env = [entry for entry in passed_on if entry.partition("=")[0] in declared["env"]]
+    return Check.model_validate(
+        values | {"name": name_text(declared["name"]), "run": name_text(declared["run"]), "env": env}
+    )
+
+
+def states(subject: Subject) -> list[State]:
+    """The tree that the agent was given, and the one after each change until the checks began."""
+    found: list[State] = []
+    previous: Entry | None = None
+    burst: set[bytes] = set()
+    for entry, tree in subject.history.steps():
+        if not found:
+            found.append(State(entry.seq, tree.digest(), True))
+        elif entry.type == "tree.snapshot" and entry.data["phase"] != "before":
+            break
+        elif entry.type == "file.change" and entry.data.get("check") and len(found) == 1:
+            found[0] = State(entry.seq, tree.digest(), True)  # What the baseline left.
+        elif entry.type == "file.change" and not entry.data.get("after_death"):
+            path = from_name(entry.data["path"])
+            if previous and _at_one_go(previous, entry) and path not in burst:
+                found[-1] = found[-1]._replace(settled=False)
+            else:
+                burst = set()
+            burst.add(path)
+            found.append(State(entry.seq, tree.digest(), True))
+        previous = entry if entry.type == "file.change" else None
+    return found
+
+
+def _at_one_go(one: Entry, next: Entry) -> bool:
+    return one.data["command"] == next.data["command"] and seconds_of(next.time) - seconds_of(one.time) < BURST_SECONDS
+
+
+class Bisector:
+    def __init__(self, subject: Subject, checks: list[Check], tell: Callable[[Trial], None]) -> None:
+        self._subject = subject
+        self._checks = checks
+        self._tell = tell
+        self._known: dict[str, Trial] = {}
+        self._found = Bisection()
+
+    def run(self, *, as_recorded: bool, every: bool) -> Bisection:
+        """With `as_recorded`, the checks are the run's own, and must end on the copy as they did in the run."""
+        row, found = states(self._subject), self._found
+        found.trees = len({state.tree for state in row})
+        with contextlib.closing(Copy(self._subject, [check.run for check in self._checks])) as self._copy:
+            found.redirected = bool(self._copy.editables.folders or self._copy.editables.modules)
+            end = self._try(row[-1])
+            if as_recorded:
+                self._demand_agreement(end)
+            if end.check is None:
+                found.result = "not-broken"
+            elif (good := self._search(row, every or len(row) <= ONE_BY_ONE)) is None:
+                found.failure = end
+            else:
+                self._name_the_break(row, good)
+        return found
+
+    def _search(self, row: list[State], every: bool) -> int | None:
+        def passes(index: int) -> bool:
+            return self._try(row[index]).check is None
+
+        coarse = [index for index, state in enumerate(row) if every or state.settled]
+        at = last_good(len(coarse), lambda at: passes(coarse[at]), every=every)
+        if at is None:
+            return None
+        good, bad = coarse[at], coarse[at + 1]
+        return good + (last_good(bad - good + 1, lambda offset: passes(good + offset)) or 0)
+
+    def _name_the_break(self, row: list[State], good: int) -> None:
+        found, bad = self._found, row[good + 1]
+        found.result, found.last_good, found.first_bad = "broke", row[good].seq, bad.seq
+        found.failure = self._known[bad.tree]._replace(seq=bad.seq)
+        found.untested_after = len({state.tree for state in row[good + 1 :]} - self._known.keys())
+        change = self._entry(bad.seq)
+        found.command = change and self._entry(change.data["command"])
+
+    def _entry(self, seq: int | None) -> Entry | None:
+        return next((entry for entry in Reader(self._subject.folder.journal) if entry.seq == seq), None)
+
+    def _try(self, state: State) -> Trial:
+        if state.tree not in self._known:
+            copy, trial = self._copy, Trial(state.seq, None, "passed", None)
+            self._found.absent |= copy.fill(self._subject.history.tree_at(state.seq))
+            for check in self._checks:
+                moved = check.model_copy(update={"run": copy.moved(check.run)})
+                status, reason = try_check(moved, copy.backend, copy.environment, lambda: None)
+                if status != "passed":
+                    trial = Trial(state.seq, check.name, status, reason)
+                    break
+            self._known[state.tree] = trial
+            self._found.trials.append(trial)
+            self._tell(trial)
+        return self._known[state.tree]
+
+    def _demand_agreement(self, end: Trial) -> None:
+        recorded = {name_text(check.data["name"]): check.data["status"] for check in self._subject.facts.checks}
+        for check in self._checks:
+            now, was = end.status if check.name == end.check else "passed", recorded.get(str(check.name))
+            # A check may be void for what the run did to its tests, which one tree alone does not show.
+            if {now, was} in ({"passed", "failed"}, {"void", "failed"}) or (now, was) == ("void", "passed"):
+                lacking = (
+                    f" The copy lacks {text.count(len(self._found.absent), 'file')}." if self._found.absent else ""
+                )
+                raise CannotDecide(
+                    f"cannot bisect: {check.name} was {was} in the run, but on a copy of the same tree it is {now}"
+                    f"{f' ({end.reason})' if now != 'passed' else ''}.{lacking} It is flaky, or needs what a copy has "
+                    "not: .git, ignored files, a hold, or a variable (--env). --contract tries a command regardless."
+                )
+            if check.name == end.check:
+                return

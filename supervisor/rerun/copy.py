@@ -1,0 +1,160 @@
+"""A private copy of a recorded tree, with a sandbox in which it stands in for the workspace."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..backends.scratch import Scratch, choose_scratch_root, remove_tree
+from ..errors import UsageError
+from ..home import RunFolder
+from ..outcome.facts import Facts
+from ..policy.environment import Environment
+from ..policy.parsing import Values
+from ..replay.building import build
+from ..replay.history import History
+from ..replay.recorded import Recorded
+from ..settings import Settings
+from ..store.reader import Store
+from ..tree.digest import Tree
+from ..tree.disk import Disk
+from ..tree.ledger import above
+from ..tree.reading import Replaced, read
+from ..tree.version import Version
+from . import editable, guarding
+
+TOOLS = (b".venv", b"venv", b"node_modules", b".tox", b".nox")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A run to work on again, and what the user allows for that."""
+
+    folder: RunFolder
+    facts: Facts
+    store: Store
+    ours: bool
+    settings: Settings
+    policies: Sequence[str]
+    flags: Values
+
+    @property
+    def history(self) -> History:
+        return History(self.folder, self.store)
+
+
+class Copy:
+    """What was not recorded, such as environments and inputs, is lent from the real workspace, read-only.
+
+    The rest of the real workspace is hidden: whatever still reaches for it fails, and never tests today's code.
+    """
+
+    def __init__(self, subject: Subject, commands: Iterable[str]) -> None:
+        self._subject = subject
+        self._recorded = recorded = Recorded(subject.facts)
+        self._was = recorded.workspace
+        self._real = self._was if subject.ours and self._was.is_dir() else None
+        self._hashed: dict[bytes, str | None] = {}
+        own_policy = subject.facts.start.data["policy"] if subject.ours else None
+        self._resolved = guarding.todays_policy(subject.policies, subject.flags, own_policy)
+
+        self._scratch = Scratch(choose_scratch_root(lambda path: not (self._real and path.is_relative_to(self._real))))
+        try:
+            name = self._was.name if re.fullmatch(r"\w[\w.+-]{0,99}", self._was.name) else "workspace"
+            self.root, self.beside = self._scratch.path / "tree" / name, self._scratch.path / "beside"
+            self.root.mkdir(parents=True)
+            self._base = guarding.backend_in(self._real or self.root, self._resolved, subject.settings)
+            self.editables = self._find_editables(commands)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def moved(self, said: str) -> str:
+        """With the copy's path wherever the workspace's was."""
+        if len(self._was.parts) < 2:
+            return said
+        whole_path = r"(?<![\w./~])" + re.escape(str(self._was)) + r"(?![\w.+-])"
+        return re.sub(whole_path, lambda _: str(self.root), said)
+
+    def _find_editables(self, commands: Iterable[str]) -> editable.Editables:
+        if self._real is None:
+            return editable.Editables()
+        folders = {b""}
+        for entry, tree in self._subject.history.steps():
+            if entry.type == "tree.snapshot":
+                folders.update(folder for path in tree.files for folder in above(path))
+        words = [word for command in commands for word in re.findall(r"[^\s'\"=;&|()]*/bin(?=/)", command)]
+        programs = [*os.environ.get("PATH", "").split(":"), *words]
+        prefixes = [(self._real / os.path.expanduser(folder)).parent for folder in programs if folder]
+        prefixes += [self._real / os.fsdecode(name) for name in (*self._recorded.environments, *TOOLS)]
+        prefixes += [Path(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
+        recorded = {Path(os.fsdecode(folder)) for folder in folders}
+        found = editable.find_editables(self._real, [*prefixes, Path.home() / ".local"], recorded)
+        if found.opaque:
+            raise UsageError(
+                f"{found.opaque[0]} is installed editable in a way that cannot be pointed at an old tree, so today's "
+                "code would run. Use an environment without it, and let the command build the project."
+            )
+        return found
+
+    def fill(self, tree: Tree) -> dict[bytes, str]:
+        """Start afresh with this tree. Returns the files that it lacks, and why."""
+        for folder in (self.root, self.beside):
+            remove_tree(folder)
+            folder.mkdir()
+        absent = build(tree, self._subject.folder, self._subject.store, self.root).absent
+        self.lent = [path for path in absent if self._still_there(path, tree.files[path])]
+        self.lent += self._tools(tree)
+        for path in self.lent:
+            link = self.root / os.fsdecode(path)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(self._was / os.fsdecode(path))
+
+        variables = {name: self.moved(value) for name, value in os.environ.items()}
+        first = editable.search_path(self.editables, self.root, self.beside / "modules")
+        if search := [*filter(None, [variables.get("PYTHONPATH")]), *map(str, first)]:
+            variables["PYTHONPATH"] = ":".join(search)
+        self.environment = Environment(self._resolved, variables)
+        self.backend = self._base.changed(workspace=self.root, write=[self.beside], hide=list(self._unlent()))
+        if self._real:
+            self.backend = guarding.sparing(self.backend, self._real)
+        return {path: absent[path] for path in sorted(absent.keys() - self.lent)}
+
+    def _still_there(self, path: bytes, version: Version) -> bool:
+        if self._real and path not in self._hashed:
+            self._hashed[path] = None
+            with contextlib.suppress(OSError, Replaced), contextlib.closing(Disk(self._real)) as disk:
+                if (status := disk.status(path)) and stat.S_ISREG(status.st_mode):
+                    self._hashed[path] = read(disk, path, status, None).version.sha256
+        return self._hashed.get(path) == version.sha256
+
+    def _tools(self, tree: Tree) -> list[bytes]:
+        if self._real is None:
+            return []
+        packages = (path[: -len(b"package.json")] for path in tree.files if path.endswith(b"/package.json"))
+        found = []
+        with contextlib.closing(Disk(self._real)) as disk:
+            for path in sorted({*self._recorded.environments, *TOOLS, *(top + b"node_modules" for top in packages)}):
+                taken = any(tree.below(path)) or any(
+                    place in tree.files or place in found for place in (path, *above(path))
+                )
+                with contextlib.suppress(OSError):
+                    if not taken and (status := disk.status(path)) and stat.S_ISDIR(status.st_mode):
+                        found.append(path)
+        return found
+
+    def _unlent(self) -> Iterator[Path]:
+        lent = set(self.lent)
+        ways = {b"", *(folder for path in lent for folder in above(path))} if self._real else ()
+        for folder in ways:
+            for name in os.listdir(os.path.join(os.fsencode(self._was), folder)):
+                path = os.path.join(folder, name)
+                place = self._was / os.fsdecode(path)
+                if path not in lent and path not in ways and not place.is_symlink():
+                    yield place

@@ -1,0 +1,57 @@
+"""The sandbox for work that is done again. It follows the user's policy of today, never a stranger's journal."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..backends.confinement import confine
+from ..backends.workspace import Backend
+from ..holds.folder import choose_folder
+from ..journal.values import Json, name_text
+from ..policy.layers import Resolved, resolve
+from ..policy.parsing import Values, checked
+from ..settings import Settings
+
+# Of a run of one's own, these hold again. Its writable paths and its variables must be asked for anew.
+CARRIED = ("backend", "image", "namespaces", "hide", "require", "waive")
+
+
+def todays_policy(policies: Sequence[str], flags: Values, own: Json | None = None) -> Resolved:
+    """`own` is the recorded policy of a run that this user's key signed."""
+    # From an empty folder and for no program: a supervisor.toml or a preset would be the agent's choice.
+    with tempfile.TemporaryDirectory() as nowhere:
+        resolved = resolve(Path(nowhere), "", policies, flags)
+        if own is None:
+            return resolved
+        today, carried = resolved.policy.model_dump(), dict[str, Values]()
+        for table, keys in (("sandbox", CARRIED), ("network", ("mode", "allow"))):
+            for key in keys:
+                was = own.get(table, {}).get(key)
+                if isinstance(was, list):
+                    was = [item for item in map(name_text, was) if item not in today[table][key]]
+                elif any(key in layer.values.get(table, {}) for layer in resolved.layers if not layer.preset):
+                    continue
+                if was not in (None, [], today.get(table, {}).get(key)):
+                    carried.setdefault(table, {})[key] = was
+        for table, values in checked(carried, "the run's own policy: ").items():
+            flags = flags | {table: values | flags.get(table, {})}
+        return resolve(Path(nowhere), "", policies, flags)
+
+
+def backend_in(workspace: Path, resolved: Resolved, settings: Settings) -> Backend:
+    confinement = confine(resolved, workspace, settings.home, choose_folder(settings.lock_dir))
+    return Backend(resolved, confinement, settings.landlock_abi, f"rerun-{os.urandom(4).hex()}")
+
+
+def looking_backend(folder: Path, settings: Settings) -> Backend:
+    """For commands that are launched read-only, and so cannot rewrite our code wherever it lies."""
+    return backend_in(folder, todays_policy([], {"sandbox": {"waive": ("code",)}}), settings)
+
+
+def sparing(backend: Backend, workspace: Path) -> Backend:
+    """With no way left to write to the real workspace, whatever the policy grants."""
+    first, *others = backend.confinement.writable
+    kept = [path for path in others if not (path.is_relative_to(workspace) or workspace.is_relative_to(path))]
+    return replace(backend, confinement=replace(backend.confinement, writable=(first, *kept)))

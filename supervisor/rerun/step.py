@@ -1,0 +1,157 @@
+"""Running one recorded command again, and comparing what it does with the record."""
+
+import contextlib
+import os
+import re
+import shlex
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .. import text
+from ..errors import UsageError
+from ..journal.chain import Entry
+from ..journal.reader import Reader
+from ..journal.values import Json, from_name, name_text
+from ..outcome.facts import Changes, note_change
+from ..recording.observing import status_json
+from ..recording.unobserved import run_shell
+from ..replay.recorded import Recorded
+from ..tree.disk import Disk
+from ..tree.reading import Replaced, read
+from ..tree.version import Version, same
+from .copy import Copy, Subject
+
+_MASKED = re.compile(r"\[masked:(\w+)\]")
+
+
+@dataclass
+class Command:
+    start: Entry
+    exit: Entry | None = None
+    changes: Changes = field(default_factory=dict)  # Its own, and those of all that it started.
+    overlapped: bool = False  # Something else changed files while it ran.
+
+    @property
+    def argv(self) -> list[bytes]:
+        return [from_name(word) for word in self.start.data["argv"]]
+
+    @property
+    def status(self) -> Json:
+        return {key: self.exit.data[key] if self.exit else None for key in ("code", "signal")}
+
+
+@dataclass
+class Rerun:
+    command: Command
+    status: Json
+    timed_out: bool
+    agreeing: list[bytes]
+    differing: dict[bytes, str]
+    absent: dict[bytes, str]
+
+    @property
+    def status_agrees(self) -> bool | None:
+        """None if the record has no status."""
+        known = any(value is not None for value in self.command.status.values())
+        return self.status == self.command.status and not self.timed_out if known else None
+
+    @property
+    def agrees(self) -> bool:
+        return self.status_agrees is not False and not self.differing
+
+
+def command_at(subject: Subject, seq: int) -> Command:
+    """The command that starts or ends at this step, or that made its change."""
+    entry = next(entry for entry in Reader(subject.folder.journal) if entry.seq == seq)
+    first = seq if entry.type == "command.start" else entry.data.get("command")
+    command, family = None, {first}
+    for entry in Reader(subject.folder.journal):
+        if entry.type == "command.start" and entry.seq == first:
+            command = Command(entry)
+        elif command is None:
+            continue
+        elif entry.type == "command.start" and entry.data["parent"] in family:
+            family.add(entry.seq)
+        elif entry.type == "command.exit" and entry.data["command"] == first:
+            command.exit = entry
+        elif entry.type == "file.change" and not entry.data.get("check"):
+            # Sampling cannot tell who made a change, so there all that happened meanwhile counts.
+            unknown = entry.data["command"] is None and command.exit is None and _sampled(subject)
+            if entry.data["command"] in family or unknown:
+                note_change(command.changes, entry)
+            elif command.exit is None:
+                command.overlapped = True
+    if command is None:
+        raise UsageError(f"step {seq} belongs to no command. supervisor replay lists the commands with their steps.")
+    return command
+
+
+def _sampled(subject: Subject) -> bool:
+    return subject.facts.sandbox is not None and subject.facts.sandbox.data["recorder"] != "trace"
+
+
+def rerun(subject: Subject, seq: int, timeout: float, show: Callable[[object, bytes], None]) -> Rerun:
+    command = command_at(subject, seq)
+    tree = subject.history.tree_at(command.start.seq)
+    programs = [os.fsdecode(word) for word in command.argv[:1]]
+    with contextlib.closing(Copy(subject, programs)) as copy:
+        absent = copy.fill(tree)
+        variables = copy.environment.for_agent()
+        # In a file, since one argument may be only a fraction of what all of them may be.
+        script = copy.beside / "command.sh"
+        script.write_bytes(os.fsencode(_script(command, copy, variables)))
+        sandbox = run_shell(copy.backend, f". {shlex.quote(str(script))}", variables, timeout, show, lambda: None)
+        after = _scan(subject, copy)
+
+    agreeing, differing = [], {}
+    for path in sorted({*tree.files, *after, *command.changes} - {*copy.lent}):
+        before, now = None if path in absent else tree.files.get(path), after.get(path)
+        recorded = command.changes[path].after if path in command.changes else before
+        if not same(now, recorded):
+            differing[path] = _difference(before, recorded, now)
+        elif path in command.changes:
+            agreeing.append(path)
+    return Rerun(command, status_json(sandbox.status), sandbox.timed_out, agreeing, differing, absent)
+
+
+def _script(command: Command, copy: Copy, variables: dict[str, str]) -> str:
+    def unmasked(match: re.Match[str]) -> str:
+        if match[1] not in variables:
+            raise UsageError(f"the command's arguments held the secret {match[1]}. Pass it again: --env {match[1]}")
+        return variables[match[1]].strip()
+
+    words = [shlex.quote(copy.moved(_MASKED.sub(unmasked, os.fsdecode(word)))) for word in command.argv]
+    data = command.start.data
+    folder = copy.moved(name_text(data["cwd"])) if data["cwd"] else str(copy.root)
+    inside = (os.path.normpath(folder) + "/").startswith(f"{copy.root}/")
+    if not words or not (inside or os.path.isdir(folder)):
+        shown = text.shorten(folder, 200)
+        raise UsageError(f"step {command.start.seq} ran in {shown}, which was not recorded. Rerun what started it.")
+    program = shlex.quote(copy.moved(name_text(data["exe"]))) if data["exe"] else words[0]
+    return (
+        f"mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} || exit 126\n"
+        f"command -v -- {words[0]} >/dev/null && exec {' '.join(words)}\n"
+        f"exec {' '.join([program, *words[1:]])}\n"
+    )
+
+
+def _scan(subject: Subject, copy: Copy) -> dict[bytes, Version]:
+    found = {}
+    with contextlib.closing(Disk(copy.root)) as disk:
+        for path, status in disk.walk(Recorded(subject.facts).ignoring()):
+            if not isinstance(status, OSError) and not stat.S_ISDIR(status.st_mode):
+                with contextlib.suppress(OSError, Replaced):
+                    found[path] = read(disk, path, status, None).version
+    return found
+
+
+def _difference(before: Version | None, recorded: Version | None, now: Version | None) -> str:
+    def what(after: Version | None) -> str:
+        if same(before, after):
+            return "left alone"
+        return "added" if before is None else "removed" if after is None else "changed"
+
+    if what(recorded) != what(now):
+        return f"{what(recorded)} in the record, {what(now)} now"
+    return f"{what(now)} both times, with another {'mode' if now and recorded and now[0] == recorded[0] else 'content'}"

@@ -1,0 +1,187 @@
+"""Sealing the runs of this host whose supervisor died."""
+
+import contextlib
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from hashlib import sha256
+
+from .. import text
+from ..console import Progress, notice
+from ..durable import writing
+from ..errors import Altered, RecordingFailed, SupervisorError
+from ..holds.label import boot_id
+from ..home import Home, RunFolder
+from ..journal.reader import Reader
+from ..journal.values import Json, plain, to_name
+from ..journal.writer import SYNC_SECONDS, Journal
+from ..outcome.facts import MALFORMED, Facts, gather
+from ..replay.history import History
+from ..replay.recorded import Recorded
+from ..store.reader import Store
+from ..store.writer import StoreWriter
+from ..tree import manifest
+from ..tree.digest import Tree
+from ..tree.disk import Disk
+from ..tree.ledger import Ledger, above
+from ..tree.version import same
+from ..verdict.anchoring import anchor_if_asked
+from ..verdict.keys import own_key
+from ..verdict.sealing import seal, sign
+from . import living
+
+# A journal's time of modification is its writer's last sign of life, at most this long before its death.
+LAST_BREATH_NS = int((SYNC_SECONDS + 0.1) * 1e9)
+
+
+def recover(home: Home) -> None:
+    """A run that cannot be sealed now is left for the next command, and stops nothing."""
+    for run, mark in living.dead_runs(home):
+        folder = RunFolder(home.runs / run)
+        try:
+            if not folder.verdict.exists():
+                _seal(folder, home)
+        except (Altered, *MALFORMED) as error:
+            notice(f"run {run} lost its supervisor, and will not be sealed: {error}")
+        except (OSError, SupervisorError) as error:
+            notice(f"run {run} lost its supervisor, and cannot be sealed yet: {error}")
+            continue
+        mark.unlink(missing_ok=True)
+
+
+def _seal(folder: RunFolder, home: Home) -> None:
+    reader = Reader(folder.journal)
+    facts = _read_whole_entries(reader) if folder.journal.exists() else None
+    if facts is None:
+        shutil.rmtree(folder.path, ignore_errors=True)  # It died before it had recorded anything.
+        return
+    key = own_key(home)
+    if facts.stop and facts.end is facts.last and folder.journal.stat().st_size == reader.whole_bytes:
+        sign(folder, facts, reader, key)
+    else:
+        with contextlib.ExitStack() as stack:
+            found = _found_later(folder, facts, home, stack) if facts.before and facts.sandbox else []
+            journal = stack.enter_context(contextlib.closing(Journal(folder.journal, lambda: None, resume=reader)))
+            _close(folder, journal, facts, reader.whole_bytes, found)
+            facts = seal(folder, journal, key)
+    notice(f"run {facts.run} had lost its supervisor. It is now sealed as {facts.last.data['outcome']}.")
+    anchor_if_asked(folder, facts)
+
+
+def _read_whole_entries(reader: Reader) -> Facts | None:
+    facts = None
+    try:
+        for entry in reader:
+            if facts is None:
+                facts = gather([entry])
+            else:
+                facts.add(entry)
+    except Altered:
+        # After a power cut, blocks of the last write may have reached the disk with zeros in between.
+        rebooted = facts is None or facts.start.data["boot_id"] != boot_id()
+        if not (rebooted and reader.zeros_follow()):
+            raise
+    return facts
+
+
+def _close(folder: RunFolder, journal: Journal, facts: Facts, whole: int, found: list[tuple[str, Json]]) -> None:
+    closing = []
+    if torn := _set_aside(folder, whole):
+        why = f"the last write was torn; its {text.count(torn['size'], 'byte')} are no whole entry"
+        closing.append(("record.gap", {"what": "torn-tail", "why": why} | torn))
+    if facts.stop is None:
+        cause = "its supervisor was killed" if facts.start.data["boot_id"] == boot_id() else "the machine went down"
+        when = facts.last.time[:19].replace("T", " ")
+        closing.append(("run.stop", {"why": "died", "message": f"{cause} after step {facts.last.seq} ({when} UTC)"}))
+    journal.cut(whole)
+    try:
+        for type, data in (*closing, *found):
+            journal.append(type, data)
+        journal.sync()
+    except RecordingFailed as failure:
+        journal.salvage()
+        written = journal.entries - facts.last.seq - 1
+        for type, data in (*closing[written:], _no_look(str(failure))):
+            journal.append(type, data)
+    journal.give_back_reserve()
+
+
+def _set_aside(folder: RunFolder, whole: int) -> Json | None:
+    """The bytes after the last whole entry are kept beside the journal, if there is room."""
+    with open(folder.journal, "rb") as journal:
+        size = journal.seek(0, os.SEEK_END) - whole
+        if not size:
+            return None
+        digest = sha256()
+        journal.seek(whole)
+        while block := journal.read(1 << 20):
+            digest.update(block)
+        journal.seek(whole)
+        with contextlib.suppress(OSError), writing(folder.path / "journal.torn", mode=0o600) as copy:
+            shutil.copyfileobj(journal, copy)
+    return {"size": size, "sha256": digest.hexdigest()}
+
+
+def _no_look(why: str) -> tuple[str, Json]:
+    return "record.gap", plain({"what": "found-later", "why": f"the workspace was not recorded after the crash: {why}"})
+
+
+def _found_later(folder: RunFolder, facts: Facts, home: Home, stack: contextlib.ExitStack) -> list[tuple[str, Json]]:
+    """Entries for the workspace as it is now. Their contents are durable, and safe from `prune` while `stack` lasts."""
+    recorded, died = Recorded(facts), folder.journal.stat().st_mtime_ns + LAST_BREATH_NS
+    try:
+        tree = History(folder, stack.enter_context(contextlib.closing(Store(home.store)))).tree_at(None)
+        disk = stack.enter_context(contextlib.closing(Disk(recorded.workspace)))
+        store = stack.enter_context(contextlib.closing(StoreWriter(home.store, recorded.budget)))
+        ledger = Ledger(disk, recorded.ignoring(), store, recorded.inputs, recorded.keep)
+        with contextlib.closing(Progress(f"reading the workspace of run {facts.run}")) as progress:
+            for _ in ledger.scan(progress.update, at_start=True):
+                pass
+        entries = [("file.change", change) for change in _catch_up(tree, ledger, died)]
+        unreadable = [
+            {"path": to_name(path), "folder": path in ledger.folders, "why": why}
+            for path, why in sorted(ledger.unreadable.items())
+        ]
+        snapshot = {
+            "phase": "found-later",
+            "tree": tree.digest(),
+            "read": len(ledger.tree.files),
+            "found": len(ledger.tree.files) + len(unreadable),
+            "unreadable": unreadable,
+            "manifest": store.put(manifest.encode(tree.files), always=True)[0],
+            "git": None,
+        }
+        store.publish()
+        return [*entries, ("tree.snapshot", snapshot)]
+    except KeyboardInterrupt:
+        return [_no_look("the reading was stopped")]
+    except (OSError, SupervisorError) as error:
+        return [_no_look(f"{error.strerror}: {error.filename}" if isinstance(error, OSError) else str(error))]
+
+
+def _catch_up(tree: Tree, ledger: Ledger, died: int) -> Iterator[Json]:
+    now = ledger.tree.files
+    unknown = {path for top in ledger.unreadable for path in (top, *tree.below(top))}
+    gone = sorted(path for path in tree.files.keys() - now.keys() - unknown if not ledger.ignoring.file(path))
+    for path in (*gone, *sorted(now)):
+        before, after = tree.files.get(path), now.get(path)
+        if not same(before, after):
+            tree.set(path, after)
+            yield {
+                "path": to_name(path),
+                "before": before and before.to_json(),
+                "after": after and after.to_json(),
+                "command": None,
+                "found_later": True,
+                "after_death": _changed_at(ledger.disk, path, removed=after is None) > died,
+            }
+
+
+def _changed_at(disk: Disk, path: bytes, *, removed: bool) -> int:
+    """The latest that it can have been. A removal shows in the nearest folder that is left."""
+    for place in (path, *above(path)):
+        status = disk.status(place)
+        if status and (stat.S_ISDIR(status.st_mode) or not removed):
+            return status.st_ctime_ns
+    return disk.root.stat().st_ctime_ns

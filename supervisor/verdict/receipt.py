@@ -1,0 +1,154 @@
+"""A receipt: the verdict and the chain of its journal, with no content but the entries that were chosen."""
+
+import base64
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .. import maxima, text
+from ..durable import open_regular, read_file
+from ..errors import Altered, CannotDecide, UsageError
+from ..home import RunFolder
+from ..journal import chain
+from ..journal.chain import Entry
+from ..journal.parsing import MOST_VALUES, loads
+from ..journal.reader import Reader
+from ..journal.values import Json, canonical
+from ..outcome.facts import MALFORMED
+from . import envelope, proofledger
+from .anchoring import saved_stamp
+
+FORMAT = "supervisor-receipt/1"
+BUNDLE_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
+# Up to here a receipt may be laid out in any way. A larger one is read line by line, as we wrote it.
+WHOLE_BYTES = 64 * maxima.MIB
+MOST_REVEALED_BYTES = 64 * maxima.MIB
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """As read from a file. Nothing in it has been verified."""
+
+    path: Path
+    kind: str  # receipt, verify-proof or bundle
+    verdict: bytes | None  # None in a verify-proof receipt that did not come from us.
+    stamp: bytes | None
+    entries: Iterable[Json] | None  # None in a bundle.
+
+
+def write_receipt(folder: RunFolder, file: BinaryIO, reveal: Container[int]) -> None:
+    head = {"format": FORMAT} | sealed_parts(folder)
+    file.write(canonical(head)[:-1] + b',"entries":[')
+    for entry in (reader := Reader(folder.journal)):
+        opened = (
+            {"data": entry.data, "salt": reader.salt} if entry.seq in reveal else {"fingerprint": entry.fingerprint}
+        )
+        line = canonical({"hash": entry.hash, "seq": entry.seq, "time": entry.time, "type": entry.type} | opened)
+        file.write((b",\n" if entry.seq else b"\n") + line)
+    file.write(b"\n]}\n")
+
+
+def sealed_parts(folder: RunFolder) -> Json:
+    stamp = saved_stamp(folder)
+    verdict = read_file(folder.verdict, maxima.VERDICT_BYTES)
+    envelope.parts(verdict)
+    return {
+        "verdict": loads(verdict.removeprefix(b"\xef\xbb\xbf")),
+        "stamp": stamp and base64.b64encode(stamp).decode(),
+    }
+
+
+def bundle(folder: RunFolder) -> bytes:
+    """The verdict as a Sigstore bundle."""
+    parts = sealed_parts(folder)
+    material: Json = {"publicKey": {"hint": parts["verdict"]["signatures"][0]["keyid"]}}
+    if parts["stamp"]:
+        material["timestampVerificationData"] = {"rfc3161Timestamps": [{"signedTimestamp": parts["stamp"]}]}
+    whole = {"mediaType": BUNDLE_TYPE, "verificationMaterial": material, "dsseEnvelope": parts["verdict"]}
+    return canonical(whole) + b"\n"
+
+
+def read_receipt(path: Path) -> Receipt:
+    try:
+        found = _load(path)
+        format = str(found.get("format") or found["mediaType"])
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except MALFORMED:
+        raise _not_a_receipt(path) from None
+    try:
+        if format == FORMAT:
+            return _receipt(path, "receipt", found, found["entries"])
+        if format == proofledger.FORMAT:
+            proofledger.check_chain(found)
+            if ours := proofledger.our_parts(found):
+                return _receipt(path, "verify-proof", ours, proofledger.our_entries(found))
+            return Receipt(path, "verify-proof", None, None, found["steps"])
+        if format == BUNDLE_TYPE:
+            stamps = found["verificationMaterial"].get("timestampVerificationData", {}).get("rfc3161Timestamps")
+            parts = {"verdict": found["dsseEnvelope"], "stamp": stamps[0]["signedTimestamp"] if stamps else None}
+            return _receipt(path, "bundle", parts, None)
+    except MALFORMED:
+        raise Altered(f"the receipt was altered: {path} lacks what its format needs") from None
+    raise CannotDecide(f'{path} has the format "{text.shorten(format, 60)}", which is newer or unknown to us.')
+
+
+def _receipt(path: Path, kind: str, parts: Json, entries: Iterable[Json] | None) -> Receipt:
+    if entries is None and kind != "bundle":
+        raise ValueError
+    stamp = base64.b64decode(parts["stamp"], validate=True) if parts.get("stamp") else None
+    return Receipt(path, kind, canonical(parts["verdict"]), stamp, entries)
+
+
+def _not_a_receipt(path: Path) -> Exception:
+    with open(open_regular(path), "rb") as file:
+        start = file.read(4096).replace(b"\0", b"")
+    if any(sign in start for sign in (b"-receipt/", b'"dsseEnvelope"', b'"payloadType"', b'"verdict"')):
+        return Altered(f"{path} is not a whole receipt: it was cut short or altered. Copy it again.")
+    return UsageError(f"{path} is not a receipt or an export. Give one of those, a run's id, or a run's folder.")
+
+
+def _load(path: Path) -> Any:
+    if path.stat().st_size <= WHOLE_BYTES:
+        return loads(text.decode(read_file(path, WHOLE_BYTES)).encode(), 2 * MOST_VALUES)
+    lines = _lines(path)
+    return loads(next(lines) + b"]}") | {"entries": _entries(lines)}
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with open(open_regular(path), "rb") as file:
+        while line := file.readline(maxima.JOURNAL_LINE_BYTES):
+            if line := line.removeprefix(b"\xef\xbb\xbf").strip():
+                yield line
+
+
+def _entries(lines: Iterator[bytes]) -> Iterator[Json]:
+    return (loads(line.removesuffix(b",")) for line in lines if line != b"]}")
+
+
+def follow(entries: Iterable[Json]) -> Iterator[tuple[Entry, bool]]:
+    """Each entry once it has been checked against the chain, and whether it is revealed."""
+    prev, revealed_bytes, seq = chain.GENESIS, 0, 0
+    try:
+        for item in entries:
+            data, is_open = item.get("data", {}), "data" in item or "salt" in item
+            time, type = item["time"], item["type"]
+            if is_open:
+                encoded = canonical(item["data"])
+                revealed_bytes += len(encoded)
+                fingerprint = chain.fingerprint(item["salt"], encoded)
+                if not (chain.SALT.fullmatch(item["salt"]) and isinstance(data, dict)):
+                    raise ValueError
+            else:
+                fingerprint = item["fingerprint"]
+            if revealed_bytes > MOST_REVEALED_BYTES:
+                raise CannotDecide(f"the receipt reveals more than {text.size(MOST_REVEALED_BYTES)}. Use an export.")
+            prev = chain.link(fingerprint, prev, seq, time, type)
+            stated = item["seq"], item.get("hash", prev), item.get("fingerprint", fingerprint)
+            if stated != (seq, prev, fingerprint) or not (time.isascii() and type.isascii()):
+                raise ValueError
+            yield Entry(seq, time, type, data, fingerprint, prev), is_open
+            seq += 1
+    except MALFORMED:
+        raise Altered(f"the receipt was altered: step {seq} does not match its hash or its place") from None
