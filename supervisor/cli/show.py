@@ -1,8 +1,7 @@
-from contextlib import suppress
 from pathlib import Path
 
 from .. import text
-from ..errors import UsageError, VerificationError
+from ..errors import UsageError
 from ..home import Home, RunFolder
 from .shared import JsonOption, RunArgument, opened, paint, settings, write, write_json, write_rows
 
@@ -15,7 +14,6 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
       supervisor show last
     """
     from ..replay.finding import find, state_of
-    from ..verdict.anchoring import stamp_of
     from ..verdict.report import report
     from .summary import proof, summary
 
@@ -28,11 +26,7 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
             raise UsageError(f"{facts.run} is a saved workspace, not a run. Use it with restore or diff.")
         state = state_of(folder, facts)
         if json:
-            stamp = None
-            with suppress(VerificationError):
-                stamp = stamp_of(folder)
-            anchor = stamp and {"time": stamp.time.isoformat(), "checked": False}
-            write_json(report(facts, state, folder) | {"anchor": anchor})
+            write_json(report(facts, state, folder))
         else:
             write(summary(facts, state, folder, fd=1, in_full=True) + "\n")
             write_rows(proof.rows(folder))

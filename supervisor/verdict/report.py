@@ -1,9 +1,11 @@
 """A run as `show --json` gives it: the predicate's keys, and a few that must stay out of a verdict."""
 
+from ..errors import VerificationError
 from ..home import RunFolder
 from ..journal.values import Json, plain
 from ..outcome.facts import Facts, by_kind
 from ..outcome.rules import judge
+from .anchoring import stamp_of
 from .statement import predicate
 
 
@@ -12,5 +14,14 @@ def report(facts: Facts, state: str, folder: RunFolder) -> Json:
         "state": state,
         "path": plain(folder.source or folder.path),
         "changes": plain(by_kind(facts.changes)),
+        "anchor": _anchor(folder),
         "findings": [finding.data | {"seq": finding.seq} for finding in facts.findings],
     }
+
+
+def _anchor(folder: RunFolder) -> Json | None:
+    try:
+        stamp = stamp_of(folder)
+    except VerificationError:
+        return None
+    return {"time": stamp.time.isoformat(), "checked": False} if stamp else None
