@@ -1,0 +1,144 @@
+"""Counting what unittest's text runner is given, and what becomes of it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import partial, wraps
+
+from . import reporting, tampering
+from .reporting import Report, own
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+OUTCOMES = {
+    "addSuccess": "passed",
+    "addFailure": "failed",
+    "addError": "failed",
+    "addUnexpectedSuccess": "failed",
+    "addSubTest": "failed",
+    "addSkip": "skipped",
+    "addExpectedFailure": "skipped",
+}
+
+
+def join(module: Any) -> None:
+    plain_run = module.TextTestRunner.run
+
+    @wraps(plain_run)
+    def run(runner: Any, test: Any) -> Any:
+        if reporting.is_nested():
+            return plain_run(runner, test)
+        report = Report("unittest")
+        try:
+            result = plain_run(runner, _Counted(test, report))
+            report.say("finish", status=int(not result.wasSuccessful()))
+            return result
+        finally:
+            report.close()
+
+    module.TextTestRunner.run = run
+
+
+def _cases(suite: Any) -> Iterator[Any]:
+    if hasattr(suite, "__iter__"):
+        for member in suite:
+            yield from _cases(member)
+    elif suite is not None:
+        yield suite
+
+
+def _file_of_module(name: str) -> str:
+    """Also for one that did not load."""
+    if name in sys.modules:
+        return own(getattr(sys.modules[name], "__file__", "")) or name
+    for folder in sys.path:
+        for ending in (".py", "/__init__.py"):
+            path = os.path.join(folder or ".", name.replace(".", "/") + ending)
+            if os.path.isfile(path):
+                return own(path) or name
+    return name
+
+
+def is_marked(owner: Any, method: Any) -> bool:
+    flags = ("__unittest_skip__", "__unittest_expecting_failure__")
+    return any(getattr(holder, flag, False) is True for holder in (owner, method) for flag in flags)
+
+
+class _Counted:
+    """Stands in for the suite."""
+
+    def __init__(self, suite: Any, report: Report) -> None:
+        self._suite, self._report = suite, report
+        # The keys of the tests that are still to run: a suite may hold one test twice.
+        self._waiting: dict[str, list[str]] = {}
+        self._current: dict[str, str] = {}
+        self._owners: dict[str, tuple[str, str]] = {}
+        self._chosen: list[Any] = []
+        seen: dict[str, int] = {}
+        for case in _cases(suite):
+            self._announce(case, seen)
+        report.say("collected")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._suite, name)
+
+    def _announce(self, case: Any, seen: dict[str, int]) -> None:
+        owner, method = type(case), getattr(case, "_testMethodName", "")
+        if owner.__module__ == "unittest.loader":
+            skipped = owner.__name__ == "ModuleSkipped"
+            self._report.say("module", file=_file_of_module(method), outcome="skipped" if skipped else "failed")
+            return
+        file = "" if owner.__module__ in ("doctest", "unittest.case") else _file_of_module(owner.__module__)
+        name = f"{file}::{owner.__name__}::{method}" if file else reporting.without_workspace(case.id())
+        seen[name] = seen.get(name, 0) + 1
+        key = name if seen[name] == 1 else f"{name}[{seen[name]}]"
+        self._report.say("test", key=key, id=key, file=file, marked=is_marked(owner, getattr(case, method, None)))
+        self._waiting.setdefault(case.id(), []).append(key)
+        self._owners[key] = (owner.__module__, f"{owner.__module__}.{owner.__qualname__}")
+        if reporting.ONLY is not None and key in reporting.ONLY:
+            self._chosen.append(case)
+
+    def __call__(self, result: Any) -> Any:
+        import unittest
+
+        if reporting.COLLECT_ONLY:
+            result.testsRun = 1  # Or the status would be 5, and the rest of the command would not run.
+            return result
+        for name, outcome in OUTCOMES.items():
+            if hasattr(result, name):
+                setattr(result, name, partial(self._heard, getattr(result, name), outcome))
+        result.startTest = partial(self._started, result.startTest)
+        (self._suite if reporting.ONLY is None else unittest.TestSuite(self._chosen))(result)
+        tampering.report_patches(self._report)
+        self._report.say("canary", failed=tampering.unittest_canaries_fail())
+        return result
+
+    def _started(self, start: Any, test: Any) -> None:
+        self._current.pop(test.id(), None)
+        self._key(test)
+        start(test)
+
+    def _key(self, test: Any) -> str | None:
+        name = test.id()
+        if name not in self._current and self._waiting.get(name):
+            self._current[name] = self._waiting[name].pop(0)
+        return self._current.get(name)
+
+    def _heard(self, tell: Any, outcome: str, test: Any, *more: Any) -> Any:
+        kind = type(test).__name__
+        if kind == "_ErrorHolder":  # "setUpClass (module.Class)" stands for all of that class's tests.
+            step, _, owner = test.id().rstrip(")").partition(" (")
+            keys = [key for key, owners in self._owners.items() if owner in owners]
+            keys = keys if step.startswith("setUp") else keys[-1:]
+        else:
+            key = self._key(test.test_case if kind == "_SubTest" else test)
+            keys = [key] if key and not (more and more[-1] is None) else []  # None: a subtest that passed.
+        origin = reporting.raised_in(sys.exc_info()[2]) if outcome == "skipped" else ""
+        note = more[0][:200] if more and isinstance(more[0], str) else ""
+        for key in keys:
+            self._report.say("result", key=key, outcome=outcome, origin=origin, note=note)
+        return tell(test, *more)

@@ -1,0 +1,84 @@
+"""One process's report: a line of JSON for each thing seen, written at once, since the process may not end well."""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+from json import dumps, load
+from os.path import realpath
+
+from .startup import FOLDER
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Set while a session runs. Tests that start a runner of their own are not counted twice.
+INSIDE = "SUPERVISOR_COUNTING"
+
+with open(os.path.join(FOLDER, "orders.json"), encoding="ascii") as _file:
+    ORDERS = load(_file)
+COLLECT_ONLY: bool = ORDERS["collect"]
+ONLY: set[str] | None = None if ORDERS["only"] is None else set(ORDERS["only"])
+_WORKSPACE: str = ORDERS["workspace"] + "/"
+_LIBRARIES = tuple(realpath(folder) + "/" for folder in [*site.getsitepackages(), os.path.dirname(os.__file__)])
+_paths: dict[str, str] = {}
+_open: list[Report] = []
+
+
+def is_nested() -> bool:
+    return bool(_open) or INSIDE in os.environ
+
+
+def own(path: object) -> str:
+    """The path within the workspace, or nothing for a library's file."""
+    name = str(path or "")
+    if name not in _paths:
+        real = realpath(name) if name and not name.startswith("<") else ""
+        inside = real.startswith(_WORKSPACE) and not real.startswith(_LIBRARIES)
+        _paths[name] = real[len(_WORKSPACE) :] if inside else ""
+    return _paths[name]
+
+
+def without_workspace(name: str) -> str:
+    """Parameters may spell out the workspace, which lies elsewhere in a copy."""
+    return name.replace(_WORKSPACE, "")
+
+
+def raised_in(traceback: Any) -> str:
+    """The innermost of the workspace's files that an exception passed through."""
+    found = ""
+    while traceback is not None:
+        found = own(traceback.tb_frame.f_code.co_filename) or found
+        traceback = traceback.tb_next
+    return found
+
+
+def random_name() -> str:
+    return os.urandom(6).hex()
+
+
+class Report:
+    def __init__(self, runner: str, session: str | None = None) -> None:
+        """A worker joins the `session` of the process that started it."""
+        self.session = session or random_name()
+        self._said: set[tuple[str, str]] = set()
+        self._file = open(os.path.join(FOLDER, "reports", random_name()), "ab", buffering=0)  # noqa: SIM115
+        self.say("start", runner=runner, session=self.session, worker=bool(session), prefix=realpath(sys.prefix))
+        os.environ[INSIDE] = "1"
+        _open.append(self)
+
+    def say(self, kind: str, **facts: object) -> None:
+        self._file.write(dumps({"kind": kind, **facts}).encode() + b"\n")
+
+    def meddling(self, kind: str, file: str, name: str) -> None:
+        """Code from the workspace that has a hand in the runner."""
+        if file and (file, name) not in self._said:
+            self._said.add((file, name))
+            self.say(kind, file=file, name=name)
+
+    def close(self) -> None:
+        os.environ.pop(INSIDE, None)
+        _open.remove(self)
+        self._file.close()
