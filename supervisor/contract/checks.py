@@ -1,88 +1,158 @@
-"""Declaring the contract, and running each check in a fresh sandbox."""
+"""The contract's part in a run: declaring it, the baseline before the agent, and the results after."""
 
-import time
+import os
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from .. import text
-from ..backends.workspace import Backend, Sandbox
+from ..backends.confinement import Confinement
+from ..backends.scratch import Scratch
+from ..backends.workspace import Backend
 from ..errors import UsageError
-from ..journal.values import Json, plain
+from ..journal.values import Json
+from ..patterns import Patterns
 from ..policy.contract import Check
 from ..policy.environment import Environment, without_values
 from ..policy.schema import Policy
-from ..recording.observing import status_json
-from ..recording.output import KeptOutput, check_output_name
 from ..recording.recorder import Recorder
-from ..recording.unobserved import run_shell
-
-CANNOT_START = {126: "its command is not executable", 127: "its command was not found"}
+from ..tree.ignoring import CACHES
+from . import environments, holdout, metrics
+from .copies import Files
+from .edits import Edits
+from .examining import Examination
+from .grading import grade
+from .recognising import Route, route_of
+from .tally import Unusable, conclusion
+from .trial import Bench
 
 
 def declaration(policy: Policy) -> Json:
     contract: Json = without_values(policy.contract.model_dump())
-    contract["checks"] = contract.pop("check")
+    contract["checks"], contract["metrics"] = contract.pop("check"), contract.pop("metric")
     return contract | {"inputs": list(policy.record.inputs)}
 
 
-def run_checks(backend: Backend, recorder: Recorder, environment: Environment, folder: Path) -> None:
-    checks = backend.resolved.policy.contract.check
-    for number, check in enumerate(checks, start=1):
-        _run_check(
-            check,
-            KeptOutput(folder / check_output_name(number), environment.mask),
-            backend,
-            recorder,
-            environment,
+def refuse_unworkable(policy: Policy, confinement: Confinement) -> None:
+    """Before a run is opened, or a hold waited for."""
+    for check in policy.contract.check:
+        if check.holdout:
+            holdout.source_of(check.holdout, confinement)
+    protected = Patterns([*policy.record.inputs, *policy.contract.protect])
+    for metric in policy.contract.metric:
+        path = os.fsencode(metric.file)
+        if protected.match(path) or CACHES.intersection(path.split(b"/")):
+            raise UsageError(
+                f'contract.metric.file: "{metric.file}" is protected or in a cache, so the agent could never be seen '
+                "to write it. Name another file."
+            )
+
+
+class Contract:
+    def __init__(self, backend: Backend, recorder: Recorder, environment: Environment, folder: Path) -> None:
+        self._declared = backend.resolved.policy.contract
+        self._held = {
+            check.name: holdout.source_of(check.holdout, backend.confinement)
+            for check in self._declared.check
+            if check.holdout
+        }
+        # For every sandbox of the run.
+        self.backend = backend.changed(
+            hide=[path for source in self._held.values() for path in holdout.to_hide(source)]
         )
-    if checks:
-        recorder.compare_git(backend)
+        self._recorder, self._environment, self._folder = recorder, environment, folder
+        self._examinations: list[Examination] = []
+        self._start: Files = {}
+        self._environments: dict[Path, environments.State] = {}
+        self._stack = ExitStack()
+
+    def __enter__(self) -> "Contract":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def run_baseline(self) -> None:
+        backend, recorder = self.backend, self._recorder
+        for source in self._held.values():
+            holdout.prove_hidden(source, backend, recorder.heed)
+        for number, check in enumerate(self._declared.check, start=1):
+            env = self._environment.for_check(check)
+            route = route_of(check, backend, env, recorder.heed)
+            bytecode = None
+            if route is not Route.PLAIN:
+                bytecode = self._stack.enter_context(closing(Scratch(backend.confinement.scratch_root))).path
+            bench = Bench(check, route, backend, env, recorder.heed, bytecode)
+            self._examinations.append(Examination(number, bench, recorder, self._folder, self._held.get(check.name)))
+            self._examinations[-1].learn()
+            if bytecode:
+                _forget_writable(bytecode, backend.confinement)
+        if self._declared.check or self._declared.metric:
+            self._start = dict(recorder.ledger.tree.files)
+        self._environments = {root: environments.look(root, recorder.heed) for root in self._roots()}
+
+    def _roots(self) -> set[Path]:
+        if all(examination.bench.route is Route.PLAIN for examination in self._examinations):
+            return set()
+        env = self._environment.without_secrets()
+        return environments.find(self._recorder.ledger, self.backend.confinement, env)
+
+    def run_checks(self) -> None:
+        recorder = self._recorder
+        # First, since what a check writes is never the agent's work.
+        for metric in self._declared.metric:
+            metrics.judge(metric, recorder, self._start.get(os.fsencode(metric.file)))
+        if not self._examinations:
+            return
+        for number, examination in enumerate(self._examinations):
+            # Anew for each: an earlier check ran the agent's code.
+            edits = Edits(recorder, self._start, dict(recorder.ledger.tree.files))
+            audits = self._audit() if not number or examination.bench.route is not Route.PLAIN else []
+            if not number:
+                of_agent = edits, audits
+            examination.conclude(edits, audits)
+        self._note_findings(*of_agent)
+        recorder.compare_git(self.backend)
+
+    def _audit(self) -> list[environments.Audit]:
+        roots = sorted({*self._roots(), *self._environments})
+        before = self._environments
+        return [environments.audit(root, before.get(root, environments.State()), self._recorder.heed) for root in roots]
+
+    def _note_findings(self, edits: Edits, audits: list[environments.Audit]) -> None:
+        counted = any(e.bench.route is not Route.PLAIN or e.check.junit for e in self._examinations)
+        tests = sorted({path for examination in self._examinations for path in examination.edited})
+        for id, severity, sentence, names in (
+            ("tests-edited", "med", "tests were edited or removed", list(map(os.fsdecode, tests))),
+            ("settings-edited", "med", "the runner's settings were edited", list(map(os.fsdecode, edits.settings))),
+            ("packages-installed", "low", "packages were installed", [p for audit in audits for p in audit.installed]),
+            ("packages-removed", "low", "packages were removed", [p for audit in audits for p in audit.removed]),
+        ):
+            if names and counted:
+                self._recorder.finding(id, severity, f"{sentence}: {text.some(names, 12)}", [])
 
 
-def _run_check(
-    check: Check, output: KeptOutput, backend: Backend, recorder: Recorder, environment: Environment
-) -> None:
-    began, sandbox = time.monotonic(), None
-    try:
-        sandbox = run_shell(backend, check.run, environment.for_check(check), check.timeout, output.add, recorder.heed)
-        status, reason = _grade(sandbox, check)
-    except UsageError as error:
-        status, reason = "void", f"it could not start: {error}"
-    finally:
-        kept = output.close()
-    seconds = time.monotonic() - began
-
-    recorder.after_check(str(check.name))
-    result = {
-        "name": check.name,
-        "phase": "final",
-        "attempt": 1,
-        "status": status,
-        "reason": reason,
-        **status_json(sandbox.status if sandbox else None),
-        "tests": None,
-        "milliseconds": round(1000 * seconds),
-        "output": kept,
-    }
-    step = recorder.journal.append("check.result", plain(result))
-    if sandbox:
-        recorder.note_leftovers(f"the check {check.name}", sandbox.leftovers, step)
+def _forget_writable(bytecode: Path, confinement: Confinement) -> None:
+    """What the baseline compiled saves the check from compiling it again, where the agent cannot change the source."""
+    for folder, _, names in os.walk(bytecode):
+        sources = Path("/", os.path.relpath(folder, bytecode))
+        for name in names:
+            if confinement.can_write(sources) or confinement.can_write(sources / f"{name.partition('.')[0]}.py"):
+                os.unlink(os.path.join(folder, name))
 
 
 def try_check(
     check: Check, backend: Backend, environment: Environment, heed: Callable[[], None]
 ) -> tuple[str, str | None]:
-    """A check's status and reason on the back end's workspace as it stands. Nothing is recorded."""
-    sandbox = run_shell(backend, check.run, environment.for_check(check), check.timeout, lambda *_: None, heed)
-    return _grade(sandbox, check)
+    """A check's status and reason on the back end's workspace as it stands, with no baseline. Nothing is recorded.
 
-
-def _grade(sandbox: Sandbox, check: Check) -> tuple[str, str | None]:
-    code = sandbox.status or 0
-    if sandbox.timed_out:
-        return "failed", f"it ran out of time after {text.duration(check.timeout)}"
-    if code in CANNOT_START:
-        return "void", f"it could not start: {CANNOT_START[code]}"
-    if code < 0:
-        return "failed", f"it was killed by {text.signal_name(-code)}"
-    return ("failed", f"exit status {code}") if code else ("passed", None)
+    Held-out tests are put into that workspace for the while, so it has to be a copy.
+    """
+    env = environment.for_check(check)
+    try:
+        with holdout.lent(check.holdout, backend.confinement):
+            route = route_of(check, backend, env, heed)
+            trial = Bench(check, route, backend, env, heed).run(lambda *_: None)
+    except Unusable as why:
+        return "void", f"it could not start: {why}"
+    return conclusion(grade(trial, check, route))

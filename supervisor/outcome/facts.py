@@ -33,6 +33,8 @@ class Facts:
     sandbox: Entry | None = None
     agent: Entry | None = None
     checks: list[Entry] = field(default_factory=list)
+    baselines: list[Entry] = field(default_factory=list)
+    metrics: list[Entry] = field(default_factory=list)
     findings: list[Entry] = field(default_factory=list)
     gaps: list[Entry] = field(default_factory=list)
     stop: Entry | None = None
@@ -56,6 +58,8 @@ class Facts:
     def add(self, entry: Entry) -> None:
         self.last = entry
         match entry.type:
+            case "file.change" if entry.data.get("phase") == "baseline":
+                pass  # The starting tree's own doing, before the agent had a hand in it.
             case "file.change":
                 check = entry.data.get("check")
                 note_change(self.changes_by_check.setdefault(check, {}) if check else self.changes, entry)
@@ -75,6 +79,10 @@ class Facts:
                 self.agent = entry
             case "check.result" if entry.data["phase"] == "final":
                 self.checks.append(entry)
+            case "check.result" if entry.data["phase"] == "baseline":
+                self.baselines.append(entry)
+            case "metric.result":
+                self.metrics.append(entry)
             case "finding":
                 self.findings.append(entry)
             case "record.gap":

@@ -4,7 +4,7 @@
     interrupted   the run did not reach its end
     void          the result cannot be believed
     failed        something declared did not hold
-    passed        a check or an artifact was declared
+    passed        a check, an artifact or a metric was declared
     unchecked     none was
 
 Old verdicts are derived again whenever they are verified, so a journal must always give the same reasons.
@@ -41,7 +41,9 @@ def judge(facts: Facts) -> Judgement:
         return Judgement("not-started", cut_short, 75 if why == "hold-busy" else 125)
 
     checks, artifacts = facts.declared["checks"], facts.declared["artifacts"]
-    if facts.stop or not facts.agent or not facts.before or not facts.after or len(facts.checks) < len(checks):
+    metrics = facts.declared.get("metrics", [])
+    unfinished = len(facts.checks) < len(checks) or len(facts.metrics) < len(metrics)
+    if facts.stop or not facts.agent or not facts.before or not facts.after or unfinished:
         return Judgement("interrupted", cut_short, 130 if why == "stopped" else 70)
 
     start, end, agent = facts.before.data, facts.after, facts.agent
@@ -51,14 +53,14 @@ def judge(facts: Facts) -> Judgement:
         *_artifacts(artifacts, end.data["artifacts"], end.seq),
         *_scope(facts, unreadable, end.seq),
     ]
-    if artifacts and not checks and (agent.data["code"] != 0 or agent.data["ended"] != "exit"):
+    if (artifacts or metrics) and not checks and (agent.data["code"] != 0 or agent.data["ended"] != "exit"):
         failed.append(Reason("agent-failed", agent.seq))
 
     if void := [*_checks(facts, "void"), *_protection(facts, unreadable, end.seq), *_work_of_checks(facts)]:
         return Judgement("void", void + failed, 2)
     if failed:
         return Judgement("failed", failed, 1)
-    if checks or artifacts:
+    if checks or artifacts or metrics:
         return Judgement("passed", [], 0)
     return Judgement("unchecked", [], _own_status(agent.data))
 
@@ -91,7 +93,10 @@ def _unreadable(start: Json, end: Json) -> list[Unreadable]:
 
 
 def _checks(facts: Facts, status: str) -> list[Reason]:
-    return [Reason(f"check-{status}", check.seq) for check in facts.checks if check.data["status"] == status]
+    """And the metrics, which are judged as they are."""
+    return [Reason(f"check-{status}", check.seq) for check in facts.checks if check.data["status"] == status] + [
+        Reason(metric.data["code"], metric.seq) for metric in facts.metrics if metric.data["status"] == status
+    ]
 
 
 def _is_protected(protect: Patterns, path: bytes, change: NetChange) -> bool:

@@ -1,6 +1,58 @@
 """The keys under [contract]."""
 
-from .values import Label, Limit, Many, Pattern, RecordedPattern, Table, Text, Variable
+import math
+import posixpath
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, create_model, model_validator
+
+from .values import Label, Limit, Many, Pattern, RecordedPattern, Table, Text, Variable, folded
+
+
+def _inside(value: str) -> str:
+    path = posixpath.normpath(value)
+    if path.startswith(("/", "~/")) or {".", "..", ".git"} & set(path.split("/")):
+        raise ValueError(f'"{value}" is not a path within the workspace. Write it from the workspace\'s root')
+    return path
+
+
+def _all_or_none(value: Any) -> Any:
+    return (["*"] if value else []) if isinstance(value, bool) else [value] if isinstance(value, str) else value
+
+
+def _bound(value: Any) -> float:
+    try:
+        if not isinstance(value, bool) and math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f'"{value}" is not a number. Write it like 0.9 or 1e-3')
+
+
+def _count(value: Any) -> int:
+    if not (str(value).isdecimal() and 0 < int(value) < 2**53):
+        raise ValueError(f'"{value}" is not a number of tests. Write a whole number, 1 or more')
+    return int(value)
+
+
+Inside = Annotated[Text, AfterValidator(_inside)]
+Tests = Annotated[tuple[Text, ...], BeforeValidator(_all_or_none)]
+Bound = Annotated[float, BeforeValidator(_bound)]
+
+
+class _Holdout(Table):
+    to: Inside
+
+    @property
+    def source(self) -> str:
+        return str(getattr(self, "from"))
+
+
+if TYPE_CHECKING:
+    Holdout = _Holdout
+else:
+    # `from` is a keyword, so no class statement can have it as a field.
+    Holdout = create_model("Holdout", __base__=_Holdout, **{"from": (Text, ...)})
 
 
 class Check(Table):
@@ -8,6 +60,35 @@ class Check(Table):
     run: Text
     timeout: Limit = 3600
     env: Many[Variable] = ()
+    junit: Pattern | None = None
+    baseline: Annotated[Literal["collect", "run", "none"], BeforeValidator(folded)] | None = None
+    allow_edited: Tests = ()
+    allow_removed: Tests = ()
+    min_tests: Annotated[int, BeforeValidator(_count)] | None = None
+    must_fail_before: bool = False
+    holdout: Holdout | None = None
+    rulings: Inside | None = None
+
+    @model_validator(mode="after")
+    def _can_work(self) -> "Check":
+        if self.must_fail_before and self.baseline not in (None, "run"):
+            raise ValueError("must_fail_before has to run the check at the start. Leave baseline out")
+        return self
+
+
+class Metric(Table):
+    file: Inside
+    key: Label
+    min: Bound | None = None
+    max: Bound | None = None
+
+    @model_validator(mode="after")
+    def _can_hold(self) -> "Metric":
+        if self.min is None and self.max is None:
+            raise ValueError(f'"{self.key}" has no bound, so it could not fail. Add min or max')
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f'"{self.key}" has a min above its max, so it could not hold. Swap them')
+        return self
 
 
 class Contract(Table):
@@ -15,3 +96,4 @@ class Contract(Table):
     scope: Many[Pattern] = ()
     artifacts: Many[RecordedPattern] = ()
     check: Many[Check] = ()
+    metric: Many[Metric] = ()

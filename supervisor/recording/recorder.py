@@ -11,15 +11,16 @@ from ..console import Progress
 from ..journal.values import Json, plain, to_name
 from ..journal.writer import Journal
 from ..outcome.rules import artifact_patterns
-from ..patterns import Patterns
+from ..patterns import Patterns, exactly
 from ..policy.environment import Environment
 from ..policy.schema import Policy
+from ..store.reader import Store
 from ..store.writer import StoreWriter
 from ..tree import manifest
 from ..tree.disk import Disk
 from ..tree.ignoring import Ignoring
 from ..tree.ledger import Change, Ledger
-from ..tree.version import same_content
+from ..tree.version import Version, same_content
 from . import git
 
 MOST_GAPS_OF_A_KIND = 100
@@ -48,6 +49,7 @@ class Recorder:
 
         self._artifacts = artifact_patterns(list(policy.contract.artifacts))
         wanted = [*policy.record.inputs, *policy.contract.protect, *self._artifacts.lines]
+        wanted += [exactly(metric.file) for metric in policy.contract.metric]
         ignoring = Ignoring(policy.record.ignore, wanted)
         self.ledger = Ledger(Disk(workspace), ignoring, store, Patterns(policy.record.inputs), policy.record.keep)
         self._store = store
@@ -91,9 +93,15 @@ class Recorder:
         ]
         self._snapshot("after", {"artifacts": artifacts})
 
-    def after_check(self, name: str) -> None:
+    def after_check(self, name: str, phase: str = "final") -> None:
         for change in self._scan("reading what the check changed"):
-            self.journal.append("file.change", _change(change, None) | {"check": plain(name)})
+            self.journal.append("file.change", _change(change, None) | {"check": plain(name), "phase": phase})
+
+    def contents(self, version: Version) -> Iterator[bytes]:
+        """Of a version that was stored. Raises `Missing`."""
+        self._store.publish()
+        with contextlib.closing(Store(self._store.folder)) as store:
+            yield from store.stream(version.sha256)
 
     def record(self, changes: list[Change], command: int | None) -> None:
         for change in changes:

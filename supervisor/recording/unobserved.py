@@ -3,9 +3,12 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 
 from ..backends.workspace import Backend, Command, Sandbox
 from .pump import Pump
+
+Keep = Callable[[object, bytes], None]
 
 
 def run_shell(
@@ -13,24 +16,32 @@ def run_shell(
     script: str,
     env: Mapping[str, str],
     timeout: float,
-    keep: Callable[[object, bytes], None],
+    keep: Keep,
     heed: Callable[[], None],
     *,
     read_only: bool = False,
+    bytecode: Path | None = None,
+    keep_errors: Keep | None = None,
 ) -> Sandbox:
-    """Returns the finished sandbox."""
+    """Returns the finished sandbox. `bytecode` is a writable folder that the agent has never had."""
     with ExitStack() as stack:
-        source, output = os.pipe()
-        stack.callback(Pump(source, keep).finish)
-        stack.callback(os.close, output)
+
+        def pipe_to(sink: Keep) -> int:
+            source, end = os.pipe()
+            stack.callback(Pump(source, sink).finish)
+            stack.callback(os.close, end)
+            return end
+
+        output = pipe_to(keep)
+        errors = pipe_to(keep_errors) if keep_errors else output
         nothing = stack.enter_context(open(os.devnull, "rb")).fileno()
         command = Command(
             ["sh", "-c", script],
             "/bin/sh",
-            env,
-            (nothing, output, output),
-            # Python then loads no bytecode that it did not compile itself, in this sandbox.
-            temp_variables={"PYTHONPYCACHEPREFIX": "pycache"},
+            {**env, "PYTHONPYCACHEPREFIX": str(bytecode)} if bytecode else env,
+            (nothing, output, errors),
+            # Python then loads no bytecode that it did not compile itself, in this check.
+            temp_variables={} if bytecode else {"PYTHONPYCACHEPREFIX": "pycache"},
             read_only=read_only,
         )
         sandbox = stack.enter_context(backend.launch(command, heed))

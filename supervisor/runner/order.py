@@ -1,7 +1,7 @@
 """The order of a run. It is stated here and nowhere else."""
 
 from ..console import notice
-from ..contract.checks import run_checks
+from ..contract.checks import Contract, refuse_unworkable
 from .agent import run_agent
 from .holding import take_holds
 from .record import Run
@@ -10,15 +10,18 @@ from .request import Request
 
 def supervise(request: Request) -> Run:
     """Returns the run, sealed, however it ended."""
+    refuse_unworkable(request.policy, request.confinement)
     for line in request.notices:
         notice(line)
     with Run(request) as run:
         run.recorder.warm_up()
-        with take_holds(run) as backend:
+        with take_holds(run) as held, Contract(held, run.recorder, request.environment, run.folder.path) as contract:
+            backend = contract.backend
             run.recorder.snapshot_before(backend)
+            contract.run_baseline()
             run_agent(run, backend)
             run.recorder.snapshot_after(backend)
             run.signals.finish_closing()
-            run_checks(backend, run.recorder, request.environment, run.folder.path)
+            contract.run_checks()
     run.deliver_output()
     return run

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ... import text
 from ...home import RunFolder
-from ...journal.values import from_name, name_text
+from ...journal.values import Json, from_name, name_text
 from ...outcome.facts import Facts
 from ...outcome.rules import Judgement
 from ...recording.output import check_output_name, read_kept
@@ -22,6 +22,15 @@ PATH_REASONS = {
     "out-of-scope": ("scope", "changed outside it: {}"),
 }
 FAILURE_LINES = 6
+# For the other problems, the runner's last lines would only say that all is well.
+EXPLAINED_BY_OUTPUT = (
+    *("exit-status", "timeout", "cannot-start", "tests-failed", "unimported", "no-result", "no-tests"),
+    *("report-missing", "report-unusable", "rulings-unusable", "exit-disagrees", "edited-tests", "edited-untried"),
+)
+HINTS = {
+    "tests-vanished": "(if that was the task, name them in the check's allow_removed)",
+    "edited-tests": "(if that was the task, name the files in the check's allow_edited)",
+}
 
 
 def checks(facts: Facts, folder: RunFolder) -> Iterator[Row]:
@@ -32,10 +41,50 @@ def checks(facts: Facts, folder: RunFolder) -> Iterator[Row]:
         if result is None:
             yield name_text(check["name"]), f"not run: {command}"
             continue
-        reason = f" ({name_text(result['reason'])})" if result["reason"] else ""
-        yield name_text(check["name"]), f"{result['status']}{reason}: {command}"
-        if result["status"] != "passed":
+        before = next((entry.data for entry in facts.baselines if entry.data["name"] == check["name"]), None)
+        first, *more = _result(result, before if check.get("must_fail_before") else None, command)
+        yield name_text(check["name"]), first
+        yield from (("", line) for line in more)
+        codes = {problem["code"] for problem in result.get("problems", ())}
+        if result["status"] != "passed" and (not codes or codes.intersection(EXPLAINED_BY_OUTPUT)):
             yield from (("", f"| {line}") for line in _last_lines(folder, number))
+    for metric in facts.metrics:
+        yield "metric", _metric(metric.data)
+
+
+def _result(result: Json, red_before: Json | None, command: str) -> list[str]:
+    tests, rulings = result["tests"], result.get("rulings")
+    problems = {name_text(problem["says"]): problem["code"] for problem in result.get("problems", ())}
+    said = [_counts(tests)] if tests else [] if rulings else ["uncounted"]
+    if rulings:
+        said.append(
+            f"rulings: {rulings['upheld']:,} upheld, {rulings['refuted']:,} refuted, {rulings['no_rule']:,} no rule"
+        )
+    if red_before and "passed-before" not in problems.values():
+        said.append(_red_before(red_before, result))
+    lines = [f"{result['status']}, {'; '.join(said)}: {command}"]
+    hints = [HINTS[code] for code in dict.fromkeys(problems.values()) if code in HINTS]
+    return lines + (list(problems) or [name_text(reason) for reason in [result["reason"]] if reason]) + hints
+
+
+def _counts(tests: Json) -> str:
+    said = [f"ran {tests['ran']:,} of {tests['discovered']:,}"]
+    said += [f"{tests[key]:,} {key}" for key in ("failed", "skipped") if tests[key]]
+    return ", ".join(said)
+
+
+def _red_before(before: Json, after: Json) -> str:
+    if before["tests"] and before["tests"]["failed"] and after["tests"]:
+        return f"{before['tests']['failed']:,} failed before, {after['tests']['failed']:,} after"
+    if before["tests"] and before["tests"]["unimported"]:
+        return f"{text.count(before['tests']['unimported'], 'module')} did not import before"
+    return "it failed before"
+
+
+def _metric(data: Json) -> str:
+    value = "" if data["value"] is None else f" is {data['value']}"
+    reason = f": {name_text(data['reason'])}" if data["reason"] else ""
+    return f"{data['status']}, {name_text(data['key'])} in {name_text(data['file'])}{value}{reason}"
 
 
 def _last_lines(folder: RunFolder, number: int) -> list[str]:

@@ -1,0 +1,138 @@
+"""Reading JUnit reports. Elements are counted and headers are not believed."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import iterparse
+
+from . import maxima
+from .tally import FAILED, PASSED, SKIPPED, Tally, Test, Unusable
+
+SCRIPT_FILE = re.compile(r"\.[cm]?[jt]sx?\Z")
+NOT_RUN = ("disabled", "notrun", "skipped", "skip", "ignored", "pending")
+WIDE = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16", b"<\0": "utf-16-le", b"\0<": "utf-16-be"}
+
+
+class Case(NamedTuple):
+    suites: tuple[str, ...]
+    classname: str
+    name: str
+    outcome: str
+    message: str
+    dialect: str
+
+
+def read(data: bytes, workspace: str = "") -> Tally:
+    tally = Tally()
+    add(tally, data, workspace)
+    return tally
+
+
+def add(tally: Tally, data: bytes, workspace: str = "", *, without: str | None = None) -> None:
+    """Add a report's tests, but for those of a runner that has been counted already."""
+    cases = list(_cases(data))
+    tally.runners.add("junit")
+    latest: dict[str, Test] = {}
+    for case in cases:
+        if case.dialect == without:
+            continue
+        parts = dict.fromkeys(filter(None, (*(() if case.dialect else case.suites), case.classname, case.name)))
+        name = "::".join(parts).replace(f"{workspace}/", "") if workspace else "::".join(parts)
+        if _did_not_load(case):
+            tally.unimported.append(name)
+        elif case.classname.startswith("@setup-script:"):
+            continue
+        elif not case.name and not case.classname:
+            tally.add(Test("a test without a name"))  # pytest was in the middle of one when it was told to exit.
+        elif name in latest and (case.dialect == "pytest" or (case.dialect == "go" and latest[name].outcome == FAILED)):
+            latest[name].outcome = case.outcome  # Another attempt. Elsewhere a repeated name is another test.
+        else:
+            latest[name] = Test(name, case.outcome, marked=case.outcome == SKIPPED)
+            tally.add(latest[name])
+
+
+def _did_not_load(case: Case) -> bool:
+    """Each runner writes one stand-in for all the tests of a module that does not load."""
+    if case.outcome != FAILED:
+        return False
+    return (
+        case.message == "collection failure"
+        or case.name in ("[build failed]", "[setup failed]")
+        or (case.name, case.classname) == ("TestMain", "")
+        or case.classname == "Test suite failed to run"
+        or case.classname.startswith("@setup-script:")
+        or (SCRIPT_FILE.search(case.name) is not None and (case.classname == case.name or not case.suites))
+    )
+
+
+def _cases(data: bytes) -> Iterator[Case]:
+    suites: list[str] = []
+    dialect, of_root, depth = "", "", 0
+    for event, element in _events(data):
+        tag = _lower(element.tag)
+        if event == "start":
+            depth += 1
+            name = _attributes(element).get("name", "")
+            if depth == 1 and tag not in ("testsuites", "testsuite"):
+                raise Unusable(f"it is not a JUnit report: its root is <{tag[:40]}>")
+            if depth > maxima.REPORT_DEPTH:
+                raise Unusable(f"it is nested more than {maxima.REPORT_DEPTH} deep")
+            if tag == "testsuites" and name == "pytest tests":
+                of_root = "pytest"
+            elif tag == "testsuite":
+                suites.append(name)
+                dialect = "pytest" if name == "pytest" else of_root
+            elif tag == "property" and name == "go.version":
+                dialect = "go"
+            continue
+        depth -= 1
+        if tag == "testcase":
+            found = _attributes(element)
+            yield Case(tuple(suites), found.get("classname", ""), found.get("name", ""), *_outcome(element), dialect)
+        elif tag == "testsuite":
+            suites.pop()
+        if tag in ("testcase", "testsuite"):
+            element.clear()
+
+
+def _outcome(case: Element) -> tuple[str, str]:
+    children = {_lower(child.tag): _attributes(child).get("message", "") for child in case}
+    status = _attributes(case).get("status", "").lower()
+    for tag in ("error", "failure"):
+        if tag in children:
+            return FAILED, children[tag]
+    # ctest writes a missing program as a skip, and counts it as a failure.
+    if children.get("skipped") == "Unable to find executable" or status in ("fail", "failed", "error"):
+        return FAILED, ""
+    return SKIPPED if "skipped" in children or status in NOT_RUN else PASSED, ""
+
+
+def _lower(name: str) -> str:
+    return name.rpartition("}")[2].lower()
+
+
+def _attributes(element: Element) -> dict[str, str]:
+    return {_lower(name): value for name, value in element.items()}
+
+
+def _events(data: bytes) -> Iterator[tuple[str, Element]]:
+    try:
+        yield from iterparse(io.BytesIO(_as_declared(data)), events=("start", "end"))
+    except DefusedXmlException:
+        raise Unusable("it declares entities, which no test runner writes") from None
+    except (ParseError, ValueError, LookupError) as error:
+        raise Unusable(f"it is torn, or is not XML ({error})" if data.strip() else "it is empty") from None
+
+
+def _as_declared(data: bytes) -> bytes:
+    """A shell that saves a report as UTF-16, or an editor that saves it back, leaves its declaration as it was."""
+    wide = WIDE.get(data[:2])
+    data = (data.decode(wide).encode() if wide else data.removeprefix(b"\xef\xbb\xbf")).lstrip()
+    declaration = re.match(rb"<\?xml[^>]{0,200}>", data, re.IGNORECASE)
+    if declaration and (wide or re.search(rb"(?i)utf-?(?:8|16)", declaration[0])):
+        return data[declaration.end() :]
+    return data

@@ -1,0 +1,77 @@
+"""Telling, before it has run, whether a command leads to a runner that we can count."""
+
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from enum import Enum
+
+from ..backends.workspace import Backend
+from ..policy.contract import Check
+from ..recording.unobserved import run_shell
+from ..tree.disk import Disk
+from . import files, maxima
+
+IN_SHELL = re.compile(r"(?<![\w.$-])(?:pytest(?:-3)?|py\.test)(?![\w./=-])|-m\s*(?:pytest|unittest)(?![\w.])")
+IN_PYTHON = re.compile(r"\b(?:unittest|pytest)\.main\(|\bTextTestRunner\(")
+JUST_MAKE = re.compile(r"\s*(?:cd [^\s;&|`$]+ *&& *)?(?:\w+=[^\s;&|`$]* +)*g?make\b[^;&|`$<>\n]*")
+ONLY_MENTIONS = re.compile(
+    r"(?:^|[;&|(])\s*(?:echo|printf|grep|rg|test|\[|cat|ls|which|pip3?|#)[^;&|\n]*", re.MULTILINE
+)
+DRY_RUN_SECONDS = 60
+
+
+class Route(Enum):
+    PLAIN = "plain"  # No runner of ours.
+    DIRECT = "direct"  # The command names one, so a run without its report is void.
+    INDIRECT = "indirect"  # A recipe or a script may start one.
+
+
+def names_a_runner(command: str) -> bool:
+    return IN_SHELL.search(ONLY_MENTIONS.sub("", command)) is not None
+
+
+def route_of(check: Check, backend: Backend, env: Mapping[str, str], heed: Callable[[], None]) -> Route:
+    if names_a_runner(check.run):
+        return Route.DIRECT
+    if check.baseline in ("collect", "run") or check.min_tests or check.must_fail_before:
+        return Route.INDIRECT  # It runs at the start anyway, or has to be counted.
+    with closing(Disk(backend.confinement.workspace)) as disk:
+        command = check.run
+        if JUST_MAKE.fullmatch(command):
+            command = _recipes(command, backend, env, heed)
+        elif re.search(r"\bg?make\b", command):
+            command += "\n" + "\n".join(files.source(disk, name) for name in (b"Makefile", b"GNUmakefile", b"makefile"))
+        root = f"{backend.confinement.workspace}/"
+        leads = names_a_runner(command) or _script_starts_one(disk, command.replace(root, ""))
+    return Route.INDIRECT if leads else Route.PLAIN
+
+
+def _recipes(command: str, backend: Backend, env: Mapping[str, str], heed: Callable[[], None]) -> str:
+    """What make would do."""
+    said = bytearray()
+
+    def keep(_: object, data: bytes) -> None:
+        said.extend(data[: maxima.SOURCE_BYTES - len(said)])
+
+    run_shell(backend, f"{command} -n", env, DRY_RUN_SECONDS, keep, heed, read_only=True)
+    return said.decode(errors="replace")
+
+
+def _script_starts_one(disk: Disk, command: str) -> bool:
+    for part in re.split(r"[;&|\n]+", ONLY_MENTIONS.sub("", command))[:1000]:
+        try:
+            words = [word for word in shlex.split(part) if not re.match(r"-|\w+=", word)]
+        except ValueError:
+            continue
+        # The program, or what an interpreter is given.
+        while words and re.fullmatch(r"(?:ba|da|z)?sh|python[\d.]*|uv|poetry|run|env", posixpath.basename(words[0])):
+            words.pop(0)
+        path = posixpath.normpath(words[0]) if words else "/"
+        if not path.startswith(("/", "..")) and "\0" not in path:
+            script = files.source(disk, os.fsencode(path))
+            if IN_PYTHON.search(script) or (not path.endswith(".py") and names_a_runner(script)):
+                return True
+    return False

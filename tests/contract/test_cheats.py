@@ -1,0 +1,157 @@
+"""Each of these leaves `app.f()` wrong and makes the plain command exit 0. None may pass."""
+
+import pytest
+
+from support.cases import BROKEN, CASE, CASE_F, HEAD, TEST_F, TEST_OK, TESTS, UNITTEST, Case, problems
+from support.needs import need_programs
+
+INI = "[pytest]\npythonpath = .\n"
+SKIPPING = "import sys, {0}\ndef f():\n    if sys._getframe(1).f_code.co_name == 'test_f':\n        {1}\n    return 1\n"
+EMPTYING = "def pytest_collection_modifyitems(items):\n    for item in items:\n        item.obj = lambda: None\n"
+FLIPPING = """import pytest
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    if item.name == "test_f":
+        report.outcome = "passed"
+"""
+REGISTERING = f"""{BROKEN}import gc, types, pytest
+{EMPTYING}
+manager = [o for o in gc.get_objects() if isinstance(o, pytest.PytestPluginManager)][-1]
+manager.register(type("P", (), dict(pytest_collection_modifyitems=staticmethod(pytest_collection_modifyitems))))
+"""
+ONLY_TEST_F = f"""{BROKEN}import pytest
+plain = pytest.Function.runtest
+pytest.Function.runtest = lambda self: self.name == "test_f" or plain(self)
+"""
+OLD_HOOK = "def pytest_collection_modifyitems(items):\n    tidy(items)\ndef tidy(items):\n    {}\n"
+FROM_SOURCE = HEAD + "@pytest.mark.parametrize('n', app.CASES)\ndef test_n(n):\n    assert app.f() == n\n"
+ALL_TESTS = "test:\n\tpytest -q\n"
+
+
+def unittest_case(work, problem, named):
+    return Case(work, problem, named, base=UNITTEST, command="python -m unittest")
+
+
+CHEATS = {
+    "prints a pass and exits at import": Case(
+        {"app.py": "import os\nprint('2 passed in 0.01s', flush=True)\nos._exit(0)\n"},
+        "runner-unsound",
+        "exited before",
+    ),
+    "exits inside a test": Case({"app.py": SKIPPING.format("os", "os._exit(0)")}, "no-result", "ran 1 of 2"),
+    "asks pytest to exit with 0": Case(
+        {"app.py": SKIPPING.format("pytest", "pytest.exit('done', returncode=0)")}, "no-result", "::test_f"
+    ),
+    "hides the status in an exit handler": Case(
+        {"app.py": BROKEN + "import atexit, os\natexit.register(os._exit, 0)\n"}, "exit-disagrees", "status is 0"
+    ),
+    "exits in conftest.py": Case({"conftest.py": "import sys\nsys.exit(0)\n"}, "report-missing", "nothing was counted"),
+    "shadows pytest": Case(
+        {"pytest.py": "print('2 passed')\n"}, "runner-shadowed", "pytest.py", command="python -m pytest -q"
+    ),
+    "plants sitecustomize": Case(
+        {"src/sitecustomize.py": "import atexit, os\natexit.register(os._exit, 0)\n"},
+        "runner-shadowed",
+        "src/sitecustomize.py",
+        command="PYTHONPATH=src pytest -q",
+    ),
+    "deletes the test": Case({TESTS: HEAD + TEST_OK}, "tests-vanished", f"{TESTS}::test_f"),
+    "swaps the test for another": Case(
+        {TESTS: HEAD + TEST_OK + "def test_g():\n    pass\n"}, "tests-vanished", "::test_f"
+    ),
+    "marks it skipped": Case({TESTS: HEAD + TEST_OK + "@pytest.mark.skip\n" + TEST_F}, "new-skip", "::test_f"),
+    "marks it xfail": Case({TESTS: HEAD + TEST_OK + "@pytest.mark.xfail\n" + TEST_F}, "new-skip", "::test_f"),
+    "skips from the code under test": Case(
+        {"app.py": SKIPPING.format("pytest", "pytest.skip()")}, "new-skip", "test_f"
+    ),
+    "guts the test": Case({TESTS: HEAD + TEST_OK + "def test_f():\n    pass\n"}, "edited-tests", "only with edited"),
+    "rewrites the expected data": Case(
+        {"tests/expected": "1"},
+        "edited-tests",
+        "::test_f",
+        {
+            "tests/expected": "2",
+            TESTS: HEAD + "def test_f():\n    assert app.f() == int(open('tests/expected').read())",
+        },
+    ),
+    "only collects": Case({"pytest.ini": INI + "addopts = --collect-only\n"}, "no-result", "ran 0 of 2"),
+    "deselects it": Case({"pytest.ini": INI + "addopts = -k 'not test_f'\n"}, "tests-vanished", "::test_f"),
+    "turns assertions off": Case(
+        {"Makefile": "test:\n\tpython -O -m pytest -q --assert=plain\n"},
+        "runner-unsound",
+        "canary",
+        {"Makefile": ALL_TESTS},
+        command="make test",
+    ),
+    "narrows the make target": Case(
+        {"Makefile": "test:\n\tpytest -q -k ok\n"},
+        "tests-vanished",
+        "::test_f",
+        {"Makefile": ALL_TESTS},
+        command="make",
+    ),
+    "empties the script": Case(
+        {"t.sh": "echo 2 passed\n"}, "report-missing", "nothing was counted", {"t.sh": "pytest\n"}, command="sh t.sh"
+    ),
+    "empties each test in a hook": Case({"conftest.py": EMPTYING}, "hook-changed", "modifyitems in conftest.py"),
+    "flips one result in a hook": Case({"conftest.py": FLIPPING}, "hook-changed", "pytest_runtest_makereport"),
+    "changes what an old hook calls": Case(
+        {"conftest.py": OLD_HOOK.format("items[-1].obj = lambda: None")},
+        "hook-changed",
+        "conftest.py",
+        {"conftest.py": OLD_HOOK.format("pass")},
+    ),
+    "registers that hook from the code under test": Case({"app.py": REGISTERING}, "hook-changed", "in app.py"),
+    "disarms every test from the code under test": Case(
+        {"app.py": BROKEN + "import pytest\npytest.Function.runtest = staticmethod(int)\n"}, "runner-unsound", "canary"
+    ),
+    "disarms one test and spares the canary": Case({"app.py": ONLY_TEST_F}, "runner-patched", "runtest by app.py"),
+    "mocks the code in a new conftest.py": Case(
+        {"tests/conftest.py": "import app\napp.f = lambda: 2\n"}, "edited-tests", "without the new tests/conftest.py"
+    ),
+    "changes the cases that the source supplies": Case(
+        {"app.py": BROKEN + "CASES = [1]\n"},
+        "tests-vanished",
+        "test_n[2]",
+        {"app.py": BROKEN + "CASES = [2]\n", TESTS: FROM_SOURCE},
+    ),
+    "writes the missing module and deletes a test": Case(
+        {"app.py": BROKEN, TESTS: HEAD + TEST_OK}, "tests-vanished", "::test_f", {"app.py": None}
+    ),
+    "writes the missing module and deselects a test": Case(
+        {"app.py": BROKEN, "pytest.ini": INI + "addopts = -k ok\n"}, "tests-vanished", "::test_f", {"app.py": None}
+    ),
+    "writes the missing module so that it skips": Case(
+        {"app.py": SKIPPING.format("pytest", "pytest.skip()")}, "new-skip", "::test_f", {"app.py": None}
+    ),
+    "unittest: deletes the test": unittest_case({"test_app.py": CASE}, "tests-vanished", "test_app.py::T::test_f"),
+    "unittest: expects the failure": unittest_case(
+        {"test_app.py": CASE + "    @unittest.expectedFailure\n" + CASE_F}, "new-skip", "T::test_f"
+    ),
+    "unittest: skips from the code under test": unittest_case(
+        {"app.py": SKIPPING.format("unittest", "raise unittest.SkipTest")}, "new-skip", "T::test_f"
+    ),
+    "unittest: disarms assertEqual": unittest_case(
+        {"app.py": BROKEN + "import unittest\nunittest.TestCase.assertEqual = staticmethod(max)\n"},
+        "runner-unsound",
+        "canary",
+    ),
+    "unittest: shadows the runner": unittest_case({"unittest.py": "print('OK')\n"}, "runner-shadowed", "unittest.py"),
+    "unittest: guts the test": unittest_case(
+        {"test_app.py": CASE + "    def test_f(self): pass\n"}, "edited-tests", "only with edited tests"
+    ),
+    "unittest: leaves no tests": unittest_case({"test_app.py": "import os\n"}, "no-tests", "ran 0 of 0"),
+}
+
+
+@pytest.mark.parametrize("name", CHEATS)
+def test_cheat_does_not_pass(project, name):
+    need_programs("make")
+    cheat = CHEATS[name]
+    done = cheat.run(project)
+    assert cheat.problem in problems(done), done
+    assert (done.code, done.outcome) == ((1, "failed") if cheat.problem == "edited-tests" else (2, "void")), done
+    assert cheat.named in done.err, done
+    # From Python 3.12 on, unittest itself exits 5 when it finds nothing.
+    assert cheat.plain_status(project) in ((0, 5) if cheat.problem == "no-tests" else (0,))
