@@ -2,8 +2,11 @@
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .api.asserting import Ran, Witness, assert_ran, witness
+    from .api.holding import Hold
     from .api.running import Result, run
     from .api.verifying import verify
+    from .contract.judges import Register, Ruling, Verdict, void_unless
     from .errors import (
         Altered,
         CannotDecide,
@@ -17,16 +20,26 @@ if TYPE_CHECKING:
 __all__ = [
     "Altered",
     "CannotDecide",
+    "Hold",
+    "Ran",
+    "Register",
     "RequirementNotMet",
     "Result",
+    "Ruling",
     "SupervisorError",
     "UsageError",
+    "Verdict",
     "VerificationError",
     "Verified",
+    "Witness",
+    "assert_ran",
     "run",
     "verify",
+    "void_unless",
+    "witness",
 ]
-_MODULES = ("errors", "api.verifying", "api.running")
+# Cheapest first.
+_MODULES = ("errors", "api.asserting", "contract.judges", "api.verifying", "api.holding", "api.running")
 
 
 def __getattr__(name: str) -> object:

@@ -1,0 +1,211 @@
+"""Snapshots around an agent that cannot be wrapped. They are plain files, and nothing in them is signed."""
+
+import json
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from .. import patterns, text
+from ..backends.confinement import real
+from ..backends.workspace import Backend
+from ..console import Progress, notice
+from ..contract import maxima
+from ..contract.grading import grade
+from ..contract.recognising import Route, route_of
+from ..contract.tally import SKIPPED, Problem, Tally, conclusion, void_if_any
+from ..contract.trial import Bench
+from ..durable import read_file, write_file
+from ..errors import UsageError
+from ..journal.values import Json, timestamp
+from ..recording import git
+from ..runner.request import prepare
+from ..settings import Settings
+from ..tree.digest import Tree
+from ..tree.disk import Disk
+from ..tree.ignoring import Ignoring
+from ..tree.reading import Replaced, read
+
+FORMAT = 1
+
+
+class Snapshots:
+    def __init__(self, root: str, out: str, contract: str | None, settings: Settings) -> None:
+        if not os.path.isdir(os.path.expanduser(root)):
+            raise UsageError(f"--root: {root} is not a folder. Name the project's own.")
+        self._request = request = prepare(
+            ["sh"], root, [], {"contract": [] if contract is None else [contract]}, settings
+        )
+        self.root, self.out = request.workspace, Path(os.path.abspath(os.path.expanduser(out)))
+        if self.root.is_relative_to(real(self.out)):
+            raise UsageError(f"--out: {out} holds the whole tree. Name a folder for the snapshots alone.")
+        if self.out.is_symlink() and real(self.out.parent).is_relative_to(self.root):
+            raise UsageError(f"--out: {out} is a link, which the agent could have made. Remove it.")
+        self._check = None if contract is None else request.policy.contract.check[-1]
+        self._backend = Backend(request.resolved, request.confinement, settings.landlock_abi, "snapshot")
+
+    def take(self, phase: str) -> Json:
+        earlier = self._load("before") if phase == "after" and (self.out / "before.json").exists() else None
+        record = self._request.policy.record
+        ignoring = Ignoring(record.ignore, record.inputs)
+        # As in a run, an environment that the agent has made is part of its work.
+        for folder in earlier.get("environments", ()) if earlier else ():
+            ignoring.add_environment(os.fsencode(str(folder)))
+        learned = self._collect() if phase == "before" else None
+        tree, unreadable = self._read(ignoring, at_start=earlier is None)
+        files = {
+            os.fsdecode(path): {"sha256": version.sha256, "size": version.size, "kind": version.kind}
+            for path, version in sorted(tree.files.items())
+        }
+        snapshot = {
+            "format": FORMAT,
+            "utc": timestamp(time.time_ns()),
+            "root": str(self.root),
+            "file_count": len(files),
+            "files": files,
+            "unreadable": unreadable,
+            "tree": tree.digest(),
+            "git": self._git(),
+            "environments": sorted(map(os.fsdecode, ignoring.environments)),
+            "contract": learned,
+        }
+        # What followed an earlier snapshot says nothing of this one.
+        for name in ("diff", "prove", *(["after"] if phase == "before" else [])):
+            with suppress(OSError):
+                (self.out / f"{name}.json").unlink()
+        return self._save(phase, snapshot)
+
+    def _read(self, ignoring: Ignoring, *, at_start: bool) -> tuple[Tree, dict[str, str]]:
+        tree, unreadable, out = Tree(), {}, real(self.out)
+        ours = patterns.Patterns(
+            [patterns.exactly(str(out.relative_to(self.root)))] if out.is_relative_to(self.root) else []
+        )
+        with closing(Disk(self.root)) as disk, closing(Progress("reading the workspace")) as progress:
+            found = [(path, status) for path, status in disk.walk(ignoring, at_start=at_start) if not ours.match(path)]
+            total, done = sum(status.st_size for _, status in found if not isinstance(status, OSError)), 0
+            for number, (path, status) in enumerate(found):
+                try:
+                    if isinstance(status, OSError):
+                        raise status
+                    progress.update(number, len(found), done := done + status.st_size, total)
+                    if not stat.S_ISDIR(status.st_mode):
+                        tree.set(path, read(disk, path, status, None).version)
+                except (OSError, Replaced) as error:
+                    unreadable[os.fsdecode(path)] = getattr(error, "strerror", "it was replaced while it was read")
+        return tree, unreadable
+
+    def _git(self) -> Json | None:
+        if not git.in_repository(self._backend):
+            return None
+        state = git.read_git(self._backend, self._request.environment.without_secrets(), lambda: None)
+        if state is None:
+            notice("git is missing or cannot read this repository, so the snapshot names no commit.")
+            return None
+        out = os.fsencode(os.path.relpath(real(self.out), self.root)) + b"/"
+        status = [os.fsdecode(line) for line in state.status if out not in line]
+        return {"head": state.head, "dirty": bool(status), "status": status}
+
+    def diff(self) -> Json:
+        before, after = self._load("before"), self._load("after")
+        old, new = before["files"], after["files"]
+
+        def seen(snapshot: Json, path: str) -> bool:
+            return not any(not top or f"{path}/".startswith(f"{top}/") for top in snapshot.get("unreadable", ()))
+
+        def differs(one: Json, other: Json) -> bool:
+            return one["sha256"] != other["sha256"] or one.get("kind", other.get("kind")) != other.get("kind")
+
+        kinds = {
+            "added": sorted(path for path in new.keys() - old.keys() if seen(before, path)),
+            "removed": sorted(path for path in old.keys() - new.keys() if seen(after, path)),
+            "changed": sorted(path for path in old.keys() & new.keys() if differs(old[path], new[path])),
+            "unreadable": sorted({*before.get("unreadable", ()), *after.get("unreadable", ())}),
+        }
+        return self._save("diff", kinds | {f"{kind}_count": len(paths) for kind, paths in kinds.items()})
+
+    def prove(self) -> Json:
+        learned = self._load("before").get("contract")
+        self.take("after")
+        diff = self.diff()
+        contract = self._run(learned) if self._check else None
+        return self._save("prove", {"utc": timestamp(time.time_ns()), "diff": diff, "contract": contract})
+
+    def _bench(self) -> Bench:
+        assert self._check is not None
+        env = self._request.environment.for_check(self._check)
+        return Bench(
+            self._check, route_of(self._check, self._backend, env, lambda: None), self._backend, env, lambda: None
+        )
+
+    def _collect(self) -> Json | None:
+        if self._check is None or (bench := self._bench()).route is Route.PLAIN:
+            return None
+        tally = bench.run(lambda *_: None, collect=True).tally
+        if tally is None:
+            return None
+        return {"cmd": self._command, "tests": {test.id: test.marked for test in tally.tests.values()}}
+
+    @property
+    def _command(self) -> str:
+        return str(self._request.environment.mask.within(self._check.run if self._check else ""))
+
+    def _run(self, learned: Json | None) -> Json:
+        bench, mask = self._bench(), self._request.environment.mask
+        tails = bytearray(), bytearray()
+
+        def keep(tail: bytearray, data: bytes) -> None:
+            tail[:] = (tail + data)[-16 * maxima.TAIL_BYTES :]  # More than is shown, so that no secret is cut in two.
+
+        trial = bench.run(lambda _, data: keep(tails[0], data), keep_errors=lambda _, data: keep(tails[1], data))
+        tests = learned.get("tests") if isinstance(learned, dict) and learned.get("cmd") == self._command else None
+        problems = grade(trial, bench.check, bench.route, was_counted=tests is not None)
+        if isinstance(tests, dict) and trial.tally and not trial.tally.unimported:
+            problems += _against(tests, trial.tally)
+        status, reason = conclusion(problems)
+        out, errors = (mask(bytes(tail))[-maxima.TAIL_BYTES :].decode(errors="replace") for tail in tails)
+        return {
+            "cmd": self._command,
+            "exit_code": trial.code if trial.code >= 0 else 128 - trial.code,
+            "stdout_tail": out,
+            "stderr_tail": errors,
+            "status": status,
+            "reason": mask.within(reason),
+            "tests": trial.tally.counts() if trial.tally else None,
+        }
+
+    def _load(self, phase: str) -> Json:
+        path, again = self.out / f"{phase}.json", f"supervisor snapshot {phase}"
+        try:
+            snapshot: Json = json.loads(text.decode(read_file(path, maxima.SNAPSHOT_BYTES, follow=False)))
+            lists = [snapshot.get("unreadable", ()), snapshot.get("environments", ())]
+            names = [
+                *(item["sha256"] for item in snapshot["files"].values()),
+                *(name for some in lists for name in some),
+            ]
+            if not all(isinstance(name, str) for name in names):
+                raise ValueError
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}. Make it with: {again}") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise UsageError(f"{path} is torn, or is not a snapshot. Make it anew with: {again}") from None
+        if snapshot.get("root", str(self.root)) != str(self.root):
+            notice(f"{path} was taken of {snapshot['root']}, and --root is {self.root}.")
+        return snapshot
+
+    def _save(self, name: str, content: Json) -> Json:
+        try:
+            self.out.mkdir(parents=True, exist_ok=True)
+            write_file(self.out / f"{name}.json", json.dumps(content, indent=2).encode() + b"\n", mode=0o666)
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.out}: {error.strerror}. Name another folder with --out.") from None
+        return content
+
+
+def _against(marked: dict[str, bool], end: Tally) -> Iterator[Problem]:
+    """With no copy of the starting tree, only what collection showed can be compared."""
+    present = {*end.tests, *end.files}
+    yield from void_if_any("tests-vanished", "{} vanished", [name for name in marked if name not in present])
+    skips = [t.id for t in end.tests.values() if t.outcome == SKIPPED and t.marked and marked.get(t.id) is False]
+    yield from void_if_any("new-skip", "{} had no skip or xfail before", skips)
