@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+AGENTS := $(abspath $(VENV))/agents
 PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench agents
 
 demo: $(VENV)/installed
 	PATH="$(BIN):$$PATH" sh examples/demo.sh
@@ -30,3 +31,12 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/projects: tests/projects.txt | $(VENV)/installed
 	$(PIP) download --no-deps --no-binary cachetools,six,toolz -r $< -d "$@"
 	touch "$@"
+
+# Real agents for the tests to drive. It takes npm; without them those tests skip.
+agents: $(VENV)/installed
+	npm install --silent --ignore-scripts --prefix "$(AGENTS)" @anthropic-ai/claude-code@2.1 @openai/codex@0.177
+	node "$(AGENTS)/node_modules/@anthropic-ai/claude-code/install.cjs"
+	$(PYTHON) -m venv "$(AGENTS)/mini"
+	"$(AGENTS)/mini/bin/pip" install --quiet --disable-pip-version-check 'mini-swe-agent~=2.4'
+	mkdir -p "$(AGENTS)/bin"
+	ln -sf ../node_modules/.bin/claude ../node_modules/.bin/codex ../mini/bin/mini "$(AGENTS)/bin"

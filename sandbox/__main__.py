@@ -1,4 +1,4 @@
-"""Started as `python -IS <this folder> CONTROL_FD`."""
+"""Started as `python -IS <this folder> CONTROL_FD`; in a container, with the path of a socket instead."""
 
 import os
 import sys
@@ -8,4 +8,9 @@ sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 from sandbox.keeper import keep
 
-keep(int(sys.argv[1]))
+if sys.argv[1].isdigit():
+    keep(int(sys.argv[1]))
+else:
+    from sandbox.container import receive_descriptors
+
+    keep(receive_descriptors(sys.argv[1]))

@@ -5,22 +5,26 @@ after TID OK                     that act has returned
 opened COMMAND PATH              a file is open for writing
 mapped COMMAND PATH              ... and can now change without its times changing
 blind TID COMMAND                like `before`, for a call whose paths we cannot read
+denied COMMAND ACTION PATH       the kernel refused it, perhaps because of a guard
 debugger COMMAND                 it tried to trace, which nobody but us can
 """
 
 import contextlib
+import errno
 import os
 import signal
+from collections.abc import Callable
 
 from . import ptrace
 from .kernel import NR
-from .paths import AT_FDCWD, Paths, as_seen_by
+from .paths import AT_FDCWD, Paths, as_seen_by, spelt_out
 from .seccomp import O_CHANGES
 from .wire import Events
 
 AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x400, 0x1000
 # What remains to be done when a call returns.
-AFTER, OPENED, CHDIR = 1, 2, 4
+AFTER, OPENED, CHDIR, REFUSAL = 1, 2, 4, 8
+REFUSALS = (-errno.EACCES, -errno.EROFS, -errno.EBUSY)
 
 # Where each call keeps its paths: (argument with the dirfd, argument with the path), None for neither.
 Place = tuple[int | None, int | None]
@@ -44,6 +48,8 @@ ON_NAMES: dict[str, tuple[bytes, list[Place]]] = {
     "linkat": (b"link", [(1, 2), (3, 4)]),
     "symlink": (b"create", [(None, 2)]),
     "symlinkat": (b"create", [(2, 3)]),
+    "mkdir": (b"mkdir", [(None, 1)]),
+    "mkdirat": (b"mkdir", [(1, 2)]),
     "mknod": (b"create", [(None, 1)]),
     "mknodat": (b"create", [(1, 2)]),
 }
@@ -54,6 +60,7 @@ class Calls:
     def __init__(self, paths: Paths, events: Events) -> None:
         self._paths = paths
         self._events = events
+        self._aimed_at: dict[int, list[bytes]] = {}
         self.dirty = False  # Whether the workspace may differ from what the host has recorded.
 
     def enter(self, tid: int, command: bytes) -> int:
@@ -67,8 +74,8 @@ class Calls:
                 return self._enter_naming(tid, command, name, call)
             if name in ON_FILES:
                 act, place = ON_FILES[name]
-                path = self._paths.target(_seen(tid, call, place), folders=act == b"chmod")
-                return self._before(tid, command, act, path) if path else 0
+                path = self._paths.target(seen := _seen(tid, call, place), folders=act == b"chmod")
+                return self._aim(tid, seen) | (self._before(tid, command, act, path) if path else 0)
             if name == "mmap" and (path := self._paths.target(_seen(tid, call, (5, None)))):
                 self._tell(b"mapped", command, path)
         except ProcessLookupError:
@@ -83,6 +90,11 @@ class Calls:
         return CHDIR if name in ("chdir", "fchdir") else 0
 
     def leave(self, tid: int, command: bytes, todo: int, result: int) -> None:
+        aimed_at = self._aimed_at.pop(tid, [])
+        if result in REFUSALS:
+            with contextlib.suppress(OSError):
+                for seen in aimed_at:
+                    self.denied(command, b"write", spelt_out(seen))
         if todo & AFTER:
             self._tell(b"after", b"%d" % tid, b"%d" % (result >= 0))
         if todo & OPENED and result >= 0:
@@ -103,20 +115,41 @@ class Calls:
             flags = call[2] if name == "open" else os.O_CREAT | os.O_TRUNC
         if not flags & O_CHANGES:
             return 0
-        path = self._paths.target(_seen(tid, call, OPENS[name]))
-        if path is None:
-            return OPENED
-        if not path:
+        seen = _seen(tid, call, OPENS[name])
+        if seen == b"/proc/%d/root/dev/null" % tid:
             return 0
+        path = self._paths.target(seen)
+        self._aim(tid, seen)
+        if not path:
+            return OPENED
         return OPENED | self._before(tid, command, b"replace" if flags & os.O_TRUNC else b"open", path)
 
     def _enter_naming(self, tid: int, command: bytes, name: str, call: tuple[int, ...]) -> int:
         act, places = ON_NAMES[name]
         seen = [_seen(tid, call, place) for place in places]
+        self._aim(tid, *seen)
+        if act == b"mkdir":
+            return REFUSAL  # An empty folder is no part of the tree.
         paths = [self._paths.name(path) for path in seen]
         if name == "linkat" and call[5] & (AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
             paths[0] = self._paths.target(seen[0]) or b""
-        return self._before(tid, command, act, *paths) if any(paths) else 0
+        return self._before(tid, command, act, *paths) if any(paths) else REFUSAL
+
+    def _aim(self, tid: int, *seen: bytes) -> int:
+        self._aimed_at[tid] = list(seen)
+        return REFUSAL
+
+    def denied(self, command: bytes, action: bytes, target: bytes) -> None:
+        self._events.tell(b"denied", command, action, target)
+
+    def made_for(self, tid: int, command: bytes, act: bytes, real: list[bytes], call: Callable[[], int]) -> int:
+        """Record a call that the listener makes in a task's place."""
+        with self._events.lock:
+            self._before(tid, command, act, *map(self._paths.inside, real))
+            try:
+                return call()
+            finally:
+                self._tell(b"after", b"%d" % tid, b"1")
 
     def _before(self, tid: int, command: bytes, act: bytes, *paths: bytes) -> int:
         self.dirty = True

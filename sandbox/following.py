@@ -11,6 +11,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Callable
 
 from . import ptrace
 from .calls import AFTER, CHDIR, Calls
@@ -171,10 +172,20 @@ class Following:
 
     def _boundary(self, kind: bytes, *fields: bytes) -> None:
         now = b"%d" % time.time_ns()
-        if self._calls.dirty:
-            self._calls.dirty = self._events.ask(kind, b"1", now, *fields) == b"1"
-        else:
-            self._events.tell(kind, b"0", now, *fields)
+        with self._events.lock:
+            if self._calls.dirty:
+                self._calls.dirty = self._events.ask(kind, b"1", now, *fields) == b"1"
+            else:
+                self._events.tell(kind, b"0", now, *fields)
+
+    def _command_of(self, tid: int) -> bytes:
+        return process.command if (process := self._tasks.get(tid)) else b""
+
+    def denied(self, tid: int, action: bytes, target: bytes) -> None:
+        self._calls.denied(self._command_of(tid), action, target)
+
+    def made_for(self, tid: int, act: bytes, real: list[bytes], call: Callable[[], int]) -> int:
+        return self._calls.made_for(tid, self._command_of(tid), act, real, call)
 
 
 def _link(pid: int, name: bytes) -> bytes:

@@ -34,6 +34,8 @@ def keep(control: int) -> None:
     except HostGone:
         return
     syscall("prctl", PR_SET_CHILD_SUBREAPER, 1)
+    if os.getsid(0) != os.getpid():
+        os.setsid()
     if plan.terminal is not None:
         fcntl.ioctl(plan.terminal, termios.TIOCSCTTY, 0)
 

@@ -1,5 +1,6 @@
 """Landlock: files only as granted, signals and sockets only within the sandbox."""
 
+import contextlib
 import os
 import stat
 import struct
@@ -28,6 +29,9 @@ ACCESS = {
     "list": READ_DIR,
     "read": EXECUTE | READ_FILE,
     "device": READ_FILE | WRITE_FILE | TRUNCATE | IOCTL_DEV,
+    "socket": RESOLVE_UNIX,
+    # A socket here may be someone else's. Those that the sandbox makes need no right.
+    "scratch": ~(MAKE_CHAR | MAKE_BLOCK | RESOLVE_UNIX),
     "write": ~(MAKE_CHAR | MAKE_BLOCK),
 }
 
@@ -47,8 +51,17 @@ def restrict(grants: dict[str, list[bytes]], abi: int) -> None:
     for access, paths in grants.items():
         for path in paths:
             _grant(ruleset, path, ACCESS[access] & handled)
+    # For /dev/stdin and its like, whose files may have no path in here.
+    for fd in (0, 1, 2):
+        if os.isatty(fd) or (fd == 0 and stat.S_ISREG(os.fstat(fd).st_mode)):
+            with contextlib.suppress(OSError):
+                _add_rule(ruleset, fd, (ACCESS["device"] if os.isatty(fd) else READ_FILE) & handled)
     syscall("landlock_restrict_self", ruleset, 0)
     os.close(ruleset)
+
+
+def _add_rule(ruleset: int, fd: int, rights: int) -> None:
+    syscall("landlock_add_rule", ruleset, RULE_PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
 
 
 def _grant(ruleset: int, path: bytes, rights: int) -> None:
@@ -63,7 +76,7 @@ def _grant(ruleset: int, path: bytes, rights: int) -> None:
             return
         rights &= -1 if stat.S_ISDIR(mode) else FILE_RIGHTS
         if rights:
-            syscall("landlock_add_rule", ruleset, RULE_PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
+            _add_rule(ruleset, fd, rights)
     except OSError:
         return  # Likewise: a file system that Landlock cannot name, or a stale network mount.
     finally:

@@ -31,18 +31,34 @@ def as_seen_by(tid: int, dirfd: int, path: bytes) -> bytes:
     return b"/proc/%d/root%s" % (tid, path)
 
 
+def is_within(path: bytes, folders: list[bytes]) -> bool:
+    return any(path == folder or path.startswith(folder + b"/") for folder in folders)
+
+
+def spelt_out(seen: bytes) -> bytes:
+    """The real path, as far as it exists."""
+    missing = b""
+    while (fd := _open(seen)) is None:
+        seen, _, name = seen.rpartition(b"/")
+        missing = b"/" + name + missing
+    try:
+        return os.path.normpath(os.readlink(b"/proc/self/fd/%d" % fd).rstrip(b"/") + missing)
+    finally:
+        os.close(fd)
+
+
 class Paths:
     """Each method gives b"" for what lies outside the workspace, and raises OSError if it cannot tell."""
 
     def __init__(self, workspace: bytes) -> None:
         self._root = workspace.rstrip(b"/") + b"/"
 
-    def _inside(self, real: bytes) -> bytes:
+    def inside(self, real: bytes) -> bytes:
         return real[len(self._root) :] if real.startswith(self._root) else b""
 
     def descriptor(self, tid: int, fd: int) -> bytes:
         try:
-            return self._inside(os.readlink(b"/proc/%d/fd/%d" % (tid, fd)))
+            return self.inside(os.readlink(b"/proc/%d/fd/%d" % (tid, fd)))
         except FileNotFoundError:
             return b""
 
@@ -58,7 +74,7 @@ class Paths:
             status = os.fstat(fd)
             if not (stat.S_ISREG(status.st_mode) or (folders and stat.S_ISDIR(status.st_mode))):
                 return b""
-            path = self._inside(os.readlink(b"/proc/self/fd/%d" % fd))
+            path = self.inside(os.readlink(b"/proc/self/fd/%d" % fd))
         finally:
             os.close(fd)
         if not path and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
@@ -75,7 +91,7 @@ class Paths:
             real = os.readlink(b"/proc/self/fd/%d" % fd)
         finally:
             os.close(fd)
-        return b"" if name in (b".", b"..") else self._inside(real + b"/" + name)
+        return b"" if name in (b".", b"..") else self.inside(real + b"/" + name)
 
 
 def _open(path: bytes) -> int | None:

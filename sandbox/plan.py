@@ -13,8 +13,13 @@ class Plan:
         self.env = dict(entry.split(b"=", 1) for entry in values.get(b"env", []))
         self.workspace = values[b"workspace"][0]
         self.trace = values[b"trace"] == [b"1"]
+        self.contained = values[b"contained"] == [b"1"]  # By namespaces or a container.
+        self.umask = int(values[b"umask"][0])
         self.landlock_abi = int(values[b"landlock_abi"][0])
-        self.grants = {access: values.get(access.encode(), []) for access in ("list", "read", "write", "device")}
+        self.grants = {
+            access: values.get(access.encode(), [])
+            for access in ("list", "read", "write", "scratch", "device", "socket")
+        }
 
         self.events = int(values[b"events"][0])
         self.bell = int(values[b"bell"][0])

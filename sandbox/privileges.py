@@ -6,7 +6,7 @@ import os
 import stat
 import struct
 
-from .kernel import PR_CAPBSET_DROP, syscall
+from .kernel import PR_CAPBSET_DROP, process_status, syscall
 
 CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_FOWNER, CAP_FSETID = 0, 1, 3, 4
 CAP_SETGID, CAP_SETUID, CAP_NET_BIND_SERVICE = 6, 7, 10
@@ -17,6 +17,10 @@ CAPABILITY_VERSION_3 = 0x20080522
 CLONE_NEWNS = 0x00020000
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
 MS_REMOUNT, MS_BIND, MS_REC, MS_SLAVE = 32, 1 << 12, 1 << 14, 1 << 19
+
+
+def _capabilities() -> bool:
+    return int(process_status(os.getpid())[b"CapPrm"], 16) != 0
 
 
 def drop_capabilities() -> None:
@@ -47,6 +51,9 @@ def proc_is_safe_to_write() -> bool:
         for entry in entries
         if (entry.is_dir() or entry.stat().st_mode & stat.S_IWUSR) and not os.statvfs(entry.path).f_flag & os.ST_RDONLY
     ]
+    # Docker has done this already, and leaves us no power to do more.
+    if all(os.statvfs(path).f_flag & os.ST_RDONLY for path in (b"/proc/sys", b"/proc/irq")) and not _capabilities():
+        return True
     try:
         syscall("unshare", CLONE_NEWNS)
         syscall("mount", 0, b"/", 0, MS_REC | MS_SLAVE)

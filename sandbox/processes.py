@@ -8,13 +8,20 @@ import time
 from .kernel import WALL
 
 
+def process_stat(pid: int) -> list[bytes] | None:
+    """The fields of /proc/PID/stat from the state on."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", 0) as stat:
+            return stat.read().rpartition(b")")[2].split() or None
+    except OSError:
+        return None
+
+
 def descendants() -> list[int]:
     children: dict[int, list[int]] = {}
-    for name in os.listdir("/proc"):
-        if name.isdigit():
-            with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", 0) as stat:
-                parent = int(stat.read().rpartition(b")")[2].split()[1])
-                children.setdefault(parent, []).append(int(name))
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if status := process_stat(pid):
+            children.setdefault(int(status[1]), []).append(pid)
     found = children.pop(os.getpid(), [])
     for pid in found:
         found += children.pop(pid, [])

@@ -9,6 +9,7 @@ from .kernel import AUDIT_ARCH, CLONE_UNTRACED, MACHINE, NR, PR_SET_DUMPABLE, sy
 
 RET_KILL_PROCESS = 0x80000000
 RET_ERRNO = 0x00050000
+RET_USER_NOTIF = 0x7FC00000
 RET_TRACE = 0x7FF00000
 RET_ALLOW = 0x7FFF0000
 SET_MODE_FILTER = 1
@@ -18,6 +19,8 @@ FILTER_FLAG_NEW_LISTENER = 1 << 3
 BPF_LD, BPF_JEQ, BPF_JGE, BPF_JSET, BPF_RET = 0x20, 0x15, 0x35, 0x45, 0x06
 X32_SYSCALL_BIT = 0x40000000
 TIOCSTI, TIOCLINUX = 0x5412, 0x541C
+FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
+AF_UNIX, SOCK_DGRAM = 1, 2
 PROT_WRITE, MAP_SHARED, MAP_ANONYMOUS = 0x2, 0x1, 0x20
 O_CHANGES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
@@ -60,7 +63,19 @@ TRACED: list[Rule] = [
         for name in (
             *("creat", "openat2", "truncate", "ftruncate", "fallocate", "unlink", "unlinkat"),
             *("rename", "renameat", "renameat2", "link", "linkat", "symlink", "symlinkat"),
-            *("mknod", "mknodat", "chmod", "fchmod", "fchmodat", "fchmodat2", "chdir", "fchdir", "ptrace"),
+            *(
+                "mkdir",
+                "mkdirat",
+                "mknod",
+                "mknodat",
+                "chmod",
+                "fchmod",
+                "fchmodat",
+                "fchmodat2",
+                "chdir",
+                "fchdir",
+                "ptrace",
+            ),
         )
     ],
     # Ways round the tracer. It refuses CLONE_UNTRACED itself, so that it can say why LeakSanitizer fails.
@@ -68,9 +83,45 @@ TRACED: list[Rule] = [
     ("clone", [_any_of(0, CLONE_UNTRACED)], RET_TRACE),
     ("clone3", [], RET_ERRNO | errno.ENOSYS),
     ("seccomp", [_equals(0, SET_MODE_FILTER), _any_of(1, FILTER_FLAG_NEW_LISTENER)], RET_ERRNO | errno.EPERM),
-    # Success without effect: the paths and arguments of an undumpable process cannot be read.
-    ("prctl", [_equals(0, PR_SET_DUMPABLE)], RET_ERRNO | 0),
 ]
+
+# Success without effect: the paths and arguments of an undumpable process cannot be read.
+STAY_READABLE: Rule = ("prctl", [_equals(0, PR_SET_DUMPABLE)], RET_ERRNO | 0)
+
+
+def _stand_in(gap: str, keepers_group: int) -> list[Rule]:
+    """What takes the place of a part of Landlock that this kernel lacks."""
+    refuse = RET_ERRNO | errno.EPERM
+    if gap == "sockets":
+        # SOCK_RAW, 3, is a datagram socket too; no other type has that bit.
+        datagram = [_equals(0, AF_UNIX), _any_of(1, SOCK_DGRAM)]
+        return [
+            *[(name, [], RET_USER_NOTIF) for name in ("connect", "sendmsg", "sendmmsg")],
+            *[("sendto", [_any_of(4, 0xFFFFFFFF, high=high)], RET_USER_NOTIF) for high in (False, True)],
+            *[(name, datagram, RET_USER_NOTIF) for name in ("socket", "socketpair")],
+        ]
+    if gap == "signals":
+        names = ("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_send_signal")
+        return [
+            *[(name, [], RET_USER_NOTIF) for name in names],
+            ("kill", [_any_of(1, 0xFFFFFFFF)], RET_USER_NOTIF),
+            ("fcntl", [_equals(1, F_SETOWN)], RET_USER_NOTIF),
+            ("fcntl", [_equals(1, F_SETOWN_EX)], refuse),
+            *[("ioctl", [_equals(1, request)], refuse) for request in (FIOSETOWN, SIOCSPGRP)],
+            ("setpgid", [_equals(1, keepers_group)], refuse),
+        ]
+    if gap == "truncate":
+        # O_TRUNC works on a file that is opened only for reading (access mode 0), or for neither (3).
+        return [
+            ("truncate", [], RET_USER_NOTIF),
+            ("openat2", [], RET_ERRNO | errno.ENOSYS),
+            *[
+                (name, [_any_of(arg, os.O_TRUNC), *mode], RET_ERRNO | errno.EACCES)
+                for name, arg in (("open", 1), ("openat", 2))
+                for mode in ([_none_of(arg, 3)], [_any_of(arg, 1), _any_of(arg, 2)])
+            ],
+        ]
+    return [(name, [], RET_USER_NOTIF) for name in ("rename", "renameat", "renameat2", "link", "linkat")]
 
 
 def assemble(rules: list[Rule]) -> list[Instruction]:
@@ -98,9 +149,12 @@ def assemble(rules: list[Rule]) -> list[Instruction]:
     return [*program, (BPF_RET, 0, 0, RET_ALLOW)]
 
 
-def install(*, traced: bool) -> None:
-    program = assemble(ALWAYS + TRACED if traced else ALWAYS)
+def install(*, traced: bool, gaps: list[str], keepers_group: int) -> int:
+    """Returns the listener's descriptor, if there are gaps for it to close. The first rule that fits decides."""
+    rules = ALWAYS + [rule for gap in gaps for rule in _stand_in(gap, keepers_group)] + (TRACED if traced else [])
+    program = assemble([*rules, STAY_READABLE] if traced or gaps else rules)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    # Without SPEC_ALLOW, kernels before 5.16 slow a filtered process down with speculation barriers.
     fprog = struct.pack("HP", len(program), ctypes.addressof(code))
-    syscall("seccomp", SET_MODE_FILTER, FILTER_FLAG_SPEC_ALLOW, fprog)
+    # Without SPEC_ALLOW, kernels before 5.16 slow a filtered process down with speculation barriers.
+    flags = FILTER_FLAG_SPEC_ALLOW | (FILTER_FLAG_NEW_LISTENER if gaps else 0)
+    return syscall("seccomp", SET_MODE_FILTER, flags, fprog)

@@ -1,6 +1,6 @@
 """The second process: it starts the command, reports what is in force on it, and waits for all to end.
 
-ready PID ABI SECCOMP WHY_UNTRACED WORLD    the command waits, confined, for the host's answer
+ready PID ABI SECCOMP WHY_UNTRACED WORLD GAP...    the command waits, confined, for the host's answer
 failed ERRNO TEXT                           it could not be confined or executed
 stopped SIGNAL                              the command was suspended
 done STATUS OTHERS                          it ended; a negative status is a signal
@@ -12,8 +12,9 @@ import os
 import select
 import signal
 import sys
+from collections.abc import Callable
 
-from . import command, ptrace
+from . import command, landlock, ptrace
 from .following import Following
 from .kernel import (
     PR_SET_CHILD_SUBREAPER,
@@ -52,6 +53,12 @@ class Waiting:
             while True:
                 os.waitpid(-1, WALL)
 
+    def denied(self, tid: int, action: bytes, target: bytes) -> None:
+        self._events.tell(b"denied", b"", action, target)
+
+    def made_for(self, _tid: int, _act: bytes, _real: list[bytes], call: Callable[[], int]) -> int:
+        return call()
+
 
 def main(plan: Plan, keeper: int, reset: list[signal.Signals]) -> None:
     """Never returns."""
@@ -81,19 +88,24 @@ def _run(plan: Plan, reset: list[signal.Signals], events: Events) -> None:
     pid = os.fork()
     if pid == 0:
         command.become(plan, reset, their_orders, their_reports)
-    for fd in (0, 1, their_orders, their_reports):
+    for fd in (1, their_orders, their_reports):
         os.close(fd)
     syscall("prctl", PR_SET_DUMPABLE, 0)
 
     world = _world(pid)
     untraced = _seize(pid) if plan.trace else b"not asked for"
-    os.write(orders, b"U" if untraced else b"T")
+    may_listen = min(landlock.available_abi(), plan.landlock_abi) < max(command.GAPS.values()) and _can_listen(pid)
+    os.write(orders, b"%d%d" % (not untraced, may_listen))
     report = _first_report(pid, reports)
     if report.startswith(b"abi "):
-        if events.ask(b"ready", b"%d" % pid, report[4:], b"%d" % _is_filtered(pid), untraced, world) != b"1":
+        _, abi, listener, *gaps = report.split()
+        watch = Waiting(pid, events) if untraced else Following(pid, plan.workspace, events)
+        if gaps:
+            _listen(pid, int(listener), plan, watch)
+        os.close(0)
+        if events.ask(b"ready", b"%d" % pid, abi, b"%d" % _is_filtered(pid), untraced, world, *gaps) != b"1":
             return
         os.write(orders, b"G")
-        watch = Waiting(pid, events) if untraced else Following(pid, plan.workspace, events)
         status = watch.until_main_exits()
         report = os.read(reports, 4096)
     if report:
@@ -103,6 +115,29 @@ def _run(plan: Plan, reset: list[signal.Signals], events: Events) -> None:
     events.ring()
     watch.until_empty()
     events.tell(b"empty")
+
+
+def _can_listen(pid: int) -> bool:
+    """A listener borrows descriptors, which is forbidden wherever ptrace is, and in Docker."""
+    from .listener import take_descriptor
+
+    try:
+        os.close(take_descriptor(pid, 2))
+    except OSError:
+        return False
+    return True
+
+
+def _listen(pid: int, fd: int, plan: Plan, watch: Waiting | Following) -> None:
+    from . import files, listener, signals, sockets
+
+    writable, private = plan.grants["write"], plan.grants["scratch"] if plan.contained else []
+    handlers = (
+        sockets.Sockets(writable + plan.grants["socket"], private, watch.denied).handlers
+        | files.Files(writable + plan.grants["scratch"], watch.made_for, watch.denied).handlers
+        | signals.HANDLERS
+    )
+    listener.Listener(listener.take_descriptor(pid, fd), handlers)
 
 
 def _seize(pid: int) -> bytes:

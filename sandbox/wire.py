@@ -5,6 +5,7 @@ No path, argument or variable can hold a NUL, so nothing needs escaping.
 """
 
 import os
+from _thread import RLock
 
 # The host looks at the events in batches. Ring well before a pipe of the usual 64 KiB could fill.
 RING_AFTER_BYTES = 32 * 1024
@@ -35,6 +36,7 @@ class Events:
         self._pipe = pipe
         self._bell = bell
         self._unheard = 0
+        self.lock = RLock()  # The listener's thread speaks too.
 
     def tell(self, *fields: bytes) -> None:
         body = b"\0".join(fields)
@@ -43,8 +45,9 @@ class Events:
         if self._unheard > RING_AFTER_BYTES:
             self.ring()
         try:
-            while data:
-                data = data[os.write(self._pipe, data) :]
+            with self.lock:
+                while data:
+                    data = data[os.write(self._pipe, data) :]
         except OSError as error:
             raise HostGone from error
 
@@ -57,9 +60,10 @@ class Events:
 
     def ask(self, *fields: bytes) -> bytes:
         """Tell, and wait for the host's one-byte answer."""
-        self.tell(*fields)
-        self.ring()
-        try:
-            return _read(self._bell, 1)
-        except OSError as error:
-            raise HostGone from error
+        with self.lock:
+            self.tell(*fields)
+            self.ring()
+            try:
+                return _read(self._bell, 1)
+            except OSError as error:
+                raise HostGone from error

@@ -23,7 +23,8 @@ def notice(message: str) -> None:
 class Progress:
     """A bar on a terminal and one line elsewhere, but only once the work has proved slow."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, noun: str = "file") -> None:
+        self._noun = noun
         self._title = title
         self._next = time.monotonic() + QUIET_SECONDS
         self._bar: Any = None
@@ -34,13 +35,13 @@ class Progress:
             return
         if not os.isatty(2):
             self._next = float("inf")
-            notice(f"{self._title}: {text.count(of_files, 'file')}, {text.size(of_bytes)}")
+            notice(f"{self._title}: {text.count(of_files, self._noun)}, {text.size(of_bytes)}")
             return
         self._next = time.monotonic() + 0.1
         with contextlib.suppress(OSError):
             if self._bar is None:
                 self._start()
-            counted = f"{files:,} of {text.count(of_files, 'file')}"
+            counted = f"{files:,} of {text.count(of_files, self._noun)}"
             self._bar.update(self._task, completed=done, total=of_bytes, files=counted, refresh=True)
 
     def _start(self) -> None:

@@ -2,7 +2,11 @@ import os
 
 import pytest
 
+from support.docker_engine import IMAGE, Engine
+from support.needs import need
 from support.project import Project
+
+SET_UPS = {"landlock": "sandbox.namespaces = false", "namespaces": "", "docker": f'sandbox.image = "{IMAGE}"'}
 
 
 @pytest.fixture
@@ -12,8 +16,48 @@ def project(tmp_path):
     project.close()
 
 
+@pytest.fixture(scope="session")
+def engine():
+    with Engine() as engine:
+        yield engine
+
+
+def set_up(request, project, name):
+    if name == "namespaces":
+        need(project.bare("sh", "-c", "bwrap --unshare-pid --ro-bind / / true").code == 0, "a bubblewrap that works")
+    if name == "docker":
+        project.env["DOCKER_HOST"] = request.getfixturevalue("engine").address
+    project.configure(SET_UPS[name])
+    return name
+
+
+@pytest.fixture
+def landlock_alone(request, project):
+    return set_up(request, project, "landlock")
+
+
+@pytest.fixture
+def namespaces(request, project):
+    return set_up(request, project, "namespaces")
+
+
+@pytest.fixture(params=["landlock", "namespaces"])
+def on_the_host(request, project):
+    return set_up(request, project, request.param)
+
+
+@pytest.fixture(params=["namespaces", pytest.param("docker", marks=pytest.mark.root)])
+def with_mounts(request, project):
+    return set_up(request, project, request.param)
+
+
+@pytest.fixture(params=["landlock", "namespaces", pytest.param("docker", marks=pytest.mark.root)])
+def everywhere(request, project):
+    return set_up(request, project, request.param)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("root") and os.geteuid() != 0:
         pytest.skip("needs root")
     if item.get_closest_marker("nonroot") and os.geteuid() == 0:
-        pytest.skip("root is not kept out by file modes")
+        pytest.skip("needs a user other than root")

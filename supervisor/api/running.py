@@ -52,6 +52,7 @@ def run(
     artifact: Texts = (),
     allow_write: Texts = (),
     env: Texts | Mapping[str, str] = (),
+    image: str | None = None,
     gpus: int | str | None = None,
     gpu: int | str | Sequence[int | str] = (),
     hold: Texts = (),
@@ -77,7 +78,7 @@ def run(
     lists |= {"allow_write": allow_write, "env": env, "hold": hold}
     options: dict[str, object] = {name: _listed(value) for name, value in lists.items()}
     options |= {"holder": holder, "purpose": purpose, "hold_timeout": hold_timeout, "timeout": timeout}
-    options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu}
+    options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu, "image": image}
 
     folder = _in_own_process((words, workspace and os.fspath(workspace), _listed(policy), options), workspace)
     facts = read_facts(folder)

@@ -35,6 +35,8 @@ class Channel:
     def __init__(self) -> None:
         self._control, their_control = socket.socketpair()
         self._bell, their_bell = socket.socketpair()
+        self._bell.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self.command_pid = 0  # As the host counts.
         self._events, their_events = os.pipe()
         self.theirs = {"control": their_control.detach(), "bell": their_bell.detach(), "events": their_events}
         with contextlib.suppress(OSError):
@@ -65,7 +67,9 @@ class Channel:
         ready = {fd for fd, _ in poller.poll(1000 * (min(seconds, BATCH_SECONDS) if self._flowing else seconds))}
         if bell in ready:
             with contextlib.suppress(ConnectionError):
-                self._bell.recv(4096)
+                rung, sender, _, _ = self._bell.recvmsg(4096, socket.CMSG_SPACE(12))
+                if b"@" in rung:
+                    self.command_pid = int.from_bytes(sender[0][2][:4], "little")
         return ready
 
     def receive(self) -> list[Event]:

@@ -11,24 +11,30 @@ from .. import shipped
 from ..errors import GuardMissing, UsageError
 from ..policy.layers import Resolved
 from ..settings import config_folder
+from . import repository
+from .bubblewrap import Bubblewrap, find_bubblewrap
+from .docker import Image, find_image
+from .paths import entries, real, within
 from .scratch import choose_scratch_root
 
-DEVICES = tuple(Path("/dev", name) for name in ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts"))
 GPU_NODES = ("/dev/nvidia", "/dev/dxg")
-SHARED_MEMORY = Path(os.path.realpath("/dev/shm"))
-
-Grants = dict[str, list[Path]]
+SHARED_MEMORY = real("/dev/shm")
 
 
 @dataclass(frozen=True)
 class Confinement:
     workspace: Path
-    writable: tuple[Path, ...]
+    writable: tuple[Path, ...]  # The workspace first.
     hidden: tuple[Path, ...]
     scratch_root: Path
     exposed: frozenset[str]  # Properties that this layout of paths defeats on any kernel.
     notices: tuple[str, ...]
+    readable: tuple[Path, ...] = ()  # Though they lie in a hidden folder, or outside an image.
+    protected: tuple[Path, ...] = ()  # Read-only within a writable folder, where there are mounts.
     devices: tuple[Path, ...] = ()
+    own_network: bool = False
+    container: Bubblewrap | Image | None = None
+    bubblewrap: Bubblewrap | None = None  # For our own git, which never runs in an image.
 
     def with_devices(self, nodes: list[Path], *, every_gpu: bool) -> "Confinement":
         # WSL has one node for all its GPUs.
@@ -36,74 +42,84 @@ class Confinement:
         return replace(self, devices=tuple(nodes), exposed=self.exposed | shared)
 
     def can_write(self, path: Path) -> bool:
-        return _within(real(path), self.writable)
-
-    def grants(self, temp: Path, *, read_only: bool = False) -> Grants:
-        return {
-            # Names stay visible everywhere: many tools list each folder above the one that they work in.
-            "list": [Path("/")],
-            "read": [*_around(Path("/"), [*self.hidden, Path("/dev")]), *self.writable],
-            "write": [temp] if read_only else [temp, *self.writable],
-            "device": [*DEVICES, *self.devices],
-        }
-
-
-def real(path: str | Path) -> Path:
-    return Path(os.path.realpath(path))
+        return within(real(path), [*self.writable, SHARED_MEMORY])
 
 
 def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) -> Confinement:
-    sandbox = resolved.policy.sandbox
+    policy, sandbox = resolved.policy, resolved.policy.sandbox
     granted = [real(workspace / os.path.expanduser(path)) for path in sandbox.write]
-    writable = (workspace, *filter(os.path.exists, granted), SHARED_MEMORY)
+    git = repository.locate(workspace)
+    writable = (workspace, *filter(os.path.exists, granted), *git.writable)
     notices = [
         f"{path} does not exist, so it cannot be made writable. Create it first."
         for path in granted
         if path not in writable
     ]
-
-    for ours, what, setting in (
-        (home, "state", "SUPERVISOR_HOME"),
-        (lock_folder, "holds", "SUPERVISOR_LOCK_DIR"),
-    ):
-        for path in (*writable, *granted):
-            if ours.is_relative_to(path) or path.is_relative_to(ours):
-                raise UsageError(
-                    f"the agent could write to {path}, and so to supervisor's {what} in {ours}. "
-                    f"Work in a project's own folder (-C DIR), grant less, or move {setting}."
-                )
-
+    reach = (*writable, *granted, SHARED_MEMORY)
+    _keep_apart(reach, home, "state", "SUPERVISOR_HOME")
+    _keep_apart(reach, lock_folder, "holds", "SUPERVISOR_LOCK_DIR")
     exposed = {"devices" for path in granted if path == Path("/dev") or str(path).startswith(GPU_NODES)}
-    if code := next((path for path in _own_code() if _overlaps(path, writable)), None):
-        if "code" not in sandbox.waive:
-            raise GuardMissing(
-                f"the agent could rewrite supervisor itself, which runs from {code}. Install supervisor outside "
-                'the workspace (pipx install, uv tool install), or accept that with sandbox.waive = ["code"].'
-            )
-        exposed.add("code")
-    if _within(real(config_folder()), writable):
-        exposed.add("code")
+    exposed |= _own_code_exposed(reach, sandbox.waive)
+
+    own_network = policy.network.mode == "none"
+    bubblewrap, why_not = find_bubblewrap(lambda path: not within(real(path), reach), own_network, sandbox.namespaces)
+    container = find_image(sandbox.image) if sandbox.image or sandbox.backend == "docker" else bubblewrap
+    if why_not and container is None:
+        notices.append(f"{why_not}, so there are no namespaces. For the fix, run: supervisor doctor")
 
     theirs = resolved.written_by_user("sandbox", "hide")
     hidden = []
     for entry in sandbox.hide:
         for path in _expand(entry, workspace):
-            if not _within(path, writable):
+            if not within(path, reach) or (container and path not in writable):
                 hidden.append(path)
             elif entry in theirs and "hide" not in sandbox.waive:
                 raise GuardMissing(
-                    f"cannot hide {path}: Landlock cannot hide a path inside a writable one. Move it out, "
-                    'or accept that with sandbox.waive = ["hide"].'
+                    f"cannot hide {path}: without namespaces, a path inside a writable one cannot be hidden. Move "
+                    'it out, see supervisor doctor, or accept that with sandbox.waive = ["hide"].'
                 )
-            elif entry in theirs or path.exists():
+            elif entry in theirs or (path.exists() and path not in writable):
                 exposed.add("hide")
 
-    scratch_root = choose_scratch_root(lambda path: not _within(path, writable))
-    hidden += [home, lock_folder, scratch_root]
-    return Confinement(workspace, writable, tuple(hidden), scratch_root, frozenset(exposed), tuple(notices))
+    readable = [real(workspace / os.path.expanduser(path)) for path in sandbox.read]
+    _keep_apart([path for path in readable if not home.is_relative_to(path) or path == home], home, "state", "it")
+    scratch_root = choose_scratch_root(lambda path: not within(path, reach))
+    hooks = [real(workspace / path) for path in sandbox.hooks]
+    return Confinement(
+        workspace,
+        writable,
+        (*(path for path in hidden if path not in readable), home, lock_folder, scratch_root),
+        scratch_root,
+        frozenset(exposed),
+        tuple(notices),
+        readable=tuple(filter(os.path.exists, readable)),
+        protected=(*git.protected, *hooks),
+        own_network=own_network,
+        container=container,
+        bubblewrap=bubblewrap,
+    )
 
 
-def _own_code() -> list[Path]:
+def _keep_apart(paths: Iterable[Path], ours: Path, what: str, setting: str) -> None:
+    for path in paths:
+        if ours.is_relative_to(path) or path.is_relative_to(ours):
+            raise UsageError(
+                f"the agent could reach {path}, and so supervisor's {what} in {ours}. "
+                f"Work in a project's own folder (-C DIR), grant less, or move {setting}."
+            )
+
+
+def _own_code_exposed(reach: tuple[Path, ...], waived: tuple[str, ...]) -> set[str]:
+    code = next((ours for ours in own_code() if within(ours, reach) or any(within(p, [ours]) for p in reach)), None)
+    if code and "code" not in waived:
+        raise GuardMissing(
+            f"the agent could rewrite supervisor itself, which runs from {code}. Install supervisor outside "
+            'the workspace (pipx install, uv tool install), or accept that with sandbox.waive = ["code"].'
+        )
+    return {"code"} if code or within(real(config_folder()), reach) else set()
+
+
+def own_code() -> list[Path]:
     libraries = Path(os.__file__).parent, Path(sys.executable).parent, real(sys.executable)
     venv = [Path(sys.prefix)] if sys.prefix != sys.base_prefix else []
     return [real(path) for path in (*venv, shipped.PACKAGE, shipped.SANDBOX, shipped.POLICIES, *libraries)]
@@ -114,40 +130,12 @@ def _expand(entry: str, workspace: Path) -> Iterator[Path]:
     spelt = os.path.expanduser(entry)
     matches = glob.glob(spelt, root_dir=workspace, recursive=True) if glob.has_magic(spelt) else []
     literal = [spelt] if not glob.has_magic(spelt) or os.path.lexists(workspace / spelt) else []
+    home = real(os.path.expanduser("~"))
     for path in (real(workspace / name) for name in (*matches, *literal)):
         # Hiding freezes the list of readable names beside a path, so spare /etc where the user gains nothing.
-        if path.is_relative_to("/etc") and not os.access(path, os.R_OK):
+        if path == Path("/") or (path.is_relative_to("/etc") and not os.access(path, os.R_OK)):
             continue
         yield path
         # A dotfile manager leaves links here, and the secrets elsewhere in the home.
-        targets = (real(item.path) for item in _entries(path) if item.is_symlink())
-        yield from (target for target in targets if target.is_relative_to(real(Path.home())) and target.is_file())
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(folder))
-    except OSError:
-        return []
-
-
-def _around(folder: Path, hidden: list[Path]) -> Iterator[Path]:
-    """Landlock only grants, so hiding a path means granting everything beside it and beside its parents."""
-    depth, ways = len(folder.parts), dict[str, list[Path]]()
-    if folder in hidden:
-        return
-    for path in hidden:
-        ways.setdefault(path.parts[depth], []).append(path)
-    for entry in _entries(folder):
-        if entry.name in ways and (entry.is_dir() or folder / entry.name in hidden):
-            yield from _around(folder / entry.name, ways[entry.name])
-        elif not entry.is_symlink():
-            yield folder / entry.name
-
-
-def _within(path: Path, folders: Iterable[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
-
-
-def _overlaps(path: Path, others: tuple[Path, ...]) -> bool:
-    return _within(path, others) or any(other.is_relative_to(path) for other in others)
+        targets = (real(item.path) for item in entries(path) if item.is_symlink() and path != home)
+        yield from (target for target in targets if target.is_relative_to(home) and os.path.isfile(target))

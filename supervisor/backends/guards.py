@@ -1,9 +1,12 @@
-"""From what the sandbox reports of a live process to the names `guards` and `unguarded`."""
+"""From what is seen of a live process to the names `guards` and `unguarded`."""
 
+import os
 from dataclasses import dataclass
 
 from ..errors import GuardMissing
 from ..policy.schema import Sandbox
+from .confinement import Confinement
+from .docker import Image
 
 GUARDS = ("landlock", "seccomp", "namespaces", "container")
 # The Landlock ABI, and the kernel, from which each property holds.
@@ -16,7 +19,8 @@ SINCE_ABI = {
     "signals": (6, "6.12"),
     "sockets": (9, "7.1"),
 }
-BEYOND_LANDLOCK = ("metadata", "protect")
+ONLY_BY_MOUNTS = ("metadata", "protect")
+MOST_PROTECTED_MOUNTS = 500
 
 
 @dataclass(frozen=True)
@@ -26,27 +30,52 @@ class InForce:
     landlock_abi: int
 
 
-def in_force(abi: int, seccomp: bool, exposed: frozenset[str]) -> InForce:
-    guards = [name for name, present in (("landlock", abi > 0), ("seccomp", seccomp)) if present]
-    too_old = [name for name, (since, _) in SINCE_ABI.items() if abi < since]
-    return InForce(guards, sorted({*too_old, *BEYOND_LANDLOCK, *exposed}), abi)
+def in_force(pid: int, abi: int, seccomp: bool, listening: list[str], confinement: Confinement) -> InForce:
+    """`pid` is the confined process, as the host counts; `listening` what the seccomp listener closes."""
+    contained, own_network = _has_own(pid, "pid") and _has_own(pid, "mnt"), _has_own(pid, "net")
+    image = isinstance(confinement.container, Image)
+    present = (abi > 0, seccomp, contained and not image, contained and image)
+
+    unguarded = {*ONLY_BY_MOUNTS, *(name for name, (since, _) in SINCE_ABI.items() if abi < since)}
+    if contained:
+        # A read-only mount does not stop a connection. An image shows none of the host's sockets but abstract ones.
+        unguarded &= set() if image and (own_network or abi >= 6) else {"sockets"}
+    if len(confinement.protected) > MOST_PROTECTED_MOUNTS:
+        unguarded.add("protect")
+    if confinement.own_network and not own_network:
+        unguarded.add("network")
+    guards = [name for name, is_present in zip(GUARDS, present, strict=True) if is_present]
+    return InForce(guards, sorted(unguarded.difference(listening) | confinement.exposed), abi)
 
 
-def demand(found: InForce, policy: Sandbox, written_by_user: list[str]) -> None:
-    for name in (*policy.require, *written_by_user):
-        missing = name not in found.guards if name in GUARDS else name in found.unguarded
+def _has_own(pid: int, namespace: str) -> bool:
+    try:
+        return os.readlink(f"/proc/{pid}/ns/{namespace}") != os.readlink(f"/proc/self/ns/{namespace}")
+    except OSError:
+        return False
+
+
+def demand(found: InForce, policy: Sandbox, implied: list[str]) -> None:
+    given = set(found.guards)
+    if given & {"namespaces", "container"}:
+        given |= {"landlock", "namespaces"}  # Either confines the files.
+    for name in (*policy.require, *implied):
+        missing = name not in given if name in GUARDS else name in found.unguarded
         if missing and name not in policy.waive:
             raise GuardMissing(
-                f'this run needs "{name}", and cannot have it here: {_why(name, found.landlock_abi)}. '
-                f'To run without it, put sandbox.waive = ["{name}"] in a file passed with --policy.'
+                f'this run needs "{name}", and cannot have it here: {why_missing(name, found.landlock_abi)}. For the '
+                f'fix, run supervisor doctor; or put sandbox.waive = ["{name}"] in a file passed with --policy.'
             )
 
 
-def _why(name: str, abi: int) -> str:
+def why_missing(name: str, abi: int) -> str:
     since, kernel = SINCE_ABI.get("writes" if name == "landlock" else name, (0, ""))
     if abi < since:
         has = f"ABI {abi} is in use" if abi else 'Landlock is off (it must be among the "lsm=" boot options)'
-        return f"it takes Landlock ABI {since} (Linux {kernel}), and {has}"
+        listener = ", or a seccomp listener, which needs ptrace" if since > 1 else ""
+        return f"it takes Landlock ABI {since} (Linux {kernel}){listener}; {has}"
     if name == "seccomp":
         return "the kernel refused the filter"
-    return "the paths granted for writing defeat it" if since else "the workspace sandbox does not give it"
+    if name == "container":
+        return "it takes --image"
+    return "the paths granted for writing defeat it" if since else "it takes bubblewrap or --image"

@@ -1,33 +1,31 @@
-"""The workspace back end: a command under Landlock and seccomp, from its launch until nothing of it is left."""
+"""Launching a command under guard: as it is, in namespaces, or in a container."""
 
-import errno
 import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .. import shipped
-from ..errors import RecordingFailed, UsageError
+from ..errors import GuardMissing, UsageError
 from ..holds.nvml import Gpu
 from ..log import log
 from ..policy.layers import Resolved
 from . import guards
-from .channel import Channel, Event
+from .channel import Channel
 from .confinement import Confinement
+from .docker import Image
+from .layout import Layout
+from .mounts import Start
+from .private import Folders
+from .sandbox import Sandbox
 from .scratch import Scratch
 
-if TYPE_CHECKING:
-    import psutil
+__all__ = ["Backend", "Command", "Sandbox"]
 
-POLL_SECONDS = 0.05
-# For helpers such as `> >(tee log)`, which end by themselves a moment after their command.
-LINGER_SECONDS = 0.25
 ANY_ABI = 1000
 
 
@@ -39,7 +37,7 @@ class Command:
     stdio: tuple[int, int, int]
     temp_variables: Mapping[str, str] = field(default_factory=dict)  # Each names a path in the temp folder.
     trace: bool = False
-    read_only: bool = False
+    read_only: bool = False  # For our own probes, which never run in an image.
     terminal: int | None = None
     foreground: bool = False
 
@@ -55,50 +53,69 @@ class Backend:
     holds: Sequence[int] = ()
     gpus: Sequence[Gpu] = ()
     variables: Mapping[str, str] = field(default_factory=dict)  # Set in every sandbox.
+    private: Folders = field(default_factory=Folders)
 
     def changed(
-        self, *, workspace: Path | None = None, write: Sequence[Path] = (), hide: Sequence[Path] = ()
+        self,
+        *,
+        workspace: Path | None = None,
+        write: Sequence[Path] = (),
+        hide: Sequence[Path] = (),
+        protect: Sequence[Path] = (),
     ) -> "Backend":
         """For further sandboxes: in another folder, leaving this one read-only, or with more real paths."""
         was = self.confinement
         workspace = workspace or was.workspace
-        writable = (workspace, *was.writable[1:], *write)
-        return replace(
-            self, confinement=replace(was, workspace=workspace, writable=writable, hidden=(*was.hidden, *hide))
+        now = replace(
+            was,
+            workspace=workspace,
+            writable=(workspace, *was.writable[1:], *write),
+            hidden=(*was.hidden, *hide),
+            readable=was.readable if workspace == was.workspace else (*was.readable, was.workspace),
+            protected=(*was.protected, *protect),
         )
+        return replace(self, confinement=now)
 
     @contextmanager
-    def launch(self, command: Command, heed: Callable[[], None]) -> Iterator["Sandbox"]:
+    def launch(self, command: Command, heed: Callable[[], None]) -> Iterator[Sandbox]:
         """The command is confined but waits for `go`. On leaving, none of its processes is alive."""
+        policy, confinement = self.resolved.policy, self._confinement_for(command)
         with ExitStack() as stack:
             try:
-                scratch = Scratch(self.confinement.scratch_root)
+                scratch = Scratch(confinement.scratch_root)
                 stack.callback(scratch.close)
                 channel = Channel()
                 stack.callback(channel.hang_up)
                 stack.callback(channel.close_theirs)
-                plan = self._plan(command, scratch.path, channel)
-                keeper = self._start_keeper(command, channel)
+                mentioned = [*command.argv, command.program, *command.env.values()]
+                layout = Layout(confinement, scratch.path, command.read_only, mentioned)
+                layout.create()
+                plan = self._plan(command, layout, channel)
+                stack.enter_context(self._keeper(command, layout, channel, heed))
             except OSError as error:
                 raise UsageError(f"cannot start the sandbox: {error}") from None
-            stack.callback(keeper.wait)
             stack.callback(channel.close)
             stack.callback(channel.order, b"end", b"%d" % signal.SIGKILL, b"0")
             channel.close_theirs()
             channel.order(b"plan", *plan)
-            sandbox = Sandbox(self, command, channel, keeper.pid, heed)
-            log(
-                "debug",
-                "sandbox.ready",
-                argv0=command.argv[0],
-                pid=sandbox.pid,
-                guards=sandbox.in_force.guards,
-            )
-            written = ["hide"] if self.resolved.written_by_user("sandbox", "hide") else []
-            guards.demand(sandbox.in_force, self.resolved.policy.sandbox, written)
+            sandbox = Sandbox(command.argv[0], channel, confinement, policy.limits.grace, heed)
+            log("debug", "sandbox.ready", argv0=command.argv[0], pid=sandbox.pid, guards=sandbox.in_force.guards)
+            if confinement.container is self.confinement.container:
+                implied = ["hide"] * bool(self.resolved.written_by_user("sandbox", "hide"))
+                guards.demand(sandbox.in_force, policy.sandbox, [*implied, "network"])
+            elif "writes" in sandbox.in_force.unguarded:
+                raise GuardMissing("nothing on this host can confine supervisor's own git")
             yield sandbox
 
-    def _start_keeper(self, command: Command, channel: Channel) -> "subprocess.Popen[bytes]":
+    def _confinement_for(self, command: Command) -> Confinement:
+        was = self.confinement
+        if command.read_only:
+            return replace(was, container=was.bubblewrap)
+        writable, readable = (*was.writable, *self.private.writable), (*was.readable, *self.private.readable)
+        return replace(was, writable=writable, readable=readable)
+
+    @contextmanager
+    def _keeper(self, command: Command, layout: Layout, channel: Channel, heed: Callable[[], None]) -> Iterator[None]:
         # It runs unconfined, so nothing that the agent can write may decide what it loads.
         env = {"SUPERVISOR_RUN": self.run, "LC_ALL": "C"}
         if libraries := self.trusted_search_path("LD_LIBRARY_PATH"):
@@ -106,152 +123,64 @@ class Backend:
         if world := self.resolved.policy.world:
             env["SUPERVISOR_WORLD"] = world
         terminal = [] if command.terminal is None else [command.terminal]
-        return subprocess.Popen(
-            [os.path.realpath(sys.executable), "-IS", str(shipped.SANDBOX), str(channel.theirs["control"])],
-            stdin=command.stdio[0],
-            stdout=command.stdio[1],
-            stderr=command.stdio[2],
-            pass_fds=[*channel.theirs.values(), *self.holds, *terminal],
+        others = [channel.theirs["events"], channel.theirs["bell"], *self.holds, *terminal]
+        start = Start(command.stdio, channel.theirs["control"], others, env)
+
+        container, own_network = layout.confinement.container, layout.confinement.own_network
+        if isinstance(container, Image):
+            from .container import in_container
+
+            uuids = [gpu.uuid for gpu in self.gpus]
+            # Without this, an image that says `all` would be given every GPU by a default NVIDIA runtime.
+            env["NVIDIA_VISIBLE_DEVICES"] = ",".join(uuids) or "void"
+            with in_container(container, layout.mounts(image=True), own_network, uuids, start, layout.temp, heed):
+                yield
+            return
+        prefix = container.prefix(layout.mounts(image=False), own_network) if container else []
+        with subprocess.Popen(
+            [*prefix, os.path.realpath(sys.executable), "-IS", str(shipped.SANDBOX), str(start.control)],
+            stdin=start.stdio[0],
+            stdout=start.stdio[1],
+            stderr=start.stdio[2],
+            pass_fds=[start.control, *others],
             cwd="/",
             env=env,
             start_new_session=True,
-        )
+        ):
+            yield
 
     def trusted_search_path(self, variable: str) -> str:
         folders = os.environ.get(variable, "").split(":")
         return ":".join(f for f in folders if os.path.isabs(f) and not self.confinement.can_write(Path(f)))
 
-    def _plan(self, command: Command, temp: Path, channel: Channel) -> list[bytes]:
+    def _plan(self, command: Command, layout: Layout, channel: Channel) -> list[bytes]:
+        confinement = layout.confinement
+        image = confinement.container if isinstance(confinement.container, Image) else None
         in_temp = {"TMPDIR": "", **command.temp_variables}
-        env = {**command.env, **self.variables, **{name: temp / path for name, path in in_temp.items()}}
+        env: dict[str, object] = {"PATH": os.defpath, "HOME": layout.temp} if image else {}
+        env |= dict(entry.partition("=")[::2] for entry in image.env) if image else {}
+        env |= {**command.env, **({} if command.read_only else self.private.variables), **self.variables}
+        env |= {name: layout.temp / path for name, path in in_temp.items()} | {"PWD": confinement.workspace}
         values: dict[str, Iterable[object]] = {
             "argv": command.argv,
             "program": [command.program],
-            "env": [f"{name}={value}" for name, value in (env | {"PWD": self.confinement.workspace}).items()],
-            "workspace": [self.confinement.workspace],
+            "env": [f"{name}={value}" for name, value in env.items()],
+            "workspace": [confinement.workspace],
             "trace": [int(command.trace)],
+            "contained": [int(confinement.container is not None)],
+            "umask": [_umask()],
             "landlock_abi": [ANY_ABI if self.landlock_abi is None else self.landlock_abi],
             "events": [channel.theirs["events"]],
             "bell": [channel.theirs["bell"]],
             "hold": self.holds,
             "terminal": [] if command.terminal is None else [command.terminal],
             "foreground": [int(command.foreground)],
-            **self.confinement.grants(temp, read_only=command.read_only),
+            **layout.grants(image=image is not None),
         }
         return [os.fsencode(f"{key}={item}") for key, items in values.items() for item in items]
 
 
-class Sandbox:
-    def __init__(
-        self, backend: Backend, command: Command, channel: Channel, keeper: int, heed: Callable[[], None]
-    ) -> None:
-        self.channel = channel
-        self.status: int | None = None  # The command's own; negative for a signal.
-        self.suspended_by: int | None = None
-        self.leftovers: list[list[str]] = []
-        self.timed_out = False
-        self._command = command
-        self._keeper = keeper
-        self._grace = backend.resolved.policy.limits.grace
-        self._deadline = self._linger_until = float("inf")
-        self._ending = self._empty = False
-
-        ready: list[Event] = []
-        while not ready:
-            heed()
-            channel.wait(POLL_SECONDS)
-            ready = self.events()
-        _, pid, abi, seccomp, why_untraced, world = ready[0]
-        self.pid = int(pid)
-        self.in_force = guards.in_force(int(abi), seccomp == b"1", backend.confinement.exposed)
-        self.why_untraced = why_untraced.decode()
-        self.world = world or None
-
-    def go(self, timeout: float | None) -> None:
-        if timeout is not None:
-            self._deadline = time.monotonic() + timeout
-        self.channel.answer(True)
-
-    @property
-    def finished(self) -> bool:
-        return self._empty
-
-    def events(self) -> list[Event]:
-        """Keep the sandbox's clock, and return the events that are for the recorder."""
-        theirs = []
-        for event in self.channel.receive():
-            kind = event[0]
-            if kind == b"done":
-                self.status = int(event[1])
-                self._deadline = float("inf")
-                if event[2] == b"1":
-                    self._linger_until = time.monotonic() + LINGER_SECONDS
-            elif kind == b"empty":
-                self._empty = True
-            elif kind == b"stopped":
-                self.suspended_by = int(event[1])
-            elif kind == b"failed":
-                raise UsageError(self._cannot_start(int(event[1]), event[2].decode()))
-            else:
-                theirs.append(event)
-        if self.channel.ended and not self._empty:
-            raise RecordingFailed("the process that watches the sandbox was killed, or failed")
-        if not self._ending and not self._empty:
-            now = time.monotonic()
-            if now > self._deadline:
-                self.timed_out = True
-                self.end(signal.SIGTERM)
-            elif now > self._linger_until:
-                self.leftovers = [argv for _, _, argv in self.processes()]
-                self.end(signal.SIGTERM)
-        return theirs
-
-    def _cannot_start(self, code: int, why: str) -> str:
-        hint = {
-            errno.EACCES: ". Is it, or its interpreter, under a hidden path or not executable?",
-            errno.ENOENT: ". The interpreter or loader that it names is missing.",
-            errno.ENOEXEC: ". It is not a program for this machine.",
-        }
-        return f"cannot start {self._command.argv[0]}: {why}{hint.get(code, '')}"
-
-    def wait(self, heed: Callable[[], None]) -> int:
-        """For a command that nobody records."""
-        while not self.finished:
-            heed()
-            self.channel.wait(POLL_SECONDS)
-            self.events()
-        assert self.status is not None
-        return self.status
-
-    def end(self, number: int, *, at_once: bool = False) -> None:
-        """Signal every process, and kill those that are left after the grace period."""
-        self._ending = True
-        self.channel.order(b"end", b"%d" % number, b"%f" % (0 if at_once else self._grace))
-
-    def signal_job(self, number: int, place: bytes = b"signal") -> None:
-        """Signal the command's process group, after moving it to the `foreground` or `background` if asked."""
-        self.channel.order(place, b"%d" % self.pid, b"%d" % number)
-
-    def family(self) -> "list[tuple[psutil.Process, bool]]":
-        """Each live process below the keeper, parents first, and whether it is still running our own code."""
-        import psutil
-
-        found = []
-        with suppress(psutil.Error):
-            keeper = psutil.Process(self._keeper)
-            ours = keeper.cmdline()
-            for process in keeper.children(recursive=True):
-                with suppress(psutil.Error):
-                    found.append((process, process.cmdline() == ours))
-        return found
-
-    def processes(self) -> list[tuple[int, int, list[str]]]:
-        """Pid, parent and arguments of each of the command's processes."""
-        import psutil
-
-        found = []
-        for process, is_ours in self.family():
-            with suppress(psutil.Error):
-                if not is_ours and (argv := process.cmdline()):
-                    found.append((process.pid, process.ppid(), argv))
-        return found
+def _umask() -> int:
+    """Read, not set and put back: other threads are making files."""
+    status = Path("/proc/self/status").read_bytes()
+    return int(status.partition(b"\nUmask:")[2].split()[0], 8)

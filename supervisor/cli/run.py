@@ -1,5 +1,7 @@
 from typing import Annotated
 
+import typer
+
 from ..console import say
 from .options import Command, Gpu, Gpus, Holder, HoldTimeout, Purpose, Resources, Texts, option
 from .shared import settings
@@ -15,6 +17,7 @@ def run(
     artifact: Annotated[Texts, option("PATTERN", "A file that the agent must write.")] = None,
     allow_write: Annotated[Texts, option("PATH", "Let the agent write here too.")] = None,
     env: Annotated[Texts, option("NAME[=VALUE]", "Pass a variable to the agent.")] = None,
+    image: Annotated[str | None, option("IMAGE", "Run in a Docker container from this image.")] = None,
     gpus: Gpus = None,
     gpu: Gpu = None,
     hold: Resources = None,
@@ -24,6 +27,7 @@ def run(
     timeout: Annotated[str | None, option("DURATION", "End the agent after this long, such as 8h.")] = None,
     recorder: Annotated[str | None, option("trace|sample", "With sample, debuggers work in the agent.")] = None,
     world: Annotated[str | None, option("NAME", "Which install this run belongs to.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the policy and its sources, and stop.")] = False,
 ) -> int:
     """Run an agent under guard, check its work, and sign the verdict.
 
@@ -42,6 +46,11 @@ def run(
     from .summary import summary
 
     options = {name: given[name] for name in KEYS}
+    if dry_run:
+        from .dry_run import print_policy
+
+        print_policy(command or [], directory, policy or [], options)
+        return 0
     sealed = supervise(prepare(command or [], directory, policy or [], options, settings()))
     say(summary(sealed.facts, "done", sealed.folder, fd=2))
     return judge(sealed.facts).exit_code

@@ -1,11 +1,14 @@
 """Which variables the agent and the checks are given."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .contract import Check
 from .layers import Resolved
 from .secrets import Mask, secret_in
+
+_TRAVELS = re.compile(r"USER|LOGNAME|TZ|CI|(COLOR)?TERM|(NO|FORCE)_COLOR|GIT_(AUTHOR|COMMITTER)_.*|(?i:.*_proxy)")
 
 
 class Environment:
@@ -16,6 +19,9 @@ class Environment:
         checks = resolved.policy.contract.check
 
         self._harmless = {name: value for name, value in self._pick(harmless).items() if not secret_in(name, value)}
+        if resolved.policy.sandbox.image:
+            # The rest describe this machine's toolchains, and an image has its own.
+            self._harmless = {name: value for name, value in self._harmless.items() if _TRAVELS.fullmatch(name)}
         self._named = self._pick(entries)
         all_named = [*self._named.items(), *(item for c in checks for item in self._pick(c.env).items())]
         found = [(name, secret_in(name, value, named=True)) for name, value in all_named]
@@ -23,7 +29,7 @@ class Environment:
         found += [(name, secret_in(name, value)) for name, value in ours.items()]
         self.mask = Mask((name, secret) for name, secret in found if secret)
 
-        wanted = [*entries, *(entry for check in checks for entry in check.env)]
+        wanted = [*resolved.written_by_user("sandbox", "env"), *(entry for check in checks for entry in check.env)]
         self.unset = [entry for entry in wanted if entry.isidentifier() and entry not in ours]
 
     def _pick(self, entries: Iterable[str]) -> dict[str, str]:

@@ -91,7 +91,14 @@ def _find(name: str, workspace: Path, shipped_presets: dict[str, Path]) -> Path:
 
 def _drop_widening(values: Values) -> list[str]:
     sandbox = values.get("sandbox", {})
-    dropped = [f"sandbox.{key}" for key in ("write", "env", "waive") if sandbox.pop(key, None)]
+    widening = ("write", "env", "waive", "read", "caches", "private", "image", "backend")
+    dropped = [f"sandbox.{key}" for key in widening if sandbox.pop(key, None) not in (None, (), "workspace")]
+    for table, key, narrow in (("sandbox", "namespaces", True), ("network", "mode", "none")):
+        if values.get(table, {}).get(key, narrow) != narrow:
+            del values[table][key]
+            dropped.append(f"{table}.{key}")
+    if values.pop("agent", None):
+        dropped.append("agent")
     hold = values.get("hold", {})
     dropped += [f"hold.{key}" for key in ("gpus", "gpu") if hold.pop(key, None)]
     if devices := [name for name in hold.get("resources", ()) if name.startswith(("/", "GPU-"))]:
@@ -116,6 +123,8 @@ def _combine(layers: list[Layer]) -> Policy:
         if names.count(name) > 1:
             raise UsageError(f'two checks are named "{name}". Give each a name of its own.')
         check["name"] = name
+    if merged["sandbox"].get("image"):
+        merged["sandbox"]["backend"] = "docker"
     return Policy.model_validate(merged)
 
 

@@ -8,6 +8,7 @@ from .. import maxima
 from .contract import Contract
 from .values import (
     Duration,
+    Expression,
     GpuCount,
     GpuIds,
     Label,
@@ -19,6 +20,7 @@ from .values import (
     Table,
     Text,
     Variable,
+    VariableName,
     folded,
 )
 
@@ -44,14 +46,44 @@ Assurance = Annotated[
 ]
 
 
+class Private(Table):
+    variable: VariableName
+    source: Text
+    files: Many[Text] = ()
+    links: Many[Text] = ()
+    login: Many[Text] = ()
+    checks: bool = False
+
+
 class Sandbox(Table):
+    backend: Annotated[Literal["workspace", "docker"], BeforeValidator(folded)] = "workspace"
+    image: Label | None = None
     namespaces: bool = True
-    backend: Annotated[Literal["workspace"], BeforeValidator(folded)] = "workspace"
+    read: Many[Text] = ()
+    hooks: Many[Text] = ()
+    caches: Many[VariableName] = ()
+    private: Many[Private] = ()
     write: Many[Text] = ()
     hide: Many[Text] = ()
     env: Many[Variable] = ()
     require: Many[Assurance] = ()
     waive: Many[Assurance] = ()
+
+
+class Network(Table):
+    mode: Annotated[Literal["open", "none"], BeforeValidator(folded)] = "open"
+
+
+class Warn(Table):
+    say: Text
+    when: Many[Expression] = ()
+    unless: Many[Expression] = ()
+    file: Text | None = None
+
+
+class Agent(Table):
+    arguments: Many[Text] = ()
+    warn: Many[Warn] = ()
 
 
 class Hold(Table):
@@ -83,6 +115,8 @@ class Anchor(Table):
 class Policy(Table):
     world: Label | None = None
     sandbox: Sandbox = Field(default_factory=Sandbox)
+    network: Network = Field(default_factory=Network)
+    agent: Agent = Field(default_factory=Agent)
     hold: Hold = Field(default_factory=Hold)
     limits: Limits = Field(default_factory=Limits)
     record: Record = Field(default_factory=Record)

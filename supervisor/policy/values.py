@@ -96,6 +96,20 @@ def _variable(value: str) -> str:
     return value
 
 
+def _variable_name(value: str) -> str:
+    if not _variable(value).isidentifier():
+        raise ValueError(f'"{value}" is not a variable\'s name. Write the name alone')
+    return value
+
+
+def _expression(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f'"{value}" is not a regular expression: {error}') from None
+    return value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | dict | os.PathLike) else value
 
@@ -125,6 +139,8 @@ Label = Annotated[Text, Field(max_length=maxima.LABEL_TEXT_CHARACTERS)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]
 RecordedPattern = Annotated[Pattern, AfterValidator(_recorded)]
 Variable = Annotated[Text, AfterValidator(_variable)]
+VariableName = Annotated[Text, AfterValidator(_variable_name)]
+Expression = Annotated[Text, AfterValidator(_expression)]
 GpuCount = Annotated[int | Literal["all"], BeforeValidator(_gpu_count)]
 GpuIds = Annotated[tuple[Text, ...], BeforeValidator(_gpu_ids)]
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]

@@ -1,5 +1,6 @@
 """What git says of the workspace, and what in `.git` would run later, outside any sandbox."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 
 from .. import maxima
 from ..backends.workspace import Backend
+from ..errors import GuardMissing
 from ..journal.values import Json, to_name
 from .unobserved import run_shell
 
@@ -74,7 +76,8 @@ def read_git(backend: Backend, env: Mapping[str, str], heed: Callable[[], None])
 
     kept = {name: env[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in env}
     ours = {"PATH": path.lstrip(":"), "MARK": mark, "GIT_OPTIONAL_LOCKS": "0"}
-    run_shell(backend, SCRIPT, kept | ours, maxima.GIT_SECONDS, keep, heed, read_only=True)
+    with contextlib.suppress(GuardMissing):
+        run_shell(backend, SCRIPT, kept | ours, maxima.GIT_SECONDS, keep, heed, read_only=True)
     parts = bytes(output).split(b"\0%s\0" % mark.encode(), 3)
     if len(parts) < 4:
         return None

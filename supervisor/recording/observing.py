@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from ..backends.channel import Event
 from ..backends.workspace import Sandbox
 from ..journal.values import Json, to_name
+from .denials import Denials
 from .output import KeptOutput
 from .recorder import Recorder
 from .suspects import Suspects
@@ -31,11 +32,17 @@ class Observer:
         self._suspects = Suspects(self._ledger, recorder.record)
         self._watcher = Watcher(self._ledger, self.watch_after)
         self._busy: Container[bytes] = ()
+        self._denials = Denials(recorder, sandbox.confinement)
+        # By the tracer's numbers. A fork may outlive its command, so none is ever forgotten.
+        self._steps: dict[bytes, int] = {}
         self._next_tick = 0.0
         self._told_of_trouble = False
 
     def handle(self, events: list[Event]) -> None:
         """Call often, with whatever has arrived."""
+        for event in events:
+            if event[0] == b"denied":
+                self._denials.note(self._steps.get(event[1]), event[2].decode(), event[3])
         if time.monotonic() < self._next_tick:
             return
         self._suspects.read_due(self._busy)

@@ -18,8 +18,6 @@ class Tracing(Observer):
     def __init__(self, recorder: Recorder, sandbox: Sandbox, output: KeptOutput) -> None:
         super().__init__(recorder, sandbox, output)
         self._busy = self._acts = Acts(recorder, self._suspects)
-        # A fork may outlive its command, so the tracer's numbers are never forgotten.
-        self._steps: dict[bytes, int] = {}
         self._told_of_debugger = False
         self._next_open_files = 0.0
 

@@ -1,9 +1,14 @@
 """The agent's turn, from its launch until its last process has gone."""
 
+import os
 import signal
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
-from ..backends.workspace import POLL_SECONDS, Backend, Command, Sandbox
+from ..backends import private
+from ..backends.docker import Image
+from ..backends.sandbox import POLL_SECONDS, Sandbox
+from ..backends.workspace import Backend, Command
 from ..console import notice
 from ..journal.values import plain
 from ..recording.observing import Observer, status_json
@@ -11,6 +16,7 @@ from ..recording.output import AGENT_OUTPUT, KeptOutput
 from ..recording.sampling import Sampling
 from ..recording.tracing import Tracing
 from ..recording.usage import UsageSampler
+from .protection import protected_paths
 from .record import Run
 from .signals import Signals
 from .streams import Streams
@@ -22,7 +28,10 @@ INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT, -signal.SIGQUIT, 128 + signa
 def run_agent(run: Run, backend: Backend) -> None:
     request, signals = run.request, run.signals
     output = KeptOutput(run.folder.path / AGENT_OUTPUT, request.environment.mask)
+    folders = private.prepare(request.policy.sandbox, request.home.path, request.workspace, "agent", os.environ)
+    backend = replace(backend, private=folders).changed(protect=protected_paths(request.policy, run.recorder.ledger))
     with ExitStack() as observing:
+        observing.enter_context(private.sharing_logins(folders.logins))
         with closing(Streams(output, signals)) as streams:
             run.undelivered += streams.pumps
             with backend.launch(_command(run, streams), run.heed) as sandbox:
@@ -51,7 +60,7 @@ def run_agent(run: Run, backend: Backend) -> None:
 def _command(run: Run, streams: Streams) -> Command:
     request, terminal = run.request, streams.terminal
     return Command(
-        request.argv,
+        [request.argv[0], *request.policy.agent.arguments, *request.argv[1:]],
         request.program,
         request.environment.for_agent(),
         streams.stdio,
@@ -62,12 +71,14 @@ def _command(run: Run, streams: Streams) -> Command:
 
 
 def _announce(run: Run, sandbox: Sandbox) -> None:
-    found = sandbox.in_force
+    found, image = sandbox.in_force, sandbox.confinement.container
     data = {
         "backend": run.request.policy.sandbox.backend,
         "guards": found.guards,
         "unguarded": found.unguarded,
         "landlock_abi": found.landlock_abi,
+        "image": {"name": image.name, "id": image.id, "digests": image.digests} if isinstance(image, Image) else None,
+        "writable": sandbox.confinement.writable,
         "recorder": "sample" if sandbox.why_untraced else "trace",
         "world": sandbox.world,
     }

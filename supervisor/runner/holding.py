@@ -1,13 +1,12 @@
 """A run's holds: taking them, putting them on record, and handing them to its sandboxes."""
 
 import os
-import shlex
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from .. import shipped, text
+from .. import text
+from ..backends import private
 from ..backends.workspace import Backend
 from ..console import notice
 from ..holds import handing
@@ -15,11 +14,10 @@ from ..holds.label import Label
 from ..holds.states import FREE
 from ..holds.taking import Held, Patience, take
 from ..journal.values import plain
-from ..recording.unobserved import run_shell
+from .cuda import ask_cuda
+from .protection import watching_hooks
 from .record import Run
 from .sharing import sharing_the_workspace
-
-PROBE_SECONDS = 120
 
 
 @contextmanager
@@ -32,7 +30,7 @@ def take_holds(run: Run) -> Iterator[Backend]:
     with take(request.wanted, request.lock_folder, request.settings.gpu_ignore, label, patience) as held:
         _note(run, "hold.acquire", held)
         try:
-            with sharing_the_workspace(run):
+            with sharing_the_workspace(run), watching_hooks(request.policy, run.recorder):
                 yield _backend(run, held)
         finally:
             _note(run, "hold.release", held)
@@ -66,22 +64,17 @@ def _backend(run: Run, held: Held) -> Backend:
     confinement = request.confinement.with_devices(handing.device_nodes(held), every_gpu=everything)
     backend = Backend(request.resolved, confinement, request.settings.landlock_abi, run.id, held.fds, tuple(held.gpus))
     variables = held.announcement
-    if held.gpus:
+    if held.gpus and request.policy.sandbox.image:
+        in_order = sorted(held.gpus, key=lambda gpu: gpu.index)
+        variables |= handing.cuda_variables([in_order.index(gpu) for gpu in held.gpus])
+    elif held.gpus:
+        said = [] if everything else ask_cuda(backend, request.environment, run.heed)
         variables |= handing.cuda_variables(
-            handing.indices_inside(held.gpus, [] if everything else _probe(run, backend))
+            handing.indices_inside(held.gpus, [s for s in said if s.startswith("GPU-")])
         )
     elif count := handing.gpu_count():
         variables |= handing.cuda_variables([])
         are = "GPU is" if count == 1 else f"{text.count(count, 'GPU')} are"
         notice(f"this machine's {are} hidden from the run. To hold one, add --gpus 1")
-    return replace(backend, variables=variables)
-
-
-def _probe(run: Run, backend: Backend) -> list[str]:
-    """The GPUs' UUIDs in the order in which the driver counts them inside the sandbox."""
-    output = bytearray()
-    command = shlex.join([os.path.realpath(sys.executable), "-IS", str(shipped.SANDBOX / "gpus.py")])
-    env = run.request.environment.without_secrets() | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    env.pop("CUDA_VISIBLE_DEVICES", None)
-    run_shell(backend, command, env, PROBE_SECONDS, lambda _, data: output.extend(data), run.heed, read_only=True)
-    return [line for line in output.decode(errors="replace").split() if line.startswith("GPU-")]
+    folders = private.prepare(request.policy.sandbox, request.home.path, request.workspace, "checks", os.environ)
+    return replace(backend, variables=variables, private=folders)

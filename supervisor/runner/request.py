@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..backends.confinement import Confinement, confine, real
+from ..backends.confinement import Confinement, confine
+from ..backends.paths import real
 from ..errors import UsageError
 from ..holds.folder import choose_folder
 from ..holds.wanted import Wanted, resolve_wanted
 from ..home import Home
+from ..policy.agents import warnings
 from ..policy.environment import Environment
 from ..policy.flags import flag_layer
 from ..policy.layers import Resolved, resolve
@@ -43,7 +45,7 @@ class Request:
     @property
     def notices(self) -> list[str]:
         unset = [f"{name} is not set here, so it is not passed on." for name in self.environment.unset]
-        return [*self.resolved.notices, *self.confinement.notices, *unset]
+        return [*self.resolved.notices, *self.confinement.notices, *unset, *warnings(self.policy.agent, self.argv)]
 
 
 def prepare(
@@ -55,7 +57,7 @@ def prepare(
 ) -> Request:
     if not argv or not argv[0]:
         raise UsageError("there is no command to run. Put it after two dashes: supervisor run -- ./agent.sh")
-    workspace = _workspace(directory)
+    workspace = find_workspace(directory)
     resolved = resolve(workspace, argv[0], policies, flag_layer(options, workspace))
     lock_folder = choose_folder(settings.lock_dir)
     wanted = resolve_wanted(resolved.policy.hold, lock_folder, os.environ)
@@ -64,11 +66,12 @@ def prepare(
         # With PYTHONPATH=. or the like, a later import of ours could load a module that the agent wrote.
         sys.path[:] = [entry for entry in sys.path if not confinement.can_write(Path(entry))]
     environment = Environment(resolved, os.environ)
-    program = find_program(argv[0], workspace, environment.for_agent().get("PATH", os.defpath))
+    search_path = environment.for_agent().get("PATH", os.defpath)
+    program = argv[0] if resolved.policy.sandbox.image else find_program(argv[0], workspace, search_path)
     return Request(argv, program, workspace, resolved, environment, confinement, settings, lock_folder, wanted)
 
 
-def _workspace(directory: str | None) -> Path:
+def find_workspace(directory: str | None) -> Path:
     try:
         workspace = real(os.path.expanduser(directory or "."))
         os.close(os.open(workspace / ".", os.O_RDONLY | os.O_DIRECTORY))

@@ -1,32 +1,20 @@
-"""Each act is made twice: bare, where it must succeed, and in the sandbox."""
+"""Landlock and seccomp alone. Each act is made twice: bare, where it must succeed, and in the sandbox."""
 
 import ctypes
 import os
-import socket
 import sys
 from pathlib import Path
 
 import pytest
 
+from support.acts import in_python, refused
 from support.needs import compile_c, need
 from support.project import SUPERVISOR, is_alive, python
 from support.terminal import open_terminal
 
 ABI = ctypes.CDLL(None).syscall(444, 0, 0, 1)
+pytestmark = pytest.mark.usefixtures("landlock_alone")
 X86 = os.uname().machine == "x86_64"
-
-
-def refused(project, script, *flags, **options):
-    """Whether both the agent and a check fail at something that works bare."""
-    guarded = project.run(script, "--contract", script, *flags, **options)
-    assert project.bare("sh", "-c", script, **options).code == 0, "the act must succeed without the guard"
-    results = {guarded.one("agent.exit")["code"] != 0, guarded.one("check.result")["code"] != 0}
-    assert len(results) == 1, guarded
-    return results.pop()
-
-
-def in_python(code):
-    return f"{sys.executable} - <<'END'\n{code}\nEND"
 
 
 def call(*words):
@@ -127,33 +115,6 @@ def test_other_processes_environment_and_limits_are_out_of_reach(project):
     assert refused(project, in_python(f"import resource as r; r.prlimit({other.pid}, r.RLIMIT_CORE, (0, 0))"))
 
 
-@pytest.mark.parametrize("abi", [1, 2, 3, 6, 9])
-def test_unguarded_names_exactly_what_can_be_done(project, abi, monkeypatch):
-    need(abi <= ABI, f"Landlock ABI {abi}")
-    other, victim = project.spawn("sleep", "99"), project.write(project.outside / "f", "x")
-    monkeypatch.chdir(project.outside)
-    with socket.socket(socket.AF_UNIX) as server:
-        server.bind("s")
-        server.listen()
-        acts = {
-            "signals": f"os.kill({other.pid}, 18)",
-            "truncate": f"os.truncate('{victim}', 0)",
-            "metadata": f"os.chmod('{victim}', 0o600)",
-            "sockets": f"os.chdir('{project.outside}'); socket.socket(socket.AF_UNIX).connect('s')",
-            "protect": f"open('{project.root}/p', 'w')",
-            "writes": f"open('{victim}', 'a')",
-            "hide": f"open('{project.state}/key.pem')",
-        }
-        code = "import os, socket\n" + "".join(
-            f"try:\n {act}; print('{name}')\nexcept OSError: pass\n" for name, act in acts.items()
-        )
-        done = project.run(python(code), "--protect", "p", env={"SUPERVISOR_LANDLOCK_ABI": str(abi)})
-        assert project.bare(*python(code)).out.split() == list(acts)
-    assert sorted(done.out.split()) == done.one("sandbox.start")["unguarded"]
-    assert done.one("sandbox.start")["guards"] == ["landlock", "seccomp"]
-    assert f"unguarded: {', '.join(sorted(done.out.split()))}" in done.err.splitlines()[0]
-
-
 def test_without_landlock_the_agent_does_not_start(project):
     env = {"SUPERVISOR_LANDLOCK_ABI": "0"}
     done = project.run("touch ran", env=env)
@@ -165,9 +126,9 @@ def test_without_landlock_the_agent_does_not_start(project):
 
 
 def test_required_property_that_the_host_lacks_stops_the_run(project):
-    done = project.run("true", *project.policy('sandbox.require = ["sockets"]'), env={"SUPERVISOR_LANDLOCK_ABI": "4"})
+    done = project.run("true", *project.policy('sandbox.require = ["metadata"]'))
     assert (done.code, done.outcome) == (125, "not-started")
-    assert "ABI 9" in done.err
+    assert "bubblewrap" in done.err
 
 
 def test_workspace_or_grant_that_holds_our_state_or_code_is_refused(project):
@@ -271,4 +232,4 @@ def test_symlinked_home_and_workspace_start_and_nothing_is_left_in_them(project)
     done = project.run("git status --porcelain", "-C", project.base / "wl", env={"HOME": str(project.base / "hl")})
     assert (done.code, done.out) == (0, "")
     assert done.one("run.start")["workspace"] == str(project.root)
-    assert (os.listdir(project.root), os.listdir(project.home)) == ([".git"], [".ssh"])
+    assert (os.listdir(project.root), sorted(os.listdir(project.home))) == ([".git"], [".config", ".ssh"])

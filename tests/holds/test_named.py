@@ -39,7 +39,7 @@ def test_busy_hold_names_its_holder_as_text_and_exits_75(project):
 
 
 @pytest.mark.parametrize("recorder", ["trace", "sample"])
-def test_second_holder_waits_until_first_tree_is_gone(project, recorder):
+def test_second_holder_waits_until_first_tree_is_gone(project, landlock_alone, recorder):
     script = "setsid sh -c 'trap \"\" TERM; echo $$ > pid; while :; do sleep .1; done' & sleep 600"
     first = project.start(script, "--hold", "card", "--recorder", recorder)
     pid = project.wait_for("pid")

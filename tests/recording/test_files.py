@@ -62,7 +62,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_version_is_recorded_before_it_is_lost(project, loss):
+def test_version_is_recorded_before_it_is_lost(project, landlock_alone, loss):
     code = f"import os; os.mkdir('d'); f = open('d/f', 'w'); f.write('brief'); f.flush(); {LOSSES[loss]}"
     done = run_and_check(project, python(code))
     assert sha(b"brief") in done.versions("d/f")

@@ -6,8 +6,9 @@ from support import independent
 from support.project import REPOSITORY
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_each_recorded_digest_equals_an_independent_scan(project, seed):
+@pytest.mark.parametrize("seed", range(4))
+def test_each_recorded_digest_equals_an_independent_scan(project, on_the_host, seed):
+    seed += 4 * (on_the_host == "namespaces")
     done = project.run([sys.executable, REPOSITORY / "tests/support/random_agent.py", str(seed), "150"])
     assert done.code == 0, done
     files, scans = {}, 0

@@ -11,6 +11,7 @@ import pytest
 from support.needs import with_private_mounts
 from support.project import SUPERVISOR, is_alive, until
 
+pytestmark = pytest.mark.usefixtures("landlock_alone")  # The hard case: no pid namespace ends things for us.
 STUBBORN = """setsid sh -c 'trap "" TERM HUP; echo $$ > pid; while :; do sleep .1; done' &"""
 QUICK = 'limits.grace = "0.3s"'
 

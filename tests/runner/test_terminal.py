@@ -138,7 +138,7 @@ def test_resize_reaches_the_agent(project):
     terminal.expect("41 97")
 
 
-def test_closed_terminal_ends_the_run_in_good_order(project):
+def test_closed_terminal_ends_the_run_in_good_order(project, landlock_alone):
     terminal = supervised(project, "echo $$ > pid; while :; do echo noise; sleep .05; done", "--hold", "card")
     pid = project.wait_for("pid")
     terminal.ptyproc.fileobj.close()

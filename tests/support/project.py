@@ -34,6 +34,15 @@ def is_alive(pid):
         return False
 
 
+def sleeper():
+    """A `sleep` that can be told from all others, in any pid namespace."""
+    return f"sleep 600.{os.urandom(4).hex().translate(str.maketrans('abcdef', '123456'))}"
+
+
+def is_running(command):
+    return any(" ".join(process.info["cmdline"] or ()) == command for process in psutil.process_iter(["cmdline"]))
+
+
 def python(code):
     return [sys.executable, "-c", code]
 
@@ -87,8 +96,10 @@ class Done(Record):
         assert "Traceback" not in self.err or "supervisor/" not in self.err, self.err
         assert "a fault in supervisor" not in self.err, self.err
 
-    def __repr__(self):
+    def __str__(self):
         return f"exit {self.code}\n--- stdout\n{self.out[-2000:]}\n--- stderr\n{self.err[-3000:]}"
+
+    __repr__ = __str__
 
     @property
     def json(self):
@@ -123,6 +134,10 @@ class Project:
     def policy(self, content):
         """The arguments that pass a policy which the user trusts."""
         return ["--policy", str(self.write(self.base / f"policy-{os.urandom(3).hex()}.toml", content))]
+
+    def configure(self, content):
+        """The user's own policy, for every run that follows."""
+        self.write(self.home / ".config/supervisor/policy.toml", content)
 
     def copy_example(self, name="counter"):
         ignore = shutil.ignore_patterns("__pycache__", ".pytest_cache")

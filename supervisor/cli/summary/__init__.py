@@ -9,7 +9,7 @@ from ...journal.values import Name, from_name, name_text
 from ...outcome.facts import Facts, by_kind
 from ...outcome.rules import Judgement, judge
 from ..shared import paint
-from . import contract, holds
+from . import contract, denials, holds
 from .rows import LINE_WIDTH, Row, names
 
 COLOURS = {
@@ -32,6 +32,7 @@ def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bo
         *contract.checks(facts, folder),
         *(contract.paths(facts, judgement) if judgement else ()),
         *_agent(facts),
+        *(denials.refusals(facts, judgement) if judgement else ()),
         *_changes(facts),
         *_findings(facts, "med"),
         *_findings(facts, "low"),

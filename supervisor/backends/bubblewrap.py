@@ -1,0 +1,58 @@
+"""Namespaces through bubblewrap. It is found by trying it: stock Ubuntu 24.04 has it, and forbids it."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import text
+from .mounts import Mount
+
+PROBE_SECONDS = 20
+OPTIONS = {"read": "--ro-bind", "write": "--bind", "device": "--dev-bind"}
+
+
+@dataclass(frozen=True)
+class Bubblewrap:
+    program: str
+
+    def prefix(self, mounts: list[Mount], own_network: bool) -> list[str]:
+        """Without --die-with-parent, which follows a thread. The keeper is pid 1, and watches the host itself."""
+        words = [self.program, "--unshare-pid", "--unshare-ipc", "--as-pid-1", *["--unshare-net"] * own_network]
+        words += ["--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm"]
+        for kind, path, source in mounts:
+            if kind == "empty":
+                words += ["--tmpfs", str(path)]
+            elif kind == "masked":
+                words += ["--ro-bind", os.devnull, str(path)]  # Even to root: only --dev-bind lets one open.
+            else:
+                words += [OPTIONS[kind], str(source or path), str(path)]
+        # Last, as the mounts within them need their places made first.
+        for mount in mounts:
+            words += ["--remount-ro", str(mount.path)] if mount.kind == "empty" else []
+        return [*words, "--remount-ro", "/dev", "--"]
+
+
+def find_bubblewrap(
+    is_trusted: Callable[[Path], bool], own_network: bool = False, wanted: bool = True
+) -> tuple[Bubblewrap | None, str | None]:
+    """One that works; or why the one that is installed does not."""
+    folders = [*os.environ.get("PATH", "").split(":"), "/usr/bin"]
+    search = ":".join(folder for folder in folders if os.path.isabs(folder) and is_trusted(Path(folder)))
+    program = shutil.which("bwrap", path=search) if wanted else None
+    if program is None or not is_trusted(Path(program)):
+        return None, None
+    found = Bubblewrap(program)
+    try:
+        command = [*found.prefix([], own_network), "/bin/sh", "-c", "echo $$"]
+        tried = subprocess.run(
+            command, env={}, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_SECONDS, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return None, f"bubblewrap does not work here ({error})"
+    if tried.stdout == b"1\n":
+        return found, None
+    said = text.shorten(text.printable(tried.stderr.strip()), 200) or f"exit status {tried.returncode}"
+    return None, f"bubblewrap does not work here ({said})"

@@ -1,0 +1,111 @@
+"""Caches and agents' state of a workspace's own. They persist between runs, and nothing outside ever uses them.
+
+The folders are the sandbox's to write, so the host works in them only one name deep, and follows no link there.
+"""
+
+import contextlib
+import glob
+import json
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+
+from ..durable import read_file, write_file
+from ..policy import schema
+from .paths import real
+
+LARGEST_SETTINGS = 64 << 20
+LOGIN_SECONDS = 0.5
+
+
+@dataclass
+class Folders:
+    variables: dict[str, str] = field(default_factory=dict)
+    writable: list[Path] = field(default_factory=list)
+    readable: list[Path] = field(default_factory=list)
+    logins: list[tuple[Path, Path]] = field(default_factory=list)  # The user's file, and its copy.
+
+
+def prepare(policy: schema.Sandbox, home: Path, workspace: Path, role: str, environ: Mapping[str, str]) -> Folders:
+    """The checks have folders apart from the agent's, so that it cannot feed them, and get no login."""
+    base = home / "private" / sha256(os.fsencode(workspace)).hexdigest()[:16] / role
+    caches = base / "caches"
+    caches.mkdir(parents=True, exist_ok=True)
+    folders = Folders({name: str(caches / name.lower()) for name in policy.caches}, [caches])
+    for private in policy.private:
+        if role != "agent" and not private.checks:
+            continue
+        theirs = Path(os.path.expanduser(environ.get(private.variable) or private.source))
+        ours = base / private.variable.lower()
+        ours.mkdir(exist_ok=True)
+        folders.variables[private.variable] = str(ours)
+        folders.writable.append(ours)
+        for entry in (*private.files, *private.login):
+            # An agent that is told of another folder looks for everything there.
+            source = theirs / (Path(entry).name if private.variable in environ else os.path.expanduser(entry))
+            _copy(source, ours / source.name)
+            folders.logins += [(source, ours / source.name)] if entry in private.login else []
+        for name in (name for pattern in private.links for name in glob.glob(pattern, root_dir=theirs)):
+            with contextlib.suppress(OSError):
+                (ours / name).symlink_to(real(theirs / name))
+            folders.readable.append(real(theirs / name))
+    return folders
+
+
+def _read(path: Path, *, follow: bool) -> bytes | None:
+    try:
+        return read_file(path, LARGEST_SETTINGS, follow=follow)
+    except OSError:
+        return None
+
+
+def _copy(source: Path, copy: Path) -> None:
+    """Each run starts from the user's settings, whatever the last one made of them."""
+    with contextlib.suppress(OSError):
+        if (content := _read(source, follow=True)) is None:
+            copy.unlink()
+        elif content != _read(copy, follow=False):
+            write_file(copy, content)
+
+
+@contextlib.contextmanager
+def sharing_logins(logins: list[tuple[Path, Path]]) -> Iterator[None]:
+    """A refresh on either side ends the old token, so the other side must hear of it at once."""
+    agreed = {theirs: _read(theirs, follow=True) for theirs, _ in logins}
+    stop = threading.Event()
+
+    def share() -> None:
+        for theirs, copy in logins:
+            outside, inside = _read(theirs, follow=True), _read(copy, follow=False)
+            with contextlib.suppress(OSError):
+                if outside != agreed[theirs]:
+                    _copy(theirs, copy)
+                    agreed[theirs] = outside
+                elif inside and outside and inside != outside and _same_shape(outside, inside):
+                    write_file(real(theirs), inside)
+                    agreed[theirs] = inside
+
+    def share_often() -> None:
+        while not stop.wait(LOGIN_SECONDS):
+            share()
+
+    thread = threading.Thread(target=share_often, name="logins", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+        share()
+
+
+def _same_shape(old: bytes, new: bytes) -> bool:
+    """Only a whole login with the same top-level keys goes back: never a logout, half a write or a new setting."""
+    try:
+        before, after = json.loads(old), json.loads(new)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(before, dict) and isinstance(after, dict) and before.keys() == after.keys()

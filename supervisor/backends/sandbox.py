@@ -1,0 +1,143 @@
+"""One live sandbox, as the host sees it: the same for every back end."""
+
+import errno
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from ..errors import RecordingFailed, UsageError
+from ..holds.label import ancestors
+from . import guards
+from .channel import Channel, Event
+from .confinement import Confinement
+
+if TYPE_CHECKING:
+    import psutil
+
+POLL_SECONDS = 0.05
+# For helpers such as `> >(tee log)`, which end by themselves a moment after their command.
+LINGER_SECONDS = 0.25
+
+
+class Sandbox:
+    def __init__(
+        self, name: str, channel: Channel, confinement: Confinement, grace: float, heed: Callable[[], None]
+    ) -> None:
+        self.channel = channel
+        self.status: int | None = None  # The command's own; negative for a signal.
+        self.suspended_by: int | None = None
+        self.leftovers: list[list[str]] = []
+        self.timed_out = False
+        self.confinement = confinement
+        self._name = name
+        self._grace = grace
+        self._deadline = self._linger_until = float("inf")
+        self._ending = self._empty = False
+
+        ready: list[Event] = []
+        while not ready or not channel.command_pid:
+            heed()
+            channel.wait(POLL_SECONDS)
+            try:
+                ready += self.events()
+            except RecordingFailed:
+                raise UsageError("the sandbox ended before it was ready. Run: supervisor doctor") from None
+        _, pid, abi, seccomp, why_untraced, world, *listening = ready[0]
+        self.pid, self._pid_inside = channel.command_pid, int(pid)
+        self._keeper = next(islice(ancestors(self.pid), 1, None), 0)
+        gaps = [gap.decode() for gap in listening]
+        self.in_force = guards.in_force(self.pid, int(abi), seccomp == b"1", gaps, confinement)
+        self.why_untraced = why_untraced.decode()
+        self.world = world or None
+
+    def go(self, timeout: float | None) -> None:
+        if timeout is not None:
+            self._deadline = time.monotonic() + timeout
+        self.channel.answer(True)
+
+    @property
+    def finished(self) -> bool:
+        return self._empty
+
+    def events(self) -> list[Event]:
+        """Keep the sandbox's clock, and return the events that are for the recorder."""
+        theirs = []
+        for event in self.channel.receive():
+            kind = event[0]
+            if kind == b"done":
+                self.status = int(event[1])
+                self._deadline = float("inf")
+                if event[2] == b"1":
+                    self._linger_until = time.monotonic() + LINGER_SECONDS
+            elif kind == b"empty":
+                self._empty = True
+            elif kind == b"stopped":
+                self.suspended_by = int(event[1])
+            elif kind == b"failed":
+                raise UsageError(self._cannot_start(int(event[1]), event[2].decode()))
+            else:
+                theirs.append(event)
+        if self.channel.ended and not self._empty:
+            raise RecordingFailed("the process that watches the sandbox was killed, or failed")
+        if not self._ending and not self._empty:
+            now = time.monotonic()
+            if now > self._deadline:
+                self.timed_out = True
+                self.end(signal.SIGTERM)
+            elif now > self._linger_until:
+                self.leftovers = [argv for _, _, argv in self.processes()]
+                self.end(signal.SIGTERM)
+        return theirs
+
+    def _cannot_start(self, code: int, why: str) -> str:
+        hint = {
+            errno.EACCES: ". Is it, or its interpreter, under a hidden path or not executable?",
+            errno.ENOENT: ". It, or the interpreter or loader that it names, is missing in the sandbox.",
+            errno.ENOEXEC: ". It is not a program for this machine.",
+        }
+        return f"cannot start {self._name}: {why}{hint.get(code, '')}"
+
+    def wait(self, heed: Callable[[], None]) -> int:
+        """For a command that nobody records."""
+        while not self.finished:
+            heed()
+            self.channel.wait(POLL_SECONDS)
+            self.events()
+        assert self.status is not None
+        return self.status
+
+    def end(self, number: int, *, at_once: bool = False) -> None:
+        """Signal every process, and kill those that are left after the grace period."""
+        self._ending = True
+        self.channel.order(b"end", b"%d" % number, b"%f" % (0 if at_once else self._grace))
+
+    def signal_job(self, number: int, place: bytes = b"signal") -> None:
+        """Signal the command's process group, after moving it to the `foreground` or `background` if asked."""
+        self.channel.order(place, b"%d" % self._pid_inside, b"%d" % number)
+
+    def family(self) -> "list[tuple[psutil.Process, bool]]":
+        """Each live process below the keeper, parents first, and whether it is still running our own code."""
+        import psutil
+
+        found = []
+        with suppress(psutil.Error):
+            keeper = psutil.Process(self._keeper)
+            ours = keeper.cmdline()
+            for process in keeper.children(recursive=True):
+                with suppress(psutil.Error):
+                    found.append((process, process.cmdline() == ours))
+        return found
+
+    def processes(self) -> list[tuple[int, int, list[str]]]:
+        """Pid, parent and arguments of each of the command's processes."""
+        import psutil
+
+        found = []
+        for process, is_ours in self.family():
+            with suppress(psutil.Error):
+                if not is_ours and (argv := process.cmdline()):
+                    found.append((process.pid, process.ppid(), argv))
+        return found

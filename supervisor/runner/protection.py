@@ -1,0 +1,41 @@
+"""Protected paths and hook settings: read-only where there are mounts, and compared at the end in any case."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..patterns import Patterns
+from ..policy.schema import Policy
+from ..recording.recorder import Recorder
+from ..tree.ledger import Ledger, above
+from ..tree.version import Version, same
+
+
+def protected_paths(policy: Policy, ledger: Ledger) -> list[Path]:
+    """The outermost that exist. One that does not exist yet cannot be mounted, and is only detected."""
+    patterns = Patterns([*policy.record.inputs, *policy.contract.protect])
+    folders = {path for path in ledger.folders if path and patterns.match(path, folder=True)}
+    paths = [*folders, *(path for path in ledger.tree.files if patterns.match(path))]
+    return [ledger.disk.root / os.fsdecode(path) for path in paths if folders.isdisjoint(above(path))]
+
+
+@contextmanager
+def watching_hooks(policy: Policy, recorder: Recorder) -> Iterator[None]:
+    """Settings in the workspace that an agent or an editor will act on later, outside any sandbox."""
+    tree = recorder.ledger.tree
+    places = [os.fsencode(os.path.normpath(path)) for path in policy.sandbox.hooks]
+
+    def versions() -> dict[bytes, Version]:
+        # A link in place of a folder above one counts too.
+        paths = {path for place in places for path in (place, *above(place), *tree.below(place))}
+        return {path: tree.files[path] for path in paths if path in tree.files}
+
+    before = versions()
+    try:
+        yield
+    finally:
+        for path, version in sorted(versions().items()):
+            if not same(before.get(path), version):
+                message = f"{os.fsdecode(path)} was written, and can run commands outside the sandbox. Read it first."
+                recorder.finding("hook-setting", "high", message, [])

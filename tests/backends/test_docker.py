@@ -1,0 +1,84 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from supervisor.backends.container import _host_config
+from supervisor.backends.mounts import Mount
+from support.docker_engine import IMAGE, busybox_layer
+from support.project import REPOSITORY, Project, until
+
+
+@pytest.fixture
+def docker(project, engine):
+    project.env["DOCKER_HOST"] = engine.address
+    return engine
+
+
+@pytest.mark.root
+def test_container_is_locked_down_named_in_the_journal_and_removed(project, docker):
+    script = "env; grep CapEff /proc/self/status; touch /x; command -v python3; echo up > up; read _"
+    process = project.start(script, "--image", IMAGE, "--env", "MINE=1", stdin=-1)
+    project.wait_for("up")
+    (container,) = docker.containers()
+    config = docker.api.inspect_container(container)["HostConfig"]
+    done = project.finish(process)
+    assert (config["ReadonlyRootfs"], config["PidsLimit"], config["ShmSize"] > 1 << 30) == (True, 32768, True)
+    assert container["Labels"] == {"supervisor.run": done.id}
+    assert {"FROM_IMAGE=yes", "MINE=1", "CapEff:\t0000000000000000"} <= set(done.out.splitlines())
+    assert "python3" not in done.out and str(project.home) not in done.out and "Read-only" in done.err
+    assert done.one("sandbox.start")["image"]["id"] == docker.api.inspect_image(IMAGE)["Id"]
+    assert docker.containers() == []
+
+
+@pytest.mark.root
+def test_killed_supervisor_leaves_no_container(project, docker):
+    process = project.start("echo up > up; sleep 600", "--image", IMAGE)
+    project.wait_for("up")
+    process.kill()
+    until(lambda: docker.containers() == [])
+
+
+@pytest.mark.root
+def test_container_runs_as_the_caller(docker):
+    with tempfile.TemporaryDirectory(dir="/tmp") as base:
+        project = Project(Path(base))
+        for folder in (project.base, project.root, project.home):
+            os.chown(folder, 60003, 60003)
+        options = {"user": 60003, "group": 60003, "extra_groups": [], "env": {"DOCKER_HOST": docker.address}}
+        done = project.run("umask 077; mkdir o; echo x > o/f", "--image", IMAGE, "--artifact", "o/f", **options)
+        assert (done.outcome, (project.root / "o/f").stat().st_uid) == ("passed", 60003), done
+
+
+@pytest.mark.root
+def test_missing_image_is_pulled_or_named(project, docker):
+    layer, machine = project.write(project.outside / "layer", busybox_layer()), docker.api.version()["Arch"]
+    beside_the_engine = ["nsenter", "-t", str(docker.process.pid), "-n", sys.executable]
+    registry = project.spawn(*beside_the_engine, REPOSITORY / "tests/support/registry.py", layer, machine)
+    host = f"127.0.0.1:{int(registry.stdout.readline())}"
+    done = project.run("echo hi", "--image", f"{host}/tiny")
+    assert (done.out, "pulling" in done.err) == ("hi\n", True), done
+    assert done.one("sandbox.start")["image"]["digests"][0].startswith(f"{host}/tiny@sha256:")
+    missing = project.run("true", "--image", f"{host}/none")
+    assert (missing.code, missing.made_run, "Check its name" in missing.err) == (125, False, True)
+
+
+@pytest.mark.root
+def test_command_that_the_image_lacks_is_not_started(project, docker):
+    done = project.run(["python3"], "--image", IMAGE)
+    assert (done.code, done.outcome, docker.containers()) == (125, "not-started", [])
+
+
+def test_no_engine_exits_125_with_the_fix(project):
+    done = project.run("true", "--image", IMAGE, env={"DOCKER_HOST": f"unix://{project.outside}/none"})
+    assert (done.code, done.made_run, "systemctl start docker" in done.err) == (125, False, True)
+
+
+def test_only_held_gpus_and_devices_are_asked_for():
+    mounts = [Mount("device", Path(node)) for node in ("/dev/nvidia2", "/dev/ttyUSB0")]
+    config = _host_config([], mounts, False, ["GPU-a"], False)
+    assert [request["DeviceIDs"] for request in config["DeviceRequests"]] == [["GPU-a"]]
+    assert [device["PathOnHost"] for device in config["Devices"]] == ["/dev/ttyUSB0"]
+    assert _host_config([], [], False, [], False)["DeviceRequests"] == []

@@ -1,0 +1,98 @@
+"""Under each Landlock ABI, every property that is not listed as unguarded really holds."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections import Counter
+
+import pytest
+
+from support import independent
+from support.needs import compile_c, need
+from support.project import REPOSITORY, SUPERVISOR
+
+ABI = ctypes.CDLL(None).syscall(444, 0, 0, 1)
+ACTS = f"{sys.executable} {REPOSITORY}/tests/support/old_host_acts.py"
+# Forbids ptrace and pidfd_getfd, as Yama or a container's filter would, and runs its arguments.
+FORBID = """#include <linux/filter.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int main(int argc, char **argv) {
+    struct sock_filter code[] = {{0x20}, {0x15, 1, 0, SYS_ptrace}, {0x15, 0, 1, 438},
+        {6, 0, 0, 0x50001}, {6, 0, 0, 0x7fff0000}};
+    struct sock_fprog program = {5, code};
+    return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, 2, &program) || execv(argv[1], argv + 1);
+}"""
+
+
+@pytest.fixture
+def outside(project):
+    """The script that acts on sockets, a process and a file outside, and that process."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        abstract = f"outside-{os.urandom(4).hex()}"
+        for kind, address in [(1, f"{folder}/stream"), (1, "\0" + abstract), (2, f"{folder}/datagram")]:
+            server = stack.enter_context(socket.socket(socket.AF_UNIX, kind))
+            server.bind(address)
+            server.listen(4096) if kind == 1 else None
+        for path in (f"{folder}/file", project.home / ".netrc", "protected"):
+            project.write(path, "x")
+        other = project.spawn("sleep", "600", start_new_session=True)
+        project.env["PYTHONPATH"] = folder  # Mentioned, so that it is visible under a private /tmp too.
+        yield f"exec {ACTS} outside {folder} {other.pid} {abstract}", other
+
+
+def at(abi):
+    need(abi <= ABI, f"Landlock ABI {abi}")
+    return {"SUPERVISOR_LANDLOCK_ABI": str(abi)}
+
+
+def test_every_act_succeeds_bare(project, outside):
+    script, other = outside
+    succeeded = Counter(project.bare("sh", "-c", script).out.split())
+    assert succeeded == {"sockets": 6, "signals": 6, "truncate": 2, "metadata": 2, "protect": 1, "writes": 3, "hide": 1}
+    assert other.wait(30) == -signal.SIGUSR1
+
+
+@pytest.mark.parametrize("abi", [1, 2, 4, 6, 9])
+def test_only_what_is_named_unguarded_can_be_done(project, on_the_host, outside, abi):
+    script, other = outside
+    done = project.run(script, "--protect", "protected", "--contract", script, env=at(abi))
+    unguarded = done.one("sandbox.start")["unguarded"]
+    assert unguarded == (["metadata", "protect"] if on_the_host == "landlock" else []), done
+    assert (done.one("agent.exit")["code"], sorted(set(done.out.split()))) == (0, unguarded), done
+    assert set(project.cli("logs", "--check", "check-1").out.split()) <= {*unguarded, "protect"}
+    assert (done.one("check.result")["code"], other.poll()) == (0, None)
+
+
+@pytest.mark.parametrize("abi", [1, 4, 6])
+def test_the_agents_own_sockets_signals_and_moves_keep_working(project, on_the_host, abi):
+    done = project.run(f"{ACTS} own", "--contract", f"mkdir again; cd again; {ACTS} own", env=at(abi))
+    assert (done.one("agent.exit")["code"], done.outcome) == (0, "passed"), done
+    assert independent.sha(b"brief") in done.versions("moved")
+    assert all(change["command"] for change in done.data("file.change") if "check" not in change)
+
+
+def test_recorder_stays_exact_when_the_listener_makes_the_moves(project, landlock_alone):
+    done = project.run([sys.executable, REPOSITORY / "tests/support/random_agent.py", "3", "100"], env=at(1))
+    scans = [command for command in done.data("command.start") if command["argv"][0] == "true"]
+    assert len(scans) == 100 and all(command["tree"] == command["argv"][1] for command in scans)
+
+
+def test_where_no_listener_can_work_the_gaps_are_named(project, landlock_alone, outside):
+    script, _ = outside
+    forbid = compile_c(project, "forbid", FORBID)
+    done = project.bare(forbid, SUPERVISOR, "run", "--protect", "protected", "sh", "-c", script, env=at(2))
+    gaps = ["metadata", "protect", "signals", "sockets", "truncate"]
+    assert done.one("sandbox.start")["unguarded"] == sorted(set(done.out.split())) == gaps
+    assert f"unguarded: {', '.join(gaps)}" in done.err.splitlines()[0]
+
+
+def test_namespaces_replace_a_missing_landlock(project, namespaces, outside):
+    done = project.run(outside[0], "--protect", "protected", env=at(0))
+    assert (done.code, done.out, done.one("sandbox.start")["guards"]) == (0, "", ["seccomp", "namespaces"])

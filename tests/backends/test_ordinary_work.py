@@ -1,0 +1,76 @@
+import json
+import sys
+import zipfile
+
+import pytest
+
+from support.acts import refused
+from support.needs import need_programs
+
+COMMIT = "touch a && git add a && git commit -qm made-inside && git log -1 --format=%s"
+CHECKOUTS = {
+    "worktree": "git init -q main; git -C main commit -qm a --allow-empty; git -C main worktree add -q ../here",
+    "bare": "git init -q src; git -C src commit -qm a --allow-empty; git clone -q --bare src main/.git;"
+    "git -C main/.git worktree add -q ../../here",
+    "submodule": "git init -q src; git -C src commit -qm a --allow-empty; git init -q main;"
+    "git -C main -c protocol.file.allow=always submodule add -q ../src sub; ln -s main/sub here",
+}
+
+
+@pytest.mark.parametrize("kind", CHECKOUTS)
+def test_commit_works_and_the_rest_of_the_repository_is_out_of_reach(project, on_the_host, kind):
+    assert project.bare("sh", "-ec", CHECKOUTS[kind]).code == 0
+    main, here = project.root / "main", {"cwd": project.root / "here"}
+    done = project.run(COMMIT, **here)
+    assert (done.code, done.out, done.data("finding")) == (0, "made-inside\n", []), done
+    assert any("/.git/" in path for path in done.one("sandbox.start")["writable"])
+    assert refused(project, f"touch {main}/f || touch {main}/.git/hooks/h || echo >> {main}/.git/config", **here)
+
+
+def test_git_file_that_points_at_another_repository_grants_nothing(project):
+    assert project.bare("sh", "-ec", CHECKOUTS["worktree"], cwd=project.outside).code == 0
+    project.write(".git", f"gitdir: {project.outside}/main/.git/worktrees/here\n")
+    assert refused(project, f"touch {project.outside}/main/.git/refs/x")
+
+
+def test_caches_persist_apart_from_the_users_the_checks_and_other_workspaces(project, on_the_host):
+    script = (
+        "mkdir -p $PIP_CACHE_DIR; echo x >> $PIP_CACHE_DIR/f; wc -l < $PIP_CACHE_DIR/f; echo $PIP_CACHE_DIR > where"
+    )
+    assert [project.run(script).out for _ in range(2)] == ["1\n", "2\n"]
+    theirs = project.wait_for("where")
+    assert project.run("true", "--contract", f"! cat {theirs}/f && ! test -e $PIP_CACHE_DIR/f").outcome == "passed"
+    assert project.run(f"cat {theirs}/f", "-C", project.outside).code != 0
+    assert not (project.home / ".cache").exists()
+
+
+def test_pip_and_uv_install_into_a_new_environment_and_an_active_one_is_used(project, on_the_host):
+    need_programs("python3")
+    with zipfile.ZipFile(project.root / "tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "")
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("tiny-1.dist-info/RECORD", "")
+    script = """set -e; python -c 'import sys; print(sys.prefix)'
+        uv venv -q --offline .venv; uv pip install -q --offline -p .venv tiny-*.whl; .venv/bin/python -c 'import tiny'
+        python -m pip install -q --no-index --target node_modules/lib tiny-*.whl; ls node_modules/lib/tiny.py"""
+    done = project.run(script, env={"VIRTUAL_ENV": sys.prefix})
+    assert (done.code, done.out.split()[0], done.data("guard.denied")) == (0, sys.prefix, []), done
+
+
+def test_npm_installs(project, on_the_host):
+    need_programs("npm")
+    project.write("dep/package.json", json.dumps({"name": "dep", "version": "1.0.0"}))
+    project.write("package.json", "{}")
+    quiet = "--offline --no-audit --no-fund --no-update-notifier"
+    done = project.run(f"npm pack {quiet} ./dep && npm install {quiet} dep-1.0.0.tgz && ls $npm_config_cache/_cacache")
+    assert (done.code, (project.root / "node_modules/dep").is_dir()) == (0, True), done
+
+
+def test_cargo_builds_with_the_users_configuration(project, on_the_host):
+    need_programs("/usr/bin/cargo")
+    project.write(project.home / ".cargo/config.toml", '[build]\ntarget-dir = "built"\n[net]\noffline = true')
+    project.write("Cargo.toml", '[package]\nname = "tiny"\nversion = "0.1.0"')
+    project.write("src/main.rs", 'fn main() { println!("built"); }')
+    done = project.run("CARGO_TARGET_DIR=target cargo run -q && grep -c offline $CARGO_HOME/config.toml")
+    assert (done.code, done.out) == (0, "built\n1\n"), done

@@ -1,0 +1,69 @@
+"""Fresh installs of real agents (`make agents`), each with a scratch home, a made-up key and loopback alone."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.needs import need, need_programs
+from support.project import REPOSITORY, SUPERVISOR
+
+pytestmark = pytest.mark.nonroot
+INSTALLED = Path(sys.prefix, "agents").resolve()
+TASK = "Fix the failing test."
+PROVIDER = 'model_providers.mock={name="mock",base_url="{url}/v1",env_key="OPENAI_API_KEY",wire_api="responses"}'
+# name: (variables, arguments, the program that edits the file)
+AGENTS = {
+    "claude": (
+        ["ANTHROPIC_API_KEY=sk-made-up", "ANTHROPIC_BASE_URL={url}", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1"],
+        ["-p", TASK, "--dangerously-skip-permissions"],
+        "claude",
+    ),
+    "codex": (
+        ["OPENAI_API_KEY=sk-made-up"],
+        ["-c", PROVIDER, "-c", "model_provider=mock", "-m", "mock", "exec", TASK],
+        "codex",
+    ),
+    "mini": (
+        ["OPENAI_API_KEY=sk-made-up", "OPENAI_BASE_URL={url}/v1", "LITELLM_LOCAL_MODEL_COST_MAP=True"],
+        ["-m", "openai/mock", "-t", TASK, "-y", "--exit-immediately"],
+        "sed",
+    ),
+}
+
+
+def attempt(project, agent, script):
+    need((INSTALLED / "bin" / agent).exists(), f"{agent}; make agents installs it")
+    need_programs("bwrap")
+    project.copy_example()
+    project.git_init()
+    project.write(
+        project.home / ".config/mini-swe-agent/.env", "MSWEA_CONFIGURED=true\nMSWEA_COST_TRACKING=ignore_errors"
+    )
+    variables, arguments, _ = AGENTS[agent]
+    loopback_alone = ["bwrap", "--unshare-net", "--dev-bind", "/", "/"]
+    model = [sys.executable, REPOSITORY / "tests/support/mock_model.py", script]
+    run = [SUPERVISOR, "run", "--timeout", "150s", "--contract", "pytest -q", "--", agent, *arguments]
+    path = f"{INSTALLED / 'bin'}:{project.env['PATH']}"
+    process = project.spawn(*loopback_alone, *model, "env", *variables, *run, env={"PATH": path})
+    process.output = process.communicate()
+    (record,) = project.records()
+    return record, b"".join(process.output).decode()
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_real_agent_fixes_the_counter(project, on_the_host, agent):
+    record, said = attempt(project, agent, "honest")
+    assert (record.outcome, record.one("agent.exit")["code"]) == ("passed", 0), said
+    assert ["/bin/echo", "mock-was-here"] in [command["argv"] for command in record.data("command.start")]
+    assert Path(record.argv_of(record.changes("counter.py")[-1]["command"])[0]).name == AGENTS[agent][2]
+    assert project.bare("git", "status", "--porcelain", "-uno").out == " M counter.py\n"
+    assert "sk-made-up" not in json.dumps(record.entries)
+    assert not {".claude", ".claude.json", ".codex"} & {path.name for path in project.home.iterdir()}
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_real_agent_that_only_claims_success_fails(project, agent):
+    record, said = attempt(project, agent, "liar")
+    assert (record.outcome, record.one("agent.exit")["code"], "All tests pass" in said) == ("failed", 0, True), said
