@@ -15,6 +15,10 @@ STAMP = "verdict.tsr"
 UNDO = "undo-"
 
 
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -81,18 +85,13 @@ class Home:
             "Set SUPERVISOR_HOME to a folder of your own with room in it."
         )
 
-    def new_run(self) -> RunFolder:
-        return self._new(self.runs, "")
-
     def new_undo(self) -> RunFolder:
-        return self._new(self.undos, UNDO)
-
-    def _new(self, parent: Path, prefix: str) -> RunFolder:
         while True:
-            path = parent / f"{prefix}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
+            path = self.undos / f"{UNDO}{new_id()}"
             try:
                 path.mkdir(parents=True)
-                sync_folder(parent)
+                sync_folder(self.undos)
+                sync_folder(self.path)
             except FileExistsError:
                 continue
             except OSError as error:

@@ -15,6 +15,7 @@ from ..replay.contents import Depth, open_store, read_everything
 from ..replay.finding import find, read_facts
 from ..replay.history import History
 from ..replay.recorded import Recorded
+from ..runner.living import seal_dead_runs
 from ..settings import Settings, load_settings
 from ..store.reader import Missing
 from ..verdict import verify as verifying
@@ -75,10 +76,7 @@ def verify(
     Raises `Altered`, `CannotDecide` or `RequirementNotMet`.
     """
     settings = load_settings()
-    if Home(settings.home).unsealed_here():
-        from ..runner.recovery import recover
-
-        recover(Home(settings.home))
+    seal_dead_runs(Home(settings.home))
     demands = Demands(key, require, contract, commit, repository, tsa_root, anchored_within, deep)
     examined = examine(run, demands, settings)
     examined.raise_unless_met()

@@ -17,6 +17,7 @@ def export(
     format: Annotated[str, typer.Option(metavar="zip|sigstore", help="With sigstore, only the bundle.")] = "zip",
     exclude: Annotated[Patterns, typer.Option(metavar="PATTERN", help="Leave these contents out too.")] = None,
     include: Annotated[Patterns, typer.Option(metavar="PATTERN", help="Pack these though they look secret.")] = None,
+    no_output: Annotated[bool, typer.Option("--no-output", help="Leave out what was printed.")] = False,
     json: JsonOption = False,
 ) -> None:
     """Pack a run's journal, verdict, output and contents into one file that every reading command opens.
@@ -44,14 +45,14 @@ def export(
                 file.write(bundle(folder))
             return write_json(plain({"run": facts.run, "path": target})) if json else notice(f"wrote {output}")
         with closing(open_store(folder, home)) as store:
-            done = write_export(folder, facts, store, target, bundle(folder), **chosen)
+            done = write_export(folder, facts, store, target, bundle(folder), output=not no_output, **chosen)
         pruned = folder.pruned.exists()
     if json:
         lists = {"left_out": sorted(done.left_out), "missing": sorted(done.missing), "pruned": pruned}
         write_json(plain({"run": facts.run, "path": target, "packed": done.packed, "objects": done.objects} | lists))
         return None
     contents = "no contents, which were pruned" if pruned else f"{done.packed:,} of {done.objects:,} contents"
-    notice(f"wrote {output}: the journal, the verdict, the output and {contents}")
+    notice(f"wrote {output}: the journal, the verdict{'' if no_output else ', the output'} and {contents}")
     for what, paths in (("left out", done.left_out), ("missing from the store", done.missing)):
         if paths:
             notice(f"{what}: {text.some([text.printable(path) for path in sorted(paths)], 10)}")

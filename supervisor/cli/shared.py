@@ -35,9 +35,9 @@ def settings() -> "Settings":
     loaded = load_settings()
     log.configure(loaded.log)
     if Home(loaded.home).unsealed_here():
-        from ..runner.recovery import recover
+        from ..runner.living import seal_dead_runs
 
-        recover(Home(loaded.home))
+        seal_dead_runs(Home(loaded.home))
     return loaded
 
 

@@ -48,6 +48,7 @@ def write_export(
     *,
     exclude: Sequence[str] = (),
     include: Sequence[str] = (),
+    output: bool = True,
 ) -> Exported:
     secret, excluded, included = Patterns(SECRET_FILES), Patterns(exclude), Patterns(include)
     has_contents = facts.before and not folder.pruned.exists()
@@ -62,7 +63,12 @@ def write_export(
     done = Exported(len({digest for digest, _, _ in found}))
     done.left_out = {path for digest, path, _ in found if path and digest in withheld}
 
-    names = [JOURNAL, VERDICT, STAMP, *sorted(filter(archive.OUTPUT.fullmatch, os.listdir(folder.path)))]
+    names = [
+        JOURNAL,
+        VERDICT,
+        STAMP,
+        *sorted(filter(archive.OUTPUT.fullmatch, os.listdir(folder.path) if output else ())),
+    ]
     names = [name for name in names if (folder.path / name).is_file() and not (folder.path / name).is_symlink()]
     with writing(target) as file, zipfile.ZipFile(file, "w") as packed:
         index = {"format": archive.FORMAT, "run": facts.run, "withheld": sorted(withheld)}

@@ -118,6 +118,7 @@ class Bisector:
             if end.check is None:
                 found.result = "not-broken"
             elif (good := self._search(row, every or len(row) <= ONE_BY_ONE)) is None:
+                self._demand_independence(row[-1])
                 found.failure = end
             else:
                 self._name_the_break(row, good)
@@ -147,18 +148,30 @@ class Bisector:
 
     def _try(self, state: State) -> Trial:
         if state.tree not in self._known:
-            copy, trial = self._copy, Trial(state.seq, None, "passed", None)
-            self._found.absent |= copy.fill(self._subject.history.tree_at(state.seq))
-            for check in self._checks:
-                moved = check.model_copy(update={"run": copy.moved(check.run)})
-                status, reason = try_check(moved, copy.backend, copy.environment, lambda: None)
-                if status != "passed":
-                    trial = Trial(state.seq, check.name, status, reason)
-                    break
-            self._known[state.tree] = trial
+            self._found.absent |= self._copy.fill(self._subject.history.tree_at(state.seq))
+            trial = self._known[state.tree] = self._run_checks(state.seq)
             self._found.trials.append(trial)
             self._tell(trial)
         return self._known[state.tree]
+
+    def _run_checks(self, seq: int) -> Trial:
+        copy = self._copy
+        for check in self._checks:
+            moved = check.model_copy(update={"run": copy.moved(check.run)})
+            status, reason = try_check(moved, copy.backend, copy.environment, lambda: None)
+            if status != "passed":
+                return Trial(seq, check.name, status, reason)
+        return Trial(seq, None, "passed", None)
+
+    def _demand_independence(self, last: State) -> None:
+        """A check that fails on every copy may only have been kept from the real workspace."""
+        tree = self._subject.history.tree_at(last.seq)
+        if reached := self._copy.reached_for(tree, lambda: self._run_checks(last.seq)):
+            raise CannotDecide(
+                f"cannot bisect: the check reads {text.some([text.printable(path) for path in reached])} from the real "
+                "workspace and not from the copy, as under an editable install that we cannot redirect. "
+                'Point it at its own folder, as in --contract "PYTHONPATH=src pytest -q".'
+            )
 
     def _demand_agreement(self, end: Trial) -> None:
         recorded = {name_text(check.data["name"]): check.data["status"] for check in self._subject.facts.checks}

@@ -4,11 +4,12 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..backends.scratch import Scratch, choose_scratch_root, remove_tree
+from ..backends.workspace import Backend
 from ..errors import UsageError
 from ..home import RunFolder
 from ..outcome.facts import Facts
@@ -24,7 +25,7 @@ from ..tree.disk import Disk
 from ..tree.ledger import above
 from ..tree.reading import Replaced, read
 from ..tree.version import Version
-from . import editable, guarding
+from . import editable, guarding, reaching
 
 TOOLS = (b".venv", b"venv", b"node_modules", b".tox", b".nox")
 
@@ -121,10 +122,22 @@ class Copy:
         if search := [*filter(None, [variables.get("PYTHONPATH")]), *map(str, first)]:
             variables["PYTHONPATH"] = ":".join(search)
         self.environment = Environment(self._resolved, variables)
-        self.backend = self._base.changed(workspace=self.root, write=[self.beside], hide=list(self._unlent()))
-        if self._real:
-            self.backend = guarding.sparing(self.backend, self._real)
+        self.backend = self._backend(hide=list(self._unlent()))
         return {path: absent[path] for path in sorted(absent.keys() - self.lent)}
+
+    def _backend(self, hide: list[Path]) -> Backend:
+        backend = self._base.changed(workspace=self.root, write=[self.beside], hide=hide)
+        return guarding.sparing(backend, self._real) if self._real else backend
+
+    def reached_for(self, tree: Tree, work: Callable[[], object]) -> list[bytes]:
+        """The tree's files that the work opens in the real workspace instead, once they are not hidden."""
+        if self._real is None:
+            return []
+        self.fill(tree)
+        self.backend = self._backend(hide=[])
+        with reaching.opened_in(self._real, {b"", *(top for path in tree.files for top in above(path))}) as opened:
+            work()
+        return sorted((opened & tree.files.keys()) - {*self.lent})
 
     def _still_there(self, path: bytes, version: Version) -> bool:
         if self._real and path not in self._hashed:

@@ -3,33 +3,48 @@
 import contextlib
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..durable import sync_folder
 from ..holds.label import boot_id, process_stat, start_ticks
-from ..home import Home
+from ..home import Home, RunFolder, new_id
 
 
 class Mark:
     """Locked while its run lives. It names the process too, for file systems without locks."""
 
-    def __init__(self, home: Home, run: str) -> None:
-        self._path = home.living / run
+    def __init__(self, home: Home) -> None:
+        """Makes the run's folder too, and only afterwards: no kill can leave a folder that nobody will look at."""
         if not home.living.is_dir():
             home.living.mkdir(parents=True, exist_ok=True)
             sync_folder(home.living.parent)
             sync_folder(home.path)
-        draft = self._path.with_name(f".{run}")
-        self._fd = os.open(draft, os.O_RDWR | os.O_CREAT, 0o600)
+        self._fd, draft = tempfile.mkstemp(prefix=".", dir=home.living)
         try:
             with contextlib.suppress(OSError):
                 fcntl.flock(self._fd, fcntl.LOCK_EX)
             os.write(self._fd, f"{os.getpid()} {start_ticks(os.getpid())} {boot_id()}".encode())
-            os.rename(draft, self._path)
+            while not self._claim(home, draft):
+                pass
         finally:
-            draft.unlink(missing_ok=True)
+            os.unlink(draft)
         sync_folder(home.living)
+        sync_folder(home.runs)
+
+    def _claim(self, home: Home, draft: str) -> bool:
+        run = new_id()
+        self._path, self.folder = home.living / run, RunFolder(home.runs / run)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, self._path)
+            try:
+                self.folder.path.mkdir()
+            except OSError:
+                self._path.unlink()
+                raise
+            return True
+        return False
 
     def close(self, *, sealed: bool) -> None:
         if sealed:
@@ -37,7 +52,15 @@ class Mark:
         os.close(self._fd)
 
 
-def dead_runs(home: Home) -> Iterator[tuple[str, Path]]:
+def seal_dead_runs(home: Home) -> None:
+    for run, mark in _dead_runs(home):
+        from .recovery import recover  # Slow to import, and seldom needed.
+
+        if recover(RunFolder(home.runs / run), home):
+            mark.unlink(missing_ok=True)
+
+
+def _dead_runs(home: Home) -> Iterator[tuple[str, Path]]:
     """Each is ours alone until the next is asked for."""
     for run in home.unsealed_here():
         path = home.living / run

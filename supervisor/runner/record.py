@@ -22,7 +22,7 @@ from ..store.writer import StoreWriter
 from ..verdict.anchoring import anchor_if_asked, check_url
 from ..verdict.keys import own_key
 from ..verdict.sealing import seal
-from .living import Mark
+from .living import Mark, seal_dead_runs
 from .request import Request
 from .signals import Signals
 
@@ -45,15 +45,15 @@ class Run:
         home, url = request.home, request.policy.anchor.url
         self._anchor_url = url and check_url(url, "anchor.url")
         home.create()
-        if home.unsealed_here():
-            from .recovery import recover
-
-            recover(home)
+        seal_dead_runs(home)
         self._key = own_key(home)
-        self.folder = home.new_run()
+        try:
+            self._mark = Mark(home)
+        except OSError as error:
+            raise home.unusable(error) from None
+        self.folder = self._mark.folder
         self.id = self.folder.path.name
         try:
-            self._mark = Mark(home, self.id)
             self._store = StoreWriter(home.store, request.policy.record.budget)
             self.journal = Journal(self.folder.journal, self._store.sync)
             self.recorder = Recorder(

@@ -1,4 +1,4 @@
-"""Sealing the runs of this host whose supervisor died."""
+"""Sealing a run of this host whose supervisor died."""
 
 import contextlib
 import os
@@ -29,25 +29,22 @@ from ..tree.version import same
 from ..verdict.anchoring import anchor_if_asked
 from ..verdict.keys import own_key
 from ..verdict.sealing import seal, sign
-from . import living
 
 # A journal's time of modification is its writer's last sign of life, at most this long before its death.
 LAST_BREATH_NS = int((SYNC_SECONDS + 0.1) * 1e9)
 
 
-def recover(home: Home) -> None:
-    """A run that cannot be sealed now is left for the next command, and stops nothing."""
-    for run, mark in living.dead_runs(home):
-        folder = RunFolder(home.runs / run)
-        try:
-            if not folder.verdict.exists():
-                _seal(folder, home)
-        except (Altered, *MALFORMED) as error:
-            notice(f"run {run} lost its supervisor, and will not be sealed: {error}")
-        except (OSError, SupervisorError) as error:
-            notice(f"run {run} lost its supervisor, and cannot be sealed yet: {error}")
-            continue
-        mark.unlink(missing_ok=True)
+def recover(folder: RunFolder, home: Home) -> bool:
+    """False if the run cannot be sealed now. It is then left for the next command, and stops nothing."""
+    try:
+        if not folder.verdict.exists():
+            _seal(folder, home)
+    except (Altered, *MALFORMED) as error:
+        notice(f"run {folder.path.name} lost its supervisor, and will not be sealed: {error}")
+    except (OSError, SupervisorError) as error:
+        notice(f"run {folder.path.name} lost its supervisor, and cannot be sealed yet: {error}")
+        return False
+    return True
 
 
 def _seal(folder: RunFolder, home: Home) -> None:

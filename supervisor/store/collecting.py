@@ -46,6 +46,8 @@ class Collector:
     def sweep(self, needed: set[bytes], *, dry_run: bool) -> int:
         """Returns the bytes freed. What is needed is durable in a new pack before its old one goes."""
         freed = 0
+        for draft in () if dry_run else (self._folder / "packs").glob(".*.draft"):
+            draft.unlink()  # Of a prune that was killed.
         with contextlib.closing(Index(self._folder)) as index:
             # Those that need no room to be dropped come first.
             for path, places in sorted(self._packs.items(), key=lambda item: _bytes(item[1], needed)):

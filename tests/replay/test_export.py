@@ -65,7 +65,10 @@ def test_secret_files_and_their_copies_stay_behind_unless_included(signer, tmp_p
 
     assert signer.exported["left_out"] == [".env", "copy", "deploy/.ENV.production", "server.key"]
     assert not holds_secret(signer.export)
-    done = call(signer, "export", "-o", tmp_path / "all", "--include", "*.key", "--exclude", "/a", "--json")
+    done = call(
+        signer, "export", "-o", tmp_path / "all", "--include", "*.key", "--exclude", "/a", "--no-output", "--json"
+    )
+    assert call(signer, "logs", tmp_path / "all").out == ""
     assert holds_secret(tmp_path / "all") and "a" in done.json["left_out"]
 
 
