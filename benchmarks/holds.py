@@ -33,7 +33,7 @@ def contend(base: Path) -> None:
         label, patience = Label.ours(None, "", None), Patience(LOST_AFTER_SECONDS)
         with take(Wanted(rng.choice(NEEDS)), base / "locks", "", label, patience) as held:
             os.write(log, f"in {os.getpid()} {' '.join(held.resources)}\n".encode())
-            time.sleep(rng.random() * 0.004)
+            time.sleep(0.2 if rng.random() < 0.03 else rng.random() * 0.004)  # Some last until they are killed.
             os.write(log, f"out {os.getpid()}\n".encode())
 
 

@@ -31,3 +31,9 @@ def test_every_key_and_setting_is_documented():
 def test_every_page_is_listed():
     readme = (REPOSITORY / "README.md").read_text()
     assert set(re.findall(r"\(docs/([\w-]+\.md)\)", readme)) == set(DOCS)
+
+
+def test_every_test_that_the_docs_name_exists():
+    tests = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
+    for name in re.findall(r"`(test_\w+)`", DOCS["security.md"]):
+        assert f"def {name}(" in tests, name
