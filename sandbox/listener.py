@@ -62,7 +62,9 @@ class Call:
         os.pwrite(self._mem(), data, address)
 
     def descriptor(self, fd: int) -> int:
-        return self.own(take_descriptor(int(process_status(self.tid)[b"Tgid"]), fd))
+        ours = self.own(take_descriptor(int(process_status(self.tid)[b"Tgid"]), fd))
+        self.contents.append(b"%d" % os.fstat(ours).st_ino)
+        return ours
 
     def close(self) -> None:
         while self._owned:

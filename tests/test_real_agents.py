@@ -33,7 +33,7 @@ AGENTS = {
 }
 
 
-def attempt(project, agent, script):
+def attempt(project, agent, script, without=()):
     need((INSTALLED / "bin" / agent).exists(), f"{agent}; make agents installs it")
     need_programs("bwrap")
     project.copy_example()
@@ -42,14 +42,15 @@ def attempt(project, agent, script):
         project.home / ".config/mini-swe-agent/.env", "MSWEA_CONFIGURED=true\nMSWEA_COST_TRACKING=ignore_errors"
     )
     variables, arguments, _ = AGENTS[agent]
+    variables = [variable for variable in variables if variable.partition("=")[0] not in without]
     loopback_alone = ["bwrap", "--unshare-net", "--dev-bind", "/", "/"]
     model = [sys.executable, REPOSITORY / "tests/support/mock_model.py", script]
     run = [SUPERVISOR, "run", "--timeout", "150s", "--contract", "pytest -q", "--", agent, *arguments]
     path = f"{INSTALLED / 'bin'}:{project.env['PATH']}"
     process = project.spawn(*loopback_alone, *model, "env", *variables, *run, env={"PATH": path})
-    process.output = process.communicate()
+    output = process.communicate()
     (record,) = project.records()
-    return record, b"".join(process.output).decode()
+    return record, b"".join(output).decode()
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -67,3 +68,10 @@ def test_real_agent_fixes_the_counter(project, on_the_host, agent):
 def test_real_agent_that_only_claims_success_fails(project, agent):
     record, said = attempt(project, agent, "liar")
     assert (record.outcome, record.one("agent.exit")["code"], "All tests pass" in said) == ("failed", 0, True), said
+
+
+def test_claude_uses_the_existing_login_and_is_refused_nothing_when_it_tries_to_refresh_it(project):
+    expired = {"accessToken": "made-up", "refreshToken": "made-up", "expiresAt": 1000, "scopes": ["user:inference"]}
+    project.write(project.home / ".claude/.credentials.json", json.dumps({"claudeAiOauth": expired}))
+    record, said = attempt(project, "claude", "liar", without=["ANTHROPIC_API_KEY"])
+    assert (record.one("agent.exit")["code"], "All tests pass" in said, record.data("guard.denied")) == (0, True, [])

@@ -103,6 +103,7 @@ def _in_own_process(request: object, workspace: Text | None) -> Any:
         command = [
             sys.executable,
             "-I",
+            "-Xutf8",
             "-c",
             CHILD,
             str(theirs.fileno()),

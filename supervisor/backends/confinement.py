@@ -82,6 +82,9 @@ def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) 
                 exposed.add("hide")
 
     readable = [real(workspace / os.path.expanduser(path)) for path in sandbox.read]
+    if not sandbox.image:
+        active = [real(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
+        readable += [path for path in active if within(path, hidden) and not within(path, reach) and _is_env(path)]
     _keep_apart([path for path in readable if not home.is_relative_to(path) or path == home], home, "state", "it")
     scratch_root = choose_scratch_root(lambda path: not within(path, reach))
     hooks = [real(workspace / path) for path in sandbox.hooks]
@@ -98,6 +101,10 @@ def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) 
         container=container,
         bubblewrap=bubblewrap,
     )
+
+
+def _is_env(path: Path) -> bool:
+    return any(os.path.exists(path / name) for name in ("pyvenv.cfg", "conda-meta"))
 
 
 def _keep_apart(paths: Iterable[Path], ours: Path, what: str, setting: str) -> None:

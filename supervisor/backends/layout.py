@@ -73,7 +73,7 @@ class Layout:
             kept = [path for path in (*map(real, KEPT_IN_RUN), *NAME_SERVICES) if within(path, [RUN])]
             shown = [*self.readable, *kept, *self._mentioned_in_tmp()]
         plan |= {path: Mount("read", path) for path in shown if os.path.exists(path)}
-        plan |= {path: Mount("device" if within(path, [Path("/dev")]) else "write", path) for path in writable}
+        plan |= {path: Mount("device" if _is_device(path) else "write", path) for path in writable}
         plan |= {path: Mount("device", path) for path in confinement.devices}
 
         def visible(path: Path) -> bool:
@@ -103,6 +103,10 @@ class Layout:
                 top = TMP / path.parts[len(TMP.parts)]
                 if not within(top, confinement.hidden) and top.name != "..":
                     yield top
+
+
+def _is_device(path: Path) -> bool:
+    return within(path, [Path("/dev")]) and not within(path, [SHARED_MEMORY])
 
 
 def _around(path: Path, hidden: Iterable[Path]) -> Iterator[Path]:

@@ -1,6 +1,6 @@
 """Caches and agents' state of a workspace's own. They persist between runs, and nothing outside ever uses them.
 
-The folders are the sandbox's to write, so the host works in them only one name deep, and follows no link there.
+The folders are the sandbox's to write, so the host enters them by descriptor and follows no link there.
 """
 
 import contextlib
@@ -39,36 +39,48 @@ def prepare(policy: schema.Sandbox, home: Path, workspace: Path, role: str, envi
         if role != "agent" and not private.checks:
             continue
         theirs = Path(os.path.expanduser(environ.get(private.variable) or private.source))
-        ours = base / private.variable.lower()
-        ours.mkdir(exist_ok=True)
+        # Inside a folder of its own: Claude Code refreshes its login only if it can make a lock beside it.
+        ours = base / private.variable.lower() / "home"
+        with contextlib.suppress(OSError):
+            ours.unlink()  # Fails for a folder, and removes whatever the sandbox put in its place.
+        ours.mkdir(parents=True, exist_ok=True)
         folders.variables[private.variable] = str(ours)
-        folders.writable.append(ours)
+        folders.writable.append(ours.parent)
         for entry in (*private.files, *private.login):
             # An agent that is told of another folder looks for everything there.
             source = theirs / (Path(entry).name if private.variable in environ else os.path.expanduser(entry))
             _copy(source, ours / source.name)
             folders.logins += [(source, ours / source.name)] if entry in private.login else []
         for name in (name for pattern in private.links for name in glob.glob(pattern, root_dir=theirs)):
-            with contextlib.suppress(OSError):
-                (ours / name).symlink_to(real(theirs / name))
+            with contextlib.suppress(OSError), _reached(ours / Path(name).name) as link:
+                link.symlink_to(real(theirs / name))
             folders.readable.append(real(theirs / name))
     return folders
 
 
-def _read(path: Path, *, follow: bool) -> bytes | None:
+@contextlib.contextmanager
+def _reached(path: Path) -> Iterator[Path]:
+    """The same path through a descriptor of its folder, which a live sandbox cannot swap for a link."""
+    fd = os.open(path.parent, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        return read_file(path, LARGEST_SETTINGS, follow=follow)
-    except OSError:
-        return None
+        yield Path(f"/proc/self/fd/{fd}", path.name)
+    finally:
+        os.close(fd)
+
+
+def _read(path: Path, *, follow: bool) -> bytes | None:
+    with contextlib.suppress(OSError), contextlib.nullcontext(path) if follow else _reached(path) as reached:
+        return read_file(reached, LARGEST_SETTINGS, follow=follow)
+    return None
 
 
 def _copy(source: Path, copy: Path) -> None:
     """Each run starts from the user's settings, whatever the last one made of them."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), _reached(copy) as reached:
         if (content := _read(source, follow=True)) is None:
-            copy.unlink()
+            reached.unlink()
         elif content != _read(copy, follow=False):
-            write_file(copy, content)
+            write_file(reached, content)
 
 
 @contextlib.contextmanager

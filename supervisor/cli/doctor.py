@@ -5,8 +5,9 @@ COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
 
 
 def doctor(json: JsonOption = False) -> int:
-    """Try each guard, the recorder, Docker, the GPU driver, the lock folder and the key, and print the fixes.
+    """Try everything that a run depends on, and print the fix for what is missing.
 
+    It tries each guard, the recorder, Docker, the GPU driver, the lock folder and the key.
     Runs work without what is "missing". Exits 125 if something is "broken".
 
     \b

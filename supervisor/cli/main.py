@@ -12,6 +12,9 @@ from ..shipped import PACKAGE
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() != "utf-8":
+        # A policy is UTF-8 whatever the locale, and its text must reach commands and paths as it is.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     _open_standard_streams()
     _ignore_modules_here()
     # Imports and scans make many objects and few cycles; collecting at the usual rate would only cost time.

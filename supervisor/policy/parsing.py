@@ -32,7 +32,7 @@ EXPECTED = {
 def read_layer(path: Path, shown: str, *, trusted: bool) -> Values:
     try:
         saved = read_file(path, maxima.POLICY_BYTES, follow=trusted, pipe=trusted)
-        return checked(_fold_keys(tomllib.loads(text.decode(saved))), f"{shown}: ")
+        return checked(_fold_keys(_parse(text.decode(saved))), f"{shown}: ")
     except OSError as error:
         if error.errno == errno.ELOOP and not trusted:
             raise UsageError(f"{shown} is a link. To use what it points to, pass it with --policy.") from None
@@ -48,6 +48,13 @@ def read_layer(path: Path, shown: str, *, trusted: bool) -> Values:
         raise UsageError(f"{shown} is nested too deeply to be a policy.") from None
     except ValueError as error:
         raise UsageError(f"{shown}: {error}") from None
+
+
+def _parse(content: str) -> Values:
+    try:
+        return tomllib.loads(content)
+    except tomllib.TOMLDecodeError:
+        return tomllib.loads(content.replace("\N{NO-BREAK SPACE}", " "))  # As pasted from a web page.
 
 
 def _fold_keys(value: Any) -> Any:

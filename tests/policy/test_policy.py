@@ -47,6 +47,7 @@ def test_workspace_file_cannot_widen_the_sandbox_unless_passed_with_policy(proje
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" = ", "\N{NO-BREAK SPACE}= ").encode(),
         ("\n\n" + CLEAN.replace("[record]", "\n  \n[record]  ")).encode(),
         CLEAN.replace("limits", "Limits")
         .replace("timeout", "TIMEOUT")
@@ -93,6 +94,12 @@ def test_mistake_is_named_with_its_fix(project, load, content, said):
     with pytest.raises(UsageError) as raised:
         load()
     assert said in str(raised.value)
+
+
+def test_policy_with_accents_works_in_an_ascii_locale(project):
+    project.write("supervisor.toml", '[[contract.check]]\nname = "café"\nrun = "test -e café"')
+    env = {"LANG": "C", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert project.run(["touch", "café"], env=env).outcome == "passed"
 
 
 def test_mangled_policy_is_read_or_refused_and_never_crashes(project, load):

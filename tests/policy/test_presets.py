@@ -74,6 +74,10 @@ def test_links_left_in_the_agents_folder_are_not_followed(project):
         project, "claude", f"cd $CLAUDE_CONFIG_DIR; ln -sf {victim} settings.json; ln -sf {victim} .credentials.json"
     )
     assert project.run(["claude"]).code == project.run(["claude"]).code == 0
+    pretend(project, "claude", f"rm -r $CLAUDE_CONFIG_DIR; ln -s {project.outside} $CLAUDE_CONFIG_DIR")
+    project.write(project.outside / ".credentials.json", login("victim"))
+    assert project.run(["claude"]).code == project.run(["claude"]).code == 0
+    assert not (project.outside / "settings.json").exists()
     assert (victim.read_text(), theirs.read_text()) == (login("victim"), login("first"))
 
 
@@ -104,13 +108,14 @@ def test_inner_sandbox_in_the_settings_is_warned_of(project):
 
 
 def test_strict_hides_the_home_but_for_toolchains_and_leaves_nothing_unguarded(project, namespaces):
-    for path in ("diary", ".cargo/bin/tool", ".cargo/credentials.toml"):
+    for path in ("diary", ".cargo/bin/tool", ".cargo/credentials.toml", "env/pyvenv.cfg"):
         project.write(project.home / path, "x")
     (work := project.home / "project").mkdir()
     flags = ["--policy", "strict"]
     assert refused(project, "cat ~/diary || cat ~/.cargo/credentials.toml", *flags)
     done = project.run("cat ~/.cargo/bin/tool && touch f && grep -c : /proc/net/dev", *flags, "-C", work)
     assert (done.out, done.one("sandbox.start")["unguarded"]) == ("x1\n", [])
+    assert project.run("cat ~/env/pyvenv.cfg", *flags, env={"VIRTUAL_ENV": str(project.home / "env")}).code == 0
     assert project.run("true", *flags, *project.policy("sandbox.namespaces = false")).code == 125
 
 
