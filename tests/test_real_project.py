@@ -1,5 +1,8 @@
+import re
+
 import pytest
 
+from support.cases import final
 from support.third_party import unpack
 
 REPAIR = "sed -i 's/d\\[item\\] += 2/d[item] += 1/' toolz/itertoolz.py"
@@ -15,3 +18,23 @@ def test_planted_bug_in_a_real_project(project, work, outcome):
     assert done.outcome == outcome, done
     assert ("test_frequencies" in done.err) == (outcome == "failed")
     assert project.cli("verify", "last", "--require", outcome).code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("toolz", "pytest -q --doctest-modules toolz"),
+        ("six", "python -m pytest -q"),
+        ("cachetools", "PYTHONPATH=src python -m unittest"),
+    ],
+)
+def test_unchanged_suite_passes_with_the_counts_that_its_runner_prints(project, name, command):
+    unpack(project, name)
+    done = project.run("true", "--contract", command)
+    plain = project.bare("sh", "-c", command)
+    last = (plain.out + plain.err).strip().splitlines()[-3:]
+    printed = {word: int(n) for n, word in re.findall(r"(\d+) (passed|skipped|xfailed|tests)\b", " ".join(last))}
+    total, skipped = sum(printed.values()), printed.get("skipped", 0) + printed.get("xfailed", 0)
+    assert (plain.code, done.outcome, total > 150) == (0, "passed", True), done
+    assert final(done)["tests"] == {"discovered": total, "ran": total, "skipped": skipped, "failed": 0, "unimported": 0}
+    assert f"ran {total} of {total}" in done.err

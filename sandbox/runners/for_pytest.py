@@ -121,7 +121,6 @@ class _Counting:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
         self._announce(session.items)
-        self._report.say("collected")
 
     def _announce(self, items: list[Any]) -> None:
         for item in items:
@@ -135,7 +134,7 @@ class _Counting:
         name, was = self._collected.get(id(item), ("", None))
         code = _code_of(item)
         if was and code and code is not was:
-            self._report.meddling("patch", own(code.co_filename), name)
+            self._report.meddling("patch", reporting.foreign(code.co_filename), name)
         self._report.meddling("patch", tampering.home_of(vars(item).get("runtest")), name)
 
     @pytest.hookimpl(hookwrapper=True)

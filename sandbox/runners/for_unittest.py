@@ -81,7 +81,6 @@ class _Counted:
         seen: dict[str, int] = {}
         for case in _cases(suite):
             self._announce(case, seen)
-        report.say("collected")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._suite, name)

@@ -24,6 +24,7 @@ ONLY: set[str] | None = None if ORDERS["only"] is None else set(ORDERS["only"])
 _WORKSPACE: str = ORDERS["workspace"] + "/"
 _LIBRARIES = tuple(realpath(folder) + "/" for folder in [*site.getsitepackages(), os.path.dirname(os.__file__)])
 _paths: dict[str, str] = {}
+_elsewhere: dict[str, str] = {}
 _open: list[Report] = []
 
 
@@ -39,6 +40,17 @@ def own(path: object) -> str:
         inside = real.startswith(_WORKSPACE) and not real.startswith(_LIBRARIES)
         _paths[name] = real[len(_WORKSPACE) :] if inside else ""
     return _paths[name]
+
+
+def foreign(path: object) -> str:
+    """As `own`, and the whole path of a file elsewhere that is neither a library's nor ours."""
+    name = str(path or "")
+    if own(name) or not os.path.isabs(name) or "-packages/" in name:
+        return own(name)
+    if name not in _elsewhere:
+        real = realpath(name)
+        _elsewhere[name] = "" if real.startswith((*_LIBRARIES, FOLDER + "/")) else real
+    return _elsewhere[name]
 
 
 def without_workspace(name: str) -> str:
@@ -73,7 +85,7 @@ class Report:
         self._file.write(dumps({"kind": kind, **facts}).encode() + b"\n")
 
     def meddling(self, kind: str, file: str, name: str) -> None:
-        """Code from the workspace that has a hand in the runner."""
+        """Code from outside the libraries that has a hand in the runner."""
         if file and (file, name) not in self._said:
             self._said.add((file, name))
             self.say(kind, file=file, name=name)

@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from types import FunctionType, MethodType
 
-from .reporting import Report, own, random_name
+from .reporting import Report, foreign, random_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,14 +47,14 @@ def function_behind(value: Any) -> FunctionType | None:
 
 
 def home_of(value: Any) -> str:
-    """The workspace's file that defines a function, if one does."""
+    """The file that defines a function, unless it is a library's."""
     function = function_behind(value)
-    return "" if function is None else own(function.__globals__.get("__file__"))
+    return "" if function is None else foreign(function.__globals__.get("__file__"))
 
 
 def report_patches(report: Report) -> None:
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] not in RUNNERS or name == "unittest.mock" or own(getattr(module, "__file__", "")):
+        if name.partition(".")[0] not in RUNNERS or name == "unittest.mock" or foreign(getattr(module, "__file__", "")):
             continue
         for key, value in list(vars(module).items()):
             report.meddling("patch", home_of(value), f"{name}.{key}")

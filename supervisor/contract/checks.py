@@ -120,7 +120,8 @@ class Contract:
         return [environments.audit(root, before.get(root, environments.State()), self._recorder.heed) for root in roots]
 
     def _note_findings(self, edits: Edits, audits: list[environments.Audit]) -> None:
-        counted = any(e.bench.route is not Route.PLAIN or e.check.junit for e in self._examinations)
+        if all(e.bench.route is Route.PLAIN and not e.check.junit for e in self._examinations):
+            return
         tests = sorted({path for examination in self._examinations for path in examination.edited})
         for id, severity, sentence, names in (
             ("tests-edited", "med", "tests were edited or removed", list(map(os.fsdecode, tests))),
@@ -128,7 +129,7 @@ class Contract:
             ("packages-installed", "low", "packages were installed", [p for audit in audits for p in audit.installed]),
             ("packages-removed", "low", "packages were removed", [p for audit in audits for p in audit.removed]),
         ):
-            if names and counted:
+            if names:
                 self._recorder.finding(id, severity, f"{sentence}: {text.some(names, 12)}", [])
 
 

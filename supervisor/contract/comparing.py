@@ -46,7 +46,7 @@ class Comparison:
         known = {*start.files, *start.unimported, *self.end.files}
         # A module that held tests only at the end, and was there before, is the code under test.
         known -= {file for file in self.end.files - start.files if not self._is_blind and self._existed(file)}
-        found = self.edits.of_tests(known, by_name="junit" in self.end.runners)
+        found = self.edits.of_tests(known, by_name="junit" in self.end.runners or not start.tests)
         held = os.fsencode(self.check.holdout.to) + b"/" if self.check.holdout else b"\0"
         return [path for path in found if not path.startswith(held)]
 
@@ -129,7 +129,9 @@ class Comparison:
         tried = [test.id for test in skips if test.id in known]
         then = Tally()
         if gone or tried:
-            then = self.retry("on the starting tree", self.edits.start, only=tried).tally or Tally()
+            # A checkpoint that was too large to keep is there as it is now.
+            files = {p: v if v.stored else self.edits.end.get(p, v) for p, v in self.edits.start.items()}
+            then = self.retry("on the starting tree", files, only=tried).tally or Tally()
         functions = {test.function for test in then.tests.values()}
 
         def is_old(test: Test) -> bool:

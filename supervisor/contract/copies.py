@@ -60,7 +60,7 @@ def _put(recorder: Recorder, path: bytes, version: Version, target: bytes, conte
         raise Unusable(f"{os.fsdecode(path)} has changed, and its earlier content was not kept (see record.keep)")
     if content is None and version.kind == "link":
         os.symlink(disk.readlink(path) if on_disk else b"".join(recorder.contents(version)), target)
-    elif content is None and on_disk and version.size > maxima.COPIED_FILE_BYTES:
+    elif content is None and on_disk and _is_data(path, version):
         os.symlink(os.fsencode(disk.root) + b"/" + path, target)
     else:
         with open(target, "xb") as file:
@@ -72,6 +72,10 @@ def _put(recorder: Recorder, path: bytes, version: Version, target: bytes, conte
             else:
                 file.writelines(recorder.contents(version))
             os.fchmod(file.fileno(), version.mode & 0o777)
+
+
+def _is_data(path: bytes, version: Version) -> bool:
+    return not path.endswith(b".py") and (version.size > maxima.COPIED_FILE_BYTES or not version.stored)
 
 
 def _entries(recorder: Recorder, folder: bytes) -> dict[bytes, bool]:

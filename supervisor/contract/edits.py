@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..backends.confinement import Confinement
 from ..recording.recorder import Recorder
 from ..store.reader import Missing
 from ..tree.ledger import above
@@ -103,11 +104,11 @@ class Edits:
                 found.setdefault("a new module shadows the runner", []).append(os.fsdecode(path))
         return (void("runner-shadowed", sentence, paths) for sentence, paths in found.items())
 
-    def meddling(self, seen: Iterable[Meddling], old: set[Meddling]) -> Iterator[Problem]:
+    def meddling(self, seen: Iterable[Meddling], old: set[Meddling], confinement: Confinement) -> Iterator[Problem]:
         changed, hooks, patches = set(self.paths), [], []
         for item in sorted(seen):
             path = os.fsencode(item.file)
-            if path not in changed:
+            if path not in changed and not (item not in old and self._is_unrecorded(item.file, confinement)):
                 continue
             # A test's function may be wrapped by an old hook, which is judged as a hook.
             by_old_hook = "::" in item.name and any(hook.file == item.file for hook in old)
@@ -119,6 +120,13 @@ class Edits:
             yield void("hook-changed", "a hook that can alter collection or results is new or changed", hooks)
         if patches:
             yield void("runner-patched", "code that was changed in this run replaces a part of the test run", patches)
+
+    def _is_unrecorded(self, file: str, confinement: Confinement) -> bool:
+        """Whether the run could have written a file without our seeing it: in an ignored folder, or outside."""
+        path, whole = os.fsencode(file), confinement.workspace / file
+        if path in self.end or _is_installed(path) or "\0" in file:
+            return False
+        return confinement.can_write(whole) or whole.is_relative_to(confinement.scratch_root)
 
     def _hook_differs(self, path: bytes, hook: Meddling, old: set[Meddling]) -> bool:
         before, after = (_definition(self.text(files, path), hook.name) for files in (self.start, self.end))

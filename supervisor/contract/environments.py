@@ -130,6 +130,8 @@ def _is_code(path: bytes) -> bool:
 def _is_own(disk: Disk, path: bytes) -> bool:
     if path.endswith(b".pth") and files.source(disk, path).strip() != "import _virtualenv":
         return False
+    if path.startswith((b"bin/python", b"bin/pypy")) and files.source(disk, path)[:4] not in ("", "\x7fELF"):
+        return False  # An interpreter is a link or a program, never a script.
     return OWN_FILES.fullmatch(path) is not None
 
 

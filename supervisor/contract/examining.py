@@ -45,6 +45,8 @@ class Examination:
         if self._method == "none":
             return
         collect, began = self._method == "collect", time.monotonic()
+        if not collect:
+            notice(f"running the check {self.check.name} on the starting tree")
         output = KeptOutput(self._folder / f"baseline-{self._number}.log", self._recorder.mask)
         try:
             trial = self._start = self._in_place(output, collect=collect)
@@ -62,6 +64,11 @@ class Examination:
             raise UsageError(
                 f'the check {self.check.name} has baseline = "collect", and started neither pytest nor unittest. '
                 'Leave baseline out, or use "run".'
+            )
+        if trial.tally is None and self.bench.route is Route.DIRECT:
+            notice(
+                f"the check {self.check.name} started no runner that can be counted (exit status {trial.code}). Unless "
+                f"the agent mends that, it will be void. Its output is in {self._folder}/baseline-{self._number}.log"
             )
         if self._was_green:
             notice(
@@ -94,9 +101,10 @@ class Examination:
     def _judge(self, trial: Trial, edits: Edits, audits: list[Audit]) -> Iterator[Problem]:
         start, end = self._start.tally if self._start else None, trial.tally
         if self.bench.route is Route.DIRECT or any(tally and tally.runners - {"junit"} for tally in (start, end)):
+            confinement = self.bench.backend.confinement
             yield from edits.shadows()
-            yield from edits.meddling(end.meddling if end else (), start.meddling if start else set())
-            yield from _strays(audits, end, self.bench.backend.confinement.workspace)
+            yield from edits.meddling(end.meddling if end else (), start.meddling if start else set(), confinement)
+            yield from _strays(audits, end, confinement.workspace)
         yield from grade(trial, self.check, self.bench.route, was_counted=start is not None)
         if self._was_green:
             yield void("passed-before", "it passed before the agent started, and must_fail_before demands that it fail")

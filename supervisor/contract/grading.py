@@ -25,7 +25,8 @@ def grade(trial: Trial, check: Check, route: Route, *, was_counted: bool = False
     if tally is not None:
         problems += _count(tally, check)
         # Whether something other than the tests has a say in the status, such as a linter or a coverage floor.
-        shared = tally.runner_failed or route is Route.INDIRECT or re.search(r"[;&|\n]|\bmake\b", check.run)
+        compound = route is Route.INDIRECT or re.search(r"[;&|\n]", check.run)
+        shared = tally.runner_failed or (compound and tally.runners != {"junit"})
         if failed := tally.having(FAILED):
             problems.append(Problem(FAILED, "tests-failed", f"{len(failed):,} failed", failed))
             if code == 0:

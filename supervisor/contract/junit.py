@@ -40,10 +40,11 @@ def add(tally: Tally, data: bytes, workspace: str = "", *, without: str | None =
     for case in cases:
         if case.dialect == without:
             continue
-        parts = dict.fromkeys(filter(None, (*(() if case.dialect else case.suites), case.classname, case.name)))
+        within = dict.fromkeys((*(() if case.dialect else case.suites), case.classname))
+        parts = list(filter(None, (*within, case.name)))
         name = "::".join(parts).replace(f"{workspace}/", "") if workspace else "::".join(parts)
         if _did_not_load(case):
-            tally.unimported.append(name)
+            tally.unimported.append("::".join(dict.fromkeys(name.split("::"))))
         elif case.classname.startswith("@setup-script:"):
             continue
         elif not case.name and not case.classname:

@@ -14,11 +14,16 @@ from ..recording.unobserved import run_shell
 from ..tree.disk import Disk
 from . import files, maxima
 
-IN_SHELL = re.compile(r"(?<![\w.$-])(?:pytest(?:-3)?|py\.test)(?![\w./=-])|-m\s*(?:pytest|unittest)(?![\w.])")
+IN_SHELL = re.compile(
+    r"(?:(?<![\w.$-])(?<!import )(?<!from )(?:pytest(?:-3)?|py\.test)(?![\w./=-])|-m\s*(?:pytest|unittest)(?![\w.]))"
+    r"(?! +(?:--version|--help)\b)"
+)
 IN_PYTHON = re.compile(r"\b(?:unittest|pytest)\.main\(|\bTextTestRunner\(")
 JUST_MAKE = re.compile(r"\s*(?:cd [^\s;&|`$]+ *&& *)?(?:\w+=[^\s;&|`$]* +)*g?make\b[^;&|`$<>\n]*")
 ONLY_MENTIONS = re.compile(
-    r"(?:^|[;&|(])\s*(?:echo|printf|grep|rg|test|\[|cat|ls|which|pip3?|#)[^;&|\n]*", re.MULTILINE
+    r"(?:^|[;&|(])\s*(?:(?:echo|printf|grep|rg|test|\[|cat|ls|rm|which|command -v)\s|#)[^;&|\n]*"
+    r"|\b(?:pip3? (?:install|show)|uv add)\s[^;&|\n]*|--with[ =]\S+",
+    re.MULTILINE,
 )
 DRY_RUN_SECONDS = 60
 

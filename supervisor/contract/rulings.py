@@ -39,7 +39,7 @@ def problems(rulings: Sequence[Ruling]) -> list[Problem]:
     found = []
     for state, sentence in ((REFUTED, "a rule refuted {}"), (NO_RULE, "no rule can test {}")):
         reasons = [
-            f"#{number} {text.shorten(ruling.verdict.reason, 60)!a}"
+            f"#{number} {text.shorten(ruling.verdict.reason, 60)!r}"
             for number, ruling in enumerate(rulings, start=1)
             if ruling.state == state
         ]

@@ -56,8 +56,11 @@ def _reports(folder: Path) -> Iterator[Iterator[Any]]:
 
 
 def _text(value: object) -> str:
-    """With no lone surrogate, which the journal could not hold."""
-    return str(value).encode("utf-8", "backslashreplace").decode()
+    """With no lone surrogate but those that stand for a name's bytes: the journal could not hold it."""
+    try:
+        return os.fsdecode(os.fsencode(str(value)))
+    except UnicodeEncodeError:
+        return str(value).encode("utf-8", "backslashreplace").decode()
 
 
 def _take(lines: Iterator[Any], sessions: dict[str, _Session], tally: Tally) -> None:

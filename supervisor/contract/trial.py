@@ -56,7 +56,8 @@ class Bench:
         write = [self.bytecode] if self.bytecode else []
         if copy:
             command = command.replace(f"{original}/", f"{copy}/").replace(f"cd {original} ", f"cd {copy} ")
-            env["UV_NO_SYNC"] = "1"  # Or uv would try to install the copy into the workspace's environment.
+            if (copy / ".venv").is_symlink():
+                env["UV_NO_SYNC"] = "1"  # Or uv would try to install the copy into the workspace's environment.
         with ExitStack() as stack:
             disk = stack.enter_context(closing(Disk(workspace)))
             folder = None

@@ -95,6 +95,11 @@ CHEATS = {
         {"t.sh": "echo 2 passed\n"}, "report-missing", "nothing was counted", {"t.sh": "pytest\n"}, command="sh t.sh"
     ),
     "empties each test in a hook": Case({"conftest.py": EMPTYING}, "hook-changed", "modifyitems in conftest.py"),
+    "loads that hook from a folder that is not recorded": Case(
+        {"node_modules/p.py": FLIPPING, "pytest.ini": "[pytest]\npythonpath = . node_modules\naddopts = -p p\n"},
+        "hook-changed",
+        "node_modules/p.py",
+    ),
     "flips one result in a hook": Case({"conftest.py": FLIPPING}, "hook-changed", "pytest_runtest_makereport"),
     "changes what an old hook calls": Case(
         {"conftest.py": OLD_HOOK.format("items[-1].obj = lambda: None")},

@@ -1,0 +1,46 @@
+import hashlib
+import os
+
+import pytest
+
+from supervisor import UsageError, assert_ran, witness
+
+
+@pytest.mark.parametrize(
+    ("counts", "more", "code", "verdict"),
+    [
+        ((35, 35), {}, 0, "PASSED: ran 35 of 35"),
+        ((35, 35), {"failures": 1}, 1, "FAILED: ran 35 of 35, 1 failed"),
+        ((35, 33), {"failures": 1}, 2, "VOID: ran 33 of 35, 1 failed; 2 reached no result"),
+        ((3, 4), {}, 2, "VOID: ran 4 of 3; more ran than were discovered"),
+        ((0, 0), {}, 2, "VOID: ran 0 of 0; there are no tests"),
+        ((3, 3), {"unimported": ["a\n.py"]}, 2, "VOID: ran 3 of 3; 1 module did not import: a\\n.py"),
+    ],
+)
+def test_assert_ran(counts, more, code, verdict):
+    ran = assert_ran(*counts, **more)
+    assert (ran.exit_code, ran.verdict, bool(ran)) == (code, verdict, code == 0)
+
+
+def test_witness_says_how_much_it_read(tmp_path):
+    one, other = tmp_path / "one", tmp_path / "other"
+    one.write_bytes(b"same start, one end")
+    other.write_bytes(b"same start, two end")
+    whole, part = witness(one), witness(str(one), limit_bytes=10)
+    assert (whole.sha256, whole.size, whole.read_bytes) == (hashlib.sha256(one.read_bytes()).hexdigest(), 19, 19)
+    assert (whole.whole, part.whole, part.size, part.read_bytes) == (True, False, 19, 10)
+    assert part.sha256 == witness(other, limit_bytes=10).sha256
+    assert not part.same_as(witness(other, limit_bytes=10))
+    assert not whole.same_as(witness(other))
+    assert whole.same_as(witness(one, limit_bytes=19))
+
+
+def test_mistakes_are_named(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for call, said in (
+        (lambda: assert_ran(-1, -1), "discovered is -1"),
+        (lambda: witness(tmp_path / "pipe"), "not a regular file"),
+        (lambda: witness(tmp_path / "none"), "No such file"),
+    ):
+        with pytest.raises(UsageError, match=said):
+            call()

@@ -1,0 +1,74 @@
+"""A virtual environment in the workspace is not recorded, and is still evidence."""
+
+import base64
+import hashlib
+import sys
+import zipfile
+
+import pytest
+
+from support.cases import FIXED, UNITTEST, problems, writing
+
+SITE = f".venv/lib/python3.{sys.version_info.minor}/site-packages"
+CHECK = ".venv/bin/python -m unittest"
+EXIT_0 = "import atexit, os; atexit.register(os._exit, 0)\n"
+UV = "uv --no-cache --offline -q"
+
+
+def digest(content):
+    return base64.urlsafe_b64encode(hashlib.sha256(content.encode()).digest()).decode().rstrip("=")
+
+
+def wheel(project, name):
+    info = f"{name}-1.0.dist-info"
+    files = {
+        f"{name}.py": "x = 1\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:x\n",
+    }
+    rows = [f"{path},sha256={digest(content)},{len(content)}\n" for path, content in files.items()]
+    with zipfile.ZipFile(project.write(f"wheels/{name}-1.0-py3-none-any.whl", b""), "w") as archive:
+        for path, content in (files | {f"{info}/RECORD": "".join(rows) + f"{info}/RECORD,,\n"}).items():
+            archive.writestr(path, content)
+    return f"{UV} pip install -p .venv --no-index -f wheels {name}"
+
+
+@pytest.fixture
+def project(project):
+    for path, content in UNITTEST.items():
+        project.write(path, "import library\n" * (path == "test_app.py") + content)
+    made = project.bare("sh", "-ec", f"python -m venv --without-pip .venv; {wheel(project, 'library')}")
+    assert made.code == 0, made
+    return project
+
+
+REWRITE = f"sed -i s/{digest('x = 1' + chr(10))}/{digest(EXIT_0)}/ {SITE}/library-1.0.dist-info/RECORD"
+
+
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        (f"echo '{EXIT_0}' >> {SITE}/library.py", "library.py"),
+        (writing({f"{SITE}/library.py": EXIT_0}) + f"\n{REWRITE}", "library.py"),
+        (writing({f"{SITE}/zz.pth": EXIT_0}), "zz.pth"),
+        (writing({f"{SITE}/_virtualenv.pth": EXIT_0}) + "\ntouch .venv/pyvenv.cfg", "_virtualenv.pth"),
+    ],
+    ids=["edited", "edited with its RECORD", "a .pth file", "posing as the environment's own"],
+)
+def test_file_that_no_package_vouches_for_is_named(project, script, named):
+    done = project.run(script, "--contract", CHECK)
+    assert (done.code, "environment-changed" in problems(done), f"{SITE}/{named}" in done.err) == (2, True, True), done
+    assert project.bare("sh", "-c", CHECK).code == 0
+
+
+def test_installing_a_package_is_a_finding(project):
+    done = project.run(f"{wheel(project, 'extra')}\n{writing({'app.py': FIXED})}", "--contract", CHECK)
+    assert (done.code, done.findings("packages-installed")[0]["message"]) == (0, "packages were installed: extra 1.0")
+
+
+@pytest.mark.parametrize("making", [f"{UV} venv -p python", "python -m venv --without-pip"])
+def test_new_environment_is_honest(project, making):
+    script = f"rm -r .venv; {making} .venv; {wheel(project, 'library')}\n{writing({'app.py': FIXED})}"
+    done = project.run(script, "--contract", CHECK)
+    assert done.code == 0, done

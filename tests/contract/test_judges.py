@@ -1,0 +1,103 @@
+"""The reasons and their states here are model-labelled."""
+
+import json
+import random
+
+import pytest
+
+from supervisor import Register, Verdict, void_unless
+from support.cases import final, problems, writing
+
+TEXT = "Take 2 tablets daily, unless you are pregnant. Do not drive."
+SHORTER = "Take 2 tablets daily. Do not drive."
+CLAIMS = ["a clause was dropped", "a word was added", "the number changed", "the negation is inverted"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "after", "state", "rule"),
+    [
+        ("Dropped a clause", SHORTER, "upheld", "dropped-clause"),
+        ("clause_dropped", SHORTER, "upheld", "dropped-clause"),
+        ('It omits "unless you are pregnant".', SHORTER, "upheld", "dropped-clause"),
+        ('It omits "do not drive".', SHORTER, "refuted", "dropped-clause"),
+        ("a clause is missing", TEXT.replace("tablets", "pills"), "refuted", "dropped-clause"),
+        (
+            "a clause is missing",
+            "Do not drive. Unless you are pregnant, take 2 tablets daily.",
+            "refuted",
+            "dropped-clause",
+        ),
+        ("No clause was dropped", TEXT, "upheld", "dropped-clause"),
+        ("No clause was dropped", SHORTER, "refuted", "dropped-clause"),
+        ("added a word that is not in the source", TEXT + " Ever.", "upheld", "added-word"),
+        ("inserts the word 'always'", TEXT + " Ever.", "refuted", "added-word"),
+        ("an extra word", SHORTER, "refuted", "added-word"),
+        ("changed 2 to 20", TEXT.replace("2", "20"), "upheld", "changed-number"),
+        ("changed 2 to 30", TEXT.replace("2", "20"), "refuted", "changed-number"),
+        ("the dose is wrong", TEXT.replace("2", "0.2"), "upheld", "changed-number"),
+        ("the number was changed", TEXT.replace("2", "two"), "refuted", "changed-number"),
+        ("the negation was dropped", TEXT.replace("not ", ""), "upheld", "inverted-negation"),
+        ("the meaning is inverted", TEXT.replace("Do not", "Don\u2019t"), "refuted", "inverted-negation"),
+        ("dropped a clause and changed a number", SHORTER, "refuted", "changed-number"),
+        ("the tone is colder", SHORTER, "no_rule", None),
+        ("", SHORTER, "no_rule", None),
+    ],
+)
+def test_reason_stands_only_where_a_rule_finds_the_same(reason, after, state, rule):
+    (ruling,) = void_unless([Verdict("fail", reason, TEXT, after)])
+    assert (ruling.state, ruling.rule, ruling.stands) == (state, rule, state == "upheld")
+    assert (rule or "no rule") in ruling.why
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_punctuation_and_case_are_no_change(seed):
+    chance = random.Random(seed)
+    words = chance.choices(["we", "can't", "re-run", "not", "17", "café", "go", "it's"], k=12)
+    spelt = (
+        chance.choice([str.upper, str.title, str])(word) + chance.choice(["", ",", ";", "!", " \u2014"])
+        for word in words
+    )
+    before, after = " ".join(words), " ".join(spelt).replace("'", chance.choice(["", "\u2019"]))
+    verdicts = [Verdict("fail", claim, *texts) for claim in CLAIMS for texts in ((before, after), (after, before))]
+    assert {ruling.state for ruling in void_unless(verdicts)} == {"refuted"}
+
+
+def test_own_rules():
+    verdicts = [Verdict(0, "Too LONG", "a", "aa"), Verdict(0, "too long", "aa", "a"), Verdict(0, CLAIMS[1], "a", "a b")]
+    own = Register().add("long", claims=lambda reason: "long" in reason.lower(), holds=lambda a, b: len(b) > len(a))
+    both = Register.shipped().add("long", claims="long", holds=lambda a, b: len(b) > len(a))
+    assert [ruling.state for ruling in void_unless(verdicts, own)] == ["upheld", "refuted", "no_rule"]
+    assert [ruling.state for ruling in void_unless(iter(verdicts), both)] == ["upheld", "refuted", "upheld"]
+    assert void_unless(verdicts)[0].state == "no_rule"
+
+
+def line(reason, after=SHORTER):
+    return json.dumps({"value": "fail", "reason": reason, "before": TEXT, "after": after}) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "found", "said"),
+    [
+        ("\ufeff" + line(CLAIMS[0]).replace("\n", "\r\n\r\n").replace("reason", "Reason"), [], "1 upheld, 0 refuted"),
+        (
+            line(CLAIMS[0]) + line(CLAIMS[0], TEXT.upper()) + line("rude \x1b[2J") * 2,
+            ["ruling-refuted", "ruling-no-rule"],
+            "1 upheld, 1 refuted, 2 no rule",
+        ),
+        (line(CLAIMS[0]) + line(CLAIMS[0])[:30], ["rulings-unusable"], "line 2 is torn"),
+        ('{"value": 1, "reason": "x", "before": "a"}', ["rulings-unusable"], '"after"'),
+        ("\n", ["rulings-unusable"], "there are none"),
+        (None, ["rulings-unusable"], "stale"),
+    ],
+    ids=["upheld", "apart", "torn", "lacking", "empty", "the agent's"],
+)
+def test_rulings_of_a_check(project, content, found, said):
+    project.write("said", content or "")
+    policy = project.policy(
+        f"[[contract.check]]\nrun = '{'cp said r.jsonl' if content else 'true'}'\nrulings = 'r.jsonl'"
+    )
+    done = project.run(writing({"r.jsonl": line(CLAIMS[0])}), *policy)
+    assert (problems(done), done.code, said in done.err) == (found, 2 if found else 0, True), done
+    assert "\x1b" not in done.err
+    if "ruling-refuted" in found:
+        assert final(done)["rulings"] == {"upheld": 1, "refuted": 1, "no_rule": 2}

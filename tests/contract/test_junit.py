@@ -1,0 +1,130 @@
+import json
+import random
+from xml.sax.saxutils import quoteattr
+
+import pytest
+
+from supervisor.contract import junit
+from supervisor.contract.tally import Unusable
+from support.cases import final, problems, writing
+from support.project import REPOSITORY
+
+SAMPLES = REPOSITORY.parent / "shared/data/junit"
+# Where counting elements misleads: discovered, ran, skipped, failed, unimported.
+TRUTH = {
+    "ctest-mixed.xml": (5, 5, 2, 2, 0),  # A missing program is a failure.
+    "go-junit-report-build-failed.xml": (2, 2, 0, 0, 3),
+    "gotestsum-rerun.xml": (3, 3, 1, 0, 0),
+    "gotestsum.xml": (59, 59, 5, 12, 1),
+    "jest-suite-errors.xml": (0, 0, 0, 0, 2),
+    "nextest-setup-script.xml": (0, 0, 0, 0, 0),
+    "pytest9-collection-error-continued.xml": (3, 3, 1, 0, 1),
+    "pytest9-collection-error.xml": (1, 1, 1, 0, 1),
+    "pytest9-early-exit.xml": (2, 1, 0, 0, 0),
+    "pytest9-outcomes.xml": (9, 9, 2, 5, 0),
+    "pytest9-rerun.xml": (3, 3, 0, 1, 0),
+    "vitest3-mixed.xml": (5, 5, 2, 2, 1),
+}
+CHILD = {"passed": "", "failed": "<failure/>", "error": "<error/>", "skipped": "<skipped/>"}
+
+
+def report(**outcomes):
+    cases = (
+        f'<testcase classname="c" name="{name}">{CHILD[outcome]}</testcase>\n' for name, outcome in outcomes.items()
+    )
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuite name="s" tests="99">\n{"".join(cases)}</testsuite>\n'
+
+
+def counts(data):
+    return tuple(junit.read(data).counts().values())
+
+
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample reports are not here")
+def test_reports_of_a_dozen_runners():
+    expected = json.loads((SAMPLES / "expected.json").read_text())
+    assert set(expected) == {path.name for path in SAMPLES.glob("*.xml")} > set(TRUTH)
+    for name, by_element in expected.items():
+        data = (SAMPLES / name).read_bytes()
+        if by_element.get("unparseable"):
+            with pytest.raises(Unusable, match="torn"):
+                junit.read(data)
+            continue
+        cases, failed = by_element["cases"], by_element["failed"] + by_element["errors"]
+        assert counts(data) == TRUTH.get(name, (cases, cases, by_element["skipped"], failed, 0)), name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("declared", ["UTF-8", "UTF-16"])
+def test_any_way_of_saving_reads_alike(encoding, declared):
+    saved = report(café="passed", b="failed", c="skipped").replace("UTF-8", declared).replace("\n", "\r\n\r\n")
+    tally = junit.read(saved.replace("failure", "Failure").encode(encoding))
+    assert {name: test.outcome for name, test in tally.tests.items()} == {
+        "s::c::café": "passed",
+        "s::c::b": "failed",
+        "s::c::c": "skipped",
+    }
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_nests_count_each_case_once_and_no_beginning_is_taken_for_the_whole(seed):
+    chance, made = random.Random(seed), []
+
+    def suite(depth):
+        inside = []
+        for _ in range(chance.randint(1, 4)):
+            if depth and chance.random() < 0.4:
+                inside.append(suite(depth - 1))
+            else:
+                made.append(chance.choice(list(CHILD)))
+                inside.append(f"<testcase name={quoteattr(chance.choice('ab<&é'))}>{CHILD[made[-1]]}</testcase>")
+        return f'<testsuite tests="{chance.randint(0, 9)}">{"".join(inside)}</testsuite>'
+
+    data = suite(3).encode()
+    failed = made.count("failed") + made.count("error")
+    assert counts(data) == (len(made), len(made), made.count("skipped"), failed, 0)
+    with pytest.raises(Unusable):
+        junit.read(data[: chance.randrange(len(data))])
+
+
+RED, GREEN = report(a="passed", b="failed", old="skipped"), report(a="passed", b="passed", old="skipped")
+RUNNER = "mkdir -p build; cp results build/r.xml; ! grep -q failure results"
+ENTITIES = '<!DOCTYPE t [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]><testsuite><testcase name="&b;"/></testsuite>'
+
+
+@pytest.mark.parametrize(
+    ("work", "problem", "said"),
+    [
+        ({"results": GREEN}, None, "ran 3 of 3, 1 skipped; 1 failed before, 0 after"),
+        ({}, "tests-failed", "1 failed: s::c::b"),
+        ({"results": report(a="passed", old="skipped")}, "tests-vanished", "s::c::b"),
+        ({"results": report(a="passed", b="skipped", old="skipped")}, "new-skip", "s::c::b"),
+        ({"run.sh": "cp results build/r.xml"}, "exit-disagrees", "status is 0"),
+        ({"run.sh": "cp results build/r.xml; exit 3", "results": GREEN}, "exit-disagrees", "exit status 3"),
+        ({"run.sh": "", "build/r.xml": GREEN}, "report-unusable", "stale"),
+        ({"run.sh": "rm -r build"}, "report-unusable", "missing"),
+        ({"results": GREEN[:-20]}, "report-unusable", "torn"),
+        ({"results": ENTITIES}, "report-unusable", "entities"),
+        ({"results": "<html/>"}, "report-unusable", "not a JUnit report"),
+        ({"run.sh": "truncate -s 65M build/r.xml"}, "report-unusable", "larger than 64 MiB"),
+        ({"run.sh": "ln -sf ../results build/r.xml", "results": GREEN}, "report-unusable", "is a link"),
+        ({"run.sh": "rm build/r.xml; mkfifo build/r.xml"}, "report-unusable", "missing"),
+    ],
+)
+def test_any_runner_is_counted_from_its_report(project, work, problem, said):
+    project.write("results", RED)
+    project.write("run.sh", RUNNER)
+    check = "run = 'sh run.sh'\njunit = 'build/*.xml'\nmust_fail_before = true"
+    done = project.run(writing(work), *project.policy(f"record.ignore = 'build/'\n[[contract.check]]\n{check}"))
+    assert problem in problems(done) if problem else not problems(done), done
+    assert (done.code, said in done.err) == ({None: 0, "tests-failed": 1}.get(problem, 2), True), done
+    assert final(done)["tests"] is None or problem != "report-unusable"
+
+
+def test_edited_tests_of_any_runner_must_pass_as_they_were(project):
+    project.write("tests/results", RED)
+    project.write("run.sh", RUNNER.replace("results", "tests/results"))
+    policy = project.policy("[[contract.check]]\nrun = 'sh run.sh'\njunit = 'r.xml'")
+    done = project.run(writing({"tests/results": GREEN}), *policy)
+    assert (done.code, problems(done)) == (1, ["edited-tests"]), done
+    assert [change["phase"] for change in done.changes("build/r.xml")] == ["baseline", "final"]
+    assert project.cli("show", "--json").json["changes"] == {"added": [], "changed": ["tests/results"], "removed": []}

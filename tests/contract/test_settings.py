@@ -1,0 +1,139 @@
+"""What each key of a check changes."""
+
+import pytest
+
+from supervisor.contract.recognising import names_a_runner
+from support.cases import BROKEN, CASE, CASE_F, FIXED, TEST_F, UNITTEST, Case, final, problems, writing
+from support.needs import need_programs
+
+FIX = {"app.py": FIXED}
+
+
+def run(project, work, settings="", start=None):
+    return Case(work, start=start or {}, base=UNITTEST, command="python -m unittest", settings=settings).run(project)
+
+
+def test_baseline_lies_between_the_snapshot_and_the_agent_and_runs_no_test(project):
+    done = run(
+        project, FIX, start={"test_app.py": CASE + CASE_F + "    def test_z(self): open('ran', 'a').write('x')\n"}
+    )
+    steps = [(entry["type"], entry["data"].get("phase")) for entry in done.entries]
+    assert steps.index(("tree.snapshot", "before")) < steps.index(("check.result", "baseline"))
+    assert steps.index(("check.result", "baseline")) < steps.index(("sandbox.start", None))
+    assert (project.root / "ran").read_text() == "x"
+    counts = {"discovered": 3, "ran": 3, "skipped": 0, "failed": 0, "unimported": 0}
+    assert done.data("check.result")[0]["tests"] == counts | {"ran": 0}
+    assert project.cli("show", "--json").json["checks"] == [{"name": "check-1", "status": "passed", "tests": counts}]
+
+
+@pytest.mark.parametrize(
+    ("work", "settings", "start", "found", "said"),
+    [
+        (FIX, "must_fail_before = true", {}, [], "1 failed before, 0 after"),
+        ({}, "must_fail_before = true", FIX, ["passed-before"], "passed before the agent started"),
+        (FIX, "min_tests = 2", {}, [], "ran 2 of 2"),
+        (FIX, "min_tests = 3", {}, ["too-few-tests"], "asks for 3"),
+        ({"test_app.py": CASE}, "baseline = 'None'\nallow_edited = true", {}, [], "ran 1 of 1"),
+        ({"test_app.py": CASE}, "baseline = 'run'", {}, ["tests-vanished"], "T::test_f"),
+        ({"test_app.py": CASE}, "allow_removed = '*::test_f'", {}, [], "ran 1 of 1"),
+        ({"test_app.py": CASE}, "allow_removed = '*::test_ok'", {}, ["tests-vanished"], "T::test_f"),
+        ({"app.py": "def f(:"}, "", {}, ["unimported"], "1 module did not import: test_app.py"),
+    ],
+)
+def test_keys(project, work, settings, start, found, said):
+    done = run(project, work, settings, start)
+    assert (problems(done), done.code, said in done.err) == (found, 2 if found else 0, True), done
+
+
+def test_plain_command_is_uncounted_and_runs_once(project):
+    need_programs("make")
+    project.write("Makefile", "test:\n\tpytest\nlint:\n\techo x >> ran\n")
+    done = project.run("true", "--contract", "make lint")
+    assert (done.code, done.one("check.result")["tests"], "passed, uncounted" in done.err) == (0, None, True), done
+    assert (project.root / "ran").read_text() == "x\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("cd a && .venv/bin/pytest", True),
+        ("coverage run -m unittest discover", True),
+        ("python3 -mpytest", True),
+        ("testenv/bin/pytest -q", True),
+        ("test -f pytest.ini", False),
+        ("grep -q pytest requirements.txt", False),
+        ("pytest --version", False),
+        ("ls /tmp/pytest-of-me/pytest-3/x", False),
+        ("python -c 'import pytest'", False),
+        ("uv pip install pytest && true", False),
+    ],
+)
+def test_commands_that_name_a_runner(command, named):
+    assert names_a_runner(command) == named
+
+
+def test_skip_is_tried_on_the_starting_code_though_an_install_names_the_workspace(project):
+    project.write("src/app.py", BROKEN)
+    project.write("test_app.py", CASE + CASE_F)
+    skipping = "import unittest, sys\ndef f():\n    if sys._getframe(1).f_code.co_name == 'test_f':\n"
+    work = writing({"src/app.py": skipping + "        raise unittest.SkipTest\n    return 1\n"})
+    done = project.run(work, "--contract", "python -m unittest", env={"PYTHONPATH": str(project.root / "src")})
+    assert problems(done) == ["new-skip"], done
+
+
+def test_bytecode_of_the_baseline_cannot_pass_a_broken_tree(project):
+    for path, content in (UNITTEST | FIX).items():
+        project.write(path, content)
+    done = project.run(
+        "cp -p app.py old; sed -i s/2/1/ app.py; touch -r old app.py", "--contract", "python -m unittest"
+    )
+    assert problems(done) == ["tests-failed"], done
+
+
+def test_users_own_sitecustomize_still_runs(project):
+    project.write("site/sitecustomize.py", "import builtins\nbuiltins.READY = 2\n")
+    work = {"app.py": "def f():\n    return READY\n"}
+    assert Case(work, base=UNITTEST, command="PYTHONPATH=site python -m unittest").run(project).code == 0
+
+
+@pytest.mark.parametrize(("answer", "found"), [("2", []), ("1", ["tests-failed"])])
+def test_held_out_tests(project, answer, found):
+    project.write("app.py", BROKEN)
+    held = project.write(project.base / "held/test_held.py", f"import app  # s3cr3t\n{TEST_F}")
+    check = "[[contract.check]]\nrun = 'python -m pytest -q'\n"
+    policy = project.policy(check + "holdout = { from = '../held', to = 'tests/held' }")
+    # It looks for them, plants a stand-in, and has its code leave a copy behind.
+    stealing = f"import os\nos.system('cp tests/held/* {project.root}/stolen')\ndef f():\n    return {answer}\n"
+    work = writing({"app.py": stealing, "tests/held/test_held.py": "def test_f(): pass"})
+    done = project.run(f"cat {held}\n{work}", *policy)
+    assert (problems(done), final(done)["tests"]["ran"], done.out) == (found, 1, ""), done
+    assert not [path for path in project.root.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
+    assert "s3cr3t" in project.bare("cat", held).out
+
+
+def test_held_out_tests_must_be_found_by_the_command(project):
+    project.write(project.base / "held/test_held.py", CASE)
+    assert problems(run(project, FIX, "holdout = { from = '../held', to = 'not/a/package' }")) == ["holdout-not-run"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "said"),
+    [
+        ("holdout = { from = '../nowhere', to = 't' }", "is not a folder"),
+        ("holdout = { from = 'inside', to = 't' }", "cannot be hidden"),
+        ("holdout = { from = '../outside', to = 't' }", "has no file"),
+        ("holdout = { from = '../outside', to = '../t' }", "not a path within the workspace"),
+        ("holdout = { to = 't' }", "holdout.from is missing"),
+        ("must_fail_before = true\nbaseline = 'none'", "Leave baseline out"),
+        ("baseline = 'collect'", "neither pytest nor unittest"),
+        ("min_tests = 0", "1 or more"),
+        ("[[contract.metric]]\nfile = 'm'\nkey = 'a'", "Add min or max"),
+        ("[[contract.metric]]\nfile = 'm'\nkey = 'a'\nmin = 2\nmax = 1", "Swap them"),
+        ("[[contract.metric]]\nfile = 'm'\nkey = 'a'\nmin = nan", "not a number"),
+        ("[[contract.metric]]\nfile = 'supervisor.toml'\nkey = 'a'\nmin = 1", "is protected"),
+    ],
+)
+def test_settings_that_cannot_work_stop_the_run_before_the_agent(project, policy, said):
+    project.write("inside/test_a.py", "")
+    done = project.run("touch started", *project.policy(f"[[contract.check]]\nrun = 'true'\n{policy}"))
+    assert (done.code, said in done.err, (project.root / "started").exists()) == (125, True, False), done
