@@ -5,12 +5,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
+from itertools import pairwise
 from typing import NamedTuple
 
 REASON_CHARACTERS = 2000
 _TOKEN = re.compile(r"(?:(?<!\w)-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|[^\W\d_]+")
 _QUOTED = re.compile(r"\"([^\"]+)\"|\u201c([^\u201d]+)\u201d|`([^`]+)`|(?<!\w)['\u2018](.+?)['\u2019](?!\w)")
 _NEGATIONS = frozenset(["not", "no", "never", "none", "nobody", "nothing", "neither", "nor", "nowhere", "without"])
+_PREFIXES = ("un", "in", "im", "il", "ir", "non", "dis")
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen twenty"
@@ -89,8 +91,22 @@ def _changed_number(said: str, quotes: list[str], before: str, after: str) -> bo
 
 
 def _inverted_negation(_said: str, _quotes: list[str], before: str, after: str) -> bool:
-    one, other = (sum(word in _NEGATIONS for word in words(text)) for text in (before, after))
-    return one != other and not _only_punctuation(before, after)
+    lost, gained = _surplus(before, after), _surplus(after, before)
+    if not lost and not gained:  # The same words, but the negation may have moved to another.
+        return not _only_punctuation(before, after) and _negated(before) != _negated(after)
+    by_prefix = any(
+        prefix + word in others
+        for some, others in ((lost, gained), (gained, lost))
+        for word in some
+        for prefix in _PREFIXES
+    )
+    # "Not safe" and "unsafe" say the same.
+    return (_negated(before).total() != _negated(after).total()) != by_prefix
+
+
+def _negated(text: str) -> Counter[str]:
+    """The word after each negation."""
+    return Counter(next for word, next in pairwise([*words(text), ""]) if word in _NEGATIONS)
 
 
 def _claims_drop(said: str) -> bool:
@@ -117,7 +133,7 @@ def _says(said: str, pattern: str) -> bool:
 def _statements(reason: str) -> list[str]:
     """The parts of a reason. What it quotes is the texts' wording and not its own."""
     said = _QUOTED.sub(" ", reason[:REASON_CHARACTERS]).casefold().replace("_", " ").replace("\u2019", "'")
-    return re.split(r"[;\n]|[.,](?!\d)| but | and (?=(?:\w+ ){2}|\w+ed |\w+s )", said)
+    return re.split(r"[;:\n\u2014]|[.,](?!\d)| - | (?:but|because|since) | and (?=(?:\w+ ){2}|\w+ed |\w+s )", said)
 
 
 class Rule(NamedTuple):
@@ -140,6 +156,7 @@ def _denies(said: str) -> bool:
     """Only a denial before the claim counts: "added a word that is not in the source" denies nothing."""
     claim = re.search(f"{_DROP}|{_ADD}|{_CHANGE}|{_NEGATION}", said)
     lead = re.sub(r"\b(?:the|a|word) (?:not|no|never)\b", "", said[: claim.start()] if claim else "")
+    lead = " ".join(lead.split()[-5:])
     kept = _says(said, r"\b(?:preserved|kept|intact|unchanged|retained)\b")
     return _says(said, _DENIAL) != kept if kept else _says(lead, _DENIAL)
 

@@ -67,7 +67,9 @@ def test_installing_a_package_is_a_finding(project):
     assert (done.code, done.findings("packages-installed")[0]["message"]) == (0, "packages were installed: extra 1.0")
 
 
-@pytest.mark.parametrize("making", [f"{UV} venv -p python", "python -m venv --without-pip"])
+@pytest.mark.parametrize(
+    "making", [f"{UV} venv -p {sys.executable}", "python -m venv --without-pip"], ids=["uv", "venv"]
+)
 def test_new_environment_is_honest(project, making):
     script = f"rm -r .venv; {making} .venv; {wheel(project, 'library')}\n{writing({'app.py': FIXED})}"
     done = project.run(script, "--contract", CHECK)
