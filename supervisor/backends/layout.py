@@ -78,9 +78,11 @@ class Layout:
 
         def visible(path: Path) -> bool:
             """Never mount over a missing path: that would leave a file of ours behind."""
+            if not os.path.exists(path):
+                return False
             above = next((plan[folder] for folder in path.parents if folder in plan), None)
             from_host = above.kind != "empty" and above.source is None if above else not image
-            return from_host and real(path) == path and os.path.exists(path)
+            return from_host and real(path) == path
 
         for path in sorted(set(confinement.hidden) - plan.keys()):
             if visible(path):

@@ -10,8 +10,8 @@ def real(path: str | Path) -> Path:
 
 
 def within(path: Path, folders: Iterable[Path]) -> bool:
-    inside = f"{path}/"
-    return any(inside.startswith(f"{folder}/".replace("//", "/")) for folder in folders)
+    """As `is_relative_to`, which is too slow for the thousands of times that a launch asks."""
+    return f"{path}/".startswith(tuple(str(folder).rstrip("/") + "/" for folder in folders))
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -1,20 +1,21 @@
-"""The list of commands."""
+"""The list of commands. Each is the function, or the group `app`, in the module of its name."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from ..shipped import VERSION
-from . import hold, run
 from .shared import write
 
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+COMMANDS = (
+    *("run", "init", "doctor", "hold", "holds"),
+    *("show", "diff", "logs", "replay", "restore", "bisect"),
+    *("verify", "receipt", "anchor", "export", "key"),
+    *("prune", "snapshot"),
 )
+# What follows their command is the command's own, with or without the two dashes.
+STARTERS = ("run", "hold")
 
 
 def _version(asked: bool) -> None:
@@ -23,7 +24,6 @@ def _version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def supervisor(
     version: Annotated[
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
@@ -37,28 +37,14 @@ def supervisor(
     """
 
 
-# What follows the agent's command is the agent's, with or without the two dashes.
-for starter in (run.run, hold.hold):
-    app.command(context_settings={"allow_interspersed_args": False})(starter)
-NAMES = [
-    "init",
-    "holds",
-    "doctor",
-    "show",
-    "diff",
-    "logs",
-    "replay",
-    "restore",
-    "bisect",
-    "verify",
-    "receipt",
-    "anchor",
-    "export",
-    "key",
-    "prune",
-]
-for name in NAMES:
-    if find_spec(f"{__package__}.{name}"):
-        app.command()(getattr(import_module(f"{__package__}.{name}"), name))
-if find_spec(f"{__package__}.snapshot"):
-    app.add_typer(import_module(f"{__package__}.snapshot").app, name="snapshot")
+def build_app(asked_for: str) -> typer.Typer:
+    """With only the command that was asked for, if that is one."""
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    app = typer.Typer(callback=supervisor, add_completion=False, rich_markup_mode=None, context_settings=settings)
+    for name in [asked_for] if asked_for in COMMANDS else COMMANDS:
+        module = import_module(f"{__package__}.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(context_settings={"allow_interspersed_args": name not in STARTERS})(getattr(module, name))
+    return app

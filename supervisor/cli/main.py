@@ -42,9 +42,9 @@ def _ignore_modules_here() -> None:
 def _dispatch(arguments: list[str]) -> int:
     import typer
 
-    from .app import app
+    from .app import build_app
 
-    command = typer.main.get_command(app)
+    command = typer.main.get_command(build_app(arguments[0] if arguments else ""))
     try:
         with command.make_context("supervisor", arguments or ["--help"]) as context:
             return int(command.invoke(context) or 0)
