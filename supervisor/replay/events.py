@@ -14,11 +14,12 @@ def status(data: Json) -> str:
 def change(data: Json) -> tuple[str, Json]:
     before, after = data["before"], data["after"]
     kind = "added" if before is None else "removed" if after is None else "changed"
+    baseline = data.get("phase") == "baseline"
     notes = [
         before and after and before["sha256"] == after["sha256"] and f"mode {before['mode']:o} to {after['mode']:o}",
         after and after["kind"] == "link" and "link",
         after and not after["stored"] and "only hashed",
-        data.get("check") and f"by the check {name_text(data['check'])}",
+        data.get("check") and f"by {'the baseline of' if baseline else 'the check'} {name_text(data['check'])}",
         data.get("found_later") and ("changed after the crash" if data.get("after_death") else "found after the crash"),
     ]
     note = ", ".join(note for note in notes if note)
@@ -28,7 +29,7 @@ def change(data: Json) -> tuple[str, Json]:
 
 def log_of(entry: Entry) -> str | None:
     """The file with the end of a failed check's output."""
-    if entry.type == "check.result" and entry.data["status"] != "passed":
+    if entry.type == "check.result" and entry.data["phase"] == "final" and entry.data["status"] != "passed":
         parts = (entry.data.get("output") or {}).get("parts")
         return str(parts[-1]["name"]) if parts else None
     return None
@@ -52,6 +53,9 @@ def tell(entry: Entry) -> tuple[str, bool] | None:
             final, why = data["phase"] == "final", f" ({name_text(data['reason'])})" if data["reason"] else ""
             said = f"{'check' if final else 'baseline of'} {name_text(data['name'])}: {data['status']}{why}"
             return said, final and data["status"] != "passed"
+        case "metric.result":
+            why = f" ({name_text(data['reason'])})" if data["reason"] else ""
+            return f"metric {name_text(data['key'])}: {data['status']}{why}", data["status"] != "passed"
         case "guard.denied":
             return f"refused: {data['action']} {name_text(data['target'] or '')}", True
         case "network.request":

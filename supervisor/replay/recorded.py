@@ -5,7 +5,7 @@ from pathlib import Path
 from ..journal.values import Json, from_name, name_text
 from ..outcome.facts import Facts
 from ..outcome.rules import artifact_patterns, declared_patterns
-from ..patterns import Patterns
+from ..patterns import Patterns, exactly
 from ..tree.ignoring import Ignoring
 
 
@@ -24,6 +24,7 @@ class Recorded:
         declared = self._facts.declared
         artifacts = artifact_patterns([name_text(line) for line in declared["artifacts"]])
         wanted = [*declared_patterns(declared, "inputs", "protect").lines, *artifacts.lines]
+        wanted += [exactly(name_text(metric["file"])) for metric in declared.get("metrics", ())]
         ignoring = Ignoring(map(name_text, self._record["ignore"]), wanted)
         for folder in self.environments:
             ignoring.add_environment(folder)

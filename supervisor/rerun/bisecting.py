@@ -14,7 +14,7 @@ from ..journal.chain import Entry
 from ..journal.reader import Reader
 from ..journal.values import Json, from_name, name_text, seconds_of
 from ..policy.contract import Check
-from .copy import Copy, Subject
+from .copy import Copy, Subject, held_out_folder
 from .search import ONE_BY_ONE, last_good
 
 BURST_SECONDS = 0.25
@@ -55,19 +55,21 @@ def recorded_checks(subject: Subject, only: Sequence[str], passed_on: Sequence[s
         if name not in declared:
             raise UsageError(f'run {subject.facts.run} has no check "{name}". Its checks are: {", ".join(declared)}.')
     try:
-        return [_check(check, subject.ours, passed_on) for name, check in declared.items() if name in only or not only]
+        return [_check(check, subject, passed_on) for name, check in declared.items() if name in only or not only]
     except ValidationError as error:
         raise UsageError(f"the run's contract cannot be used ({error.errors()[0]['msg']}). Give --contract.") from None
 
 
-def _check(declared: Json, ours: bool, passed_on: Sequence[str]) -> Check:
+def _check(declared: Json, subject: Subject, passed_on: Sequence[str]) -> Check:
     """A check gets only the variables that the user passes now, and a stranger's gets no files of ours."""
-    left_out = {"env"} if ours else {"env", "holdout"}
-    values = {key: value for key, value in declared.items() if value is not None and key not in left_out}
-    env = [entry for entry in passed_on if entry.partition("=")[0] in declared["env"]]
-    return Check.model_validate(
-        values | {"name": name_text(declared["name"]), "run": name_text(declared["run"]), "env": env}
-    )
+    values = {key: value for key, value in declared.items() if value is not None}
+    values |= {key: name_text(declared[key]) for key in ("name", "run")}
+    values["env"] = [entry for entry in passed_on if entry.partition("=")[0] in declared["env"]]
+    if "holdout" in values:
+        if not subject.ours:
+            raise UsageError(f"{values['name']} needs held-out tests, which no record has. Give --contract or --check.")
+        values["holdout"] = values["holdout"] | {"from": str(held_out_folder(subject, declared))}
+    return Check.model_validate(values)
 
 
 def states(subject: Subject) -> list[State]:
@@ -157,7 +159,7 @@ class Bisector:
     def _run_checks(self, seq: int) -> Trial:
         copy = self._copy
         for check in self._checks:
-            moved = check.model_copy(update={"run": copy.moved(check.run)})
+            moved = check.model_copy(update={"run": copy.unmasked(check.run, copy.environment.for_agent())})
             status, reason = try_check(moved, copy.backend, copy.environment, lambda: None)
             if status != "passed":
                 return Trial(seq, check.name, status, reason)

@@ -4,14 +4,17 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..backends import private
 from ..backends.scratch import Scratch, choose_scratch_root, remove_tree
 from ..backends.workspace import Backend
+from ..contract import holdout
 from ..errors import UsageError
 from ..home import RunFolder
+from ..journal.values import Json, name_text
 from ..outcome.facts import Facts
 from ..policy.environment import Environment
 from ..policy.parsing import Values
@@ -47,6 +50,11 @@ class Subject:
         return History(self.folder, self.store)
 
 
+def held_out_folder(subject: Subject, check: Json) -> Path:
+    named = os.path.expanduser(name_text(check["holdout"]["from"]))
+    return Path(os.path.realpath(Recorded(subject.facts).workspace / named))
+
+
 class Copy:
     """What was not recorded, such as environments and inputs, is lent from the real workspace, read-only.
 
@@ -67,7 +75,10 @@ class Copy:
             name = self._was.name if re.fullmatch(r"\w[\w.+-]{0,99}", self._was.name) else "workspace"
             self.root, self.beside = self._scratch.path / "tree" / name, self._scratch.path / "beside"
             self.root.mkdir(parents=True)
-            self._base = guarding.backend_in(self._real or self.root, self._resolved, subject.settings)
+            backend = guarding.backend_in(self._real or self.root, self._resolved, subject.settings)
+            # Caches last from tree to tree, and no real run ever sees them.
+            caches = private.prepare(self._resolved.policy.sandbox, self._scratch.path, self.root, "checks", os.environ)
+            self._base = replace(backend, private=caches).changed(hide=self._held_out())
             self.editables = self._find_editables(commands)
         except BaseException:
             self.close()
@@ -82,6 +93,21 @@ class Copy:
             return said
         whole_path = r"(?<![\w./~])" + re.escape(str(self._was)) + r"(?![\w.+-])"
         return re.sub(whole_path, lambda _: str(self.root), said)
+
+    def unmasked(self, said: str, variables: Mapping[str, str]) -> str:
+        """A recorded command as it is to run here."""
+
+        def secret(match: re.Match[str]) -> str:
+            if match[1] not in variables:
+                raise UsageError(f"the command held the secret {match[1]}. Pass it again with --env {match[1]}")
+            return variables[match[1]].strip()
+
+        return self.moved(re.sub(r"\[masked:(\w+)\]", secret, said))
+
+    def _held_out(self) -> list[Path]:
+        declared = self._subject.facts.declared.get("checks", ()) if self._subject.ours else ()
+        sources = [held_out_folder(self._subject, check) for check in declared if check.get("holdout")]
+        return [path for source in sources for path in holdout.to_hide(source)]
 
     def _find_editables(self, commands: Iterable[str]) -> editable.Editables:
         if self._real is None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..backends import repository
 from ..backends.confinement import confine
 from ..backends.workspace import Backend
 from ..holds.folder import choose_folder
@@ -15,7 +16,7 @@ from ..policy.parsing import Values, checked
 from ..settings import Settings
 
 # Of a run of one's own, these hold again. Its writable paths and its variables must be asked for anew.
-CARRIED = ("backend", "image", "namespaces", "hide", "require", "waive")
+CARRIED = ("backend", "image", "namespaces", "read", "hide", "require", "waive")
 
 
 def todays_policy(policies: Sequence[str], flags: Values, own: Json | None = None) -> Resolved:
@@ -24,7 +25,9 @@ def todays_policy(policies: Sequence[str], flags: Values, own: Json | None = Non
     with tempfile.TemporaryDirectory() as nowhere:
         resolved = resolve(Path(nowhere), "", policies, flags)
         if own is None:
-            return resolved
+            # A stranger's commands can read much of this machine, so they get no way to send it off unasked.
+            said = any("mode" in layer.values.get("network", {}) for layer in resolved.layers if not layer.preset)
+            return resolved if said else resolve(Path(nowhere), "", policies, flags | {"network": {"mode": "none"}})
         today, carried = resolved.policy.model_dump(), dict[str, Values]()
         for table, keys in (("sandbox", CARRIED), ("network", ("mode", "allow"))):
             for key in keys:
@@ -47,11 +50,13 @@ def backend_in(workspace: Path, resolved: Resolved, settings: Settings) -> Backe
 
 def looking_backend(folder: Path, settings: Settings) -> Backend:
     """For commands that are launched read-only, and so cannot rewrite our code wherever it lies."""
-    return backend_in(folder, todays_policy([], {"sandbox": {"waive": ("code",)}}), settings)
+    return backend_in(folder, todays_policy([], {"sandbox": {"waive": ("code",)}}, {}), settings)
 
 
 def sparing(backend: Backend, workspace: Path) -> Backend:
-    """With no way left to write to the real workspace, whatever the policy grants."""
+    """With no way left to write to the real workspace or its repository, whatever the policy grants."""
     first, *others = backend.confinement.writable
     kept = [path for path in others if not (path.is_relative_to(workspace) or workspace.is_relative_to(path))]
+    git = repository.locate(workspace).writable
+    kept = [path for path in kept if path not in git]
     return replace(backend, confinement=replace(backend.confinement, writable=(first, *kept)))

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import re
 import shlex
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .. import text
+from .. import maxima, text
 from ..errors import UsageError
 from ..journal.chain import Entry
 from ..journal.reader import Reader
@@ -22,7 +21,7 @@ from ..tree.reading import Replaced, read
 from ..tree.version import Version, same
 from .copy import Copy, Subject
 
-_MASKED = re.compile(r"\[masked:(\w+)\]")
+NAMED = "RERUN_PATHS"
 
 
 @dataclass
@@ -101,6 +100,9 @@ def rerun(subject: Subject, seq: int, timeout: float, show: Callable[[object, by
         # In a file, since one argument may be only a fraction of what all of them may be.
         script = copy.beside / "command.sh"
         script.write_bytes(os.fsencode(_script(command, copy, variables)))
+        # A sandbox with a /tmp of its own shows what its arguments and variables name there.
+        named = [word for word in map(os.fsdecode, command.argv) if word.startswith("/") and "\0" not in word]
+        variables[NAMED] = ":".join(dict.fromkeys(map(copy.moved, named)))[: 64 * maxima.KIB]
         sandbox = run_shell(copy.backend, f". {shlex.quote(str(script))}", variables, timeout, show, lambda: None)
         after = _scan(subject, copy)
 
@@ -116,12 +118,7 @@ def rerun(subject: Subject, seq: int, timeout: float, show: Callable[[object, by
 
 
 def _script(command: Command, copy: Copy, variables: dict[str, str]) -> str:
-    def unmasked(match: re.Match[str]) -> str:
-        if match[1] not in variables:
-            raise UsageError(f"the command's arguments held the secret {match[1]}. Pass it again: --env {match[1]}")
-        return variables[match[1]].strip()
-
-    words = [shlex.quote(copy.moved(_MASKED.sub(unmasked, os.fsdecode(word)))) for word in command.argv]
+    words = [shlex.quote(copy.unmasked(os.fsdecode(word), variables)) for word in command.argv]
     data = command.start.data
     folder = copy.moved(name_text(data["cwd"])) if data["cwd"] else str(copy.root)
     inside = (os.path.normpath(folder) + "/").startswith(f"{copy.root}/")
@@ -130,7 +127,7 @@ def _script(command: Command, copy: Copy, variables: dict[str, str]) -> str:
         raise UsageError(f"step {command.start.seq} ran in {shown}, which was not recorded. Rerun what started it.")
     program = shlex.quote(copy.moved(name_text(data["exe"]))) if data["exe"] else words[0]
     return (
-        f"mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} || exit 126\n"
+        f"unset {NAMED}; mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} || exit 126\n"
         f"command -v -- {words[0]} >/dev/null && exec {' '.join(words)}\n"
         f"exec {' '.join([program, *words[1:]])}\n"
     )

@@ -99,3 +99,21 @@ def test_editable_install_tests_the_old_tree_or_is_refused(project, kind):
         assert found.json["command"] == step_of(done, "sed"), found
     else:
         assert (found.code, "editable" in found.err) == (125 if kind == "opaque" else 3, True), found
+
+
+def test_rerun_bisect_and_restore_work_in_each_kind_of_sandbox(project, everywhere):
+    project.write("state", "good\n")
+    done = project.run("touch a; sh -c 'echo bad > state'; touch b", *GREEN)
+    culprit = step_of(done, "sh", "-c", "echo bad > state")
+    assert call(project, "bisect", "--json").json["command"] == culprit
+    assert call(project, "replay", "--at", culprit, "--rerun", "--json").json["agreeing"] == ["state"]
+    assert (call(project, "restore").code, list(independent.scan(project.root))) == (0, [b"state"])
+
+
+def test_counted_check_is_bisected_with_its_held_out_tests(project):
+    project.write("app.py", "value = 1\n")
+    project.write(project.outside / "test_held.py", "import app\ndef test_it(): assert app.value == 1\n")
+    check = '[[contract.check]]\nrun = "python -m pytest -q"\nholdout = { from = "../outside", to = "held" }'
+    done = project.run("sh -c 'echo value = 2 > app.py'; cat ../outside/test_held.py", *project.policy(check))
+    found = call(project, "bisect", "--json")
+    assert found.json["first_bad"] == done.changes("app.py")[-1]["seq"], found

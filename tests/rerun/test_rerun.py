@@ -1,11 +1,12 @@
 import json
 import shutil
+import socket
 
 import pytest
 
 from support import forging, independent
 from support.inprocess import call, step_of
-from support.project import Project
+from support.project import Project, python
 
 AGENT = """
 mkdir sub; cd sub; cp ../data/in copy; cp "$PWD/copy" "$PWD/absolute"; cd ..
@@ -88,3 +89,12 @@ def test_strangers_journal_cannot_widen_the_sandbox_or_borrow_files(made, tmp_pa
     done = call(made, "replay", copy, "--at", step_of(made.done, "cat"), "--rerun", env={"MINE": "mine"})
     assert (done.code, "not one of yours" in done.err, (made.outside / "planted").exists()) == (1, True, False)
     assert not {"| secret", "| mine", "| input"} & set(done.err.splitlines()) and "data/in" in done.out
+
+
+def test_strangers_command_has_no_network_unless_the_user_says_so(project):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        done = project.run(python(f"import socket; socket.create_connection({server.getsockname()})"))
+        copy, at = shutil.copytree(done.path, project.base / "copy"), done.one("command.start")["seq"]
+        assert (done.code, call(project, "replay", "--at", at, "--rerun").code) == (0, 0)
+        assert call(project, "replay", copy, "--at", at, "--rerun", "--json").json["status"]["now"]["code"] == 1
+        assert call(project, "replay", copy, "--at", at, "--rerun", *project.policy('network.mode = "open"')).code == 0
