@@ -12,7 +12,7 @@ def _words(line: str) -> frozenset[str]:
 ASKING = _words("grep egrep fgrep rg ag which test [ cmp diff pgrep")
 LOOKING = _words(
     "ls cat head tail wc find fd tree stat file pwd dirname basename realpath readlink sort uniq cut tr sed awk nl"
-    " uname id whoami hostname date locale printenv getconf nproc tty stty tput ps du df sleep true"
+    " uname id whoami hostname date locale printenv getconf nproc tty stty tput ps du df true"
 )
 # These are housekeeping if all that they start is.
 WRAPPERS = _words("sh bash dash zsh env xargs timeout nice")

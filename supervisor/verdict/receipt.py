@@ -62,7 +62,8 @@ def sealed_parts(folder: RunFolder) -> Json:
 def bundle(folder: RunFolder) -> bytes:
     """The verdict as a Sigstore bundle."""
     parts = sealed_parts(folder)
-    material: Json = {"publicKey": {"hint": parts["verdict"]["signatures"][0]["keyid"]}}
+    # cosign passes over a signature whose keyid is not of its own making, so the id moves into the hint.
+    material: Json = {"publicKey": {"hint": parts["verdict"]["signatures"][0].pop("keyid")}}
     if parts["stamp"]:
         material["timestampVerificationData"] = {"rfc3161Timestamps": [{"signedTimestamp": parts["stamp"]}]}
     whole = {"mediaType": BUNDLE_TYPE, "verificationMaterial": material, "dsseEnvelope": parts["verdict"]}
@@ -86,6 +87,7 @@ def read_receipt(path: Path) -> Receipt:
                 return _receipt(path, "verify-proof", ours, proofledger.our_entries(found))
             return Receipt(path, "verify-proof", None, None, found["steps"])
         if format == BUNDLE_TYPE:
+            found["dsseEnvelope"]["signatures"][0]["keyid"] = found["verificationMaterial"]["publicKey"]["hint"]
             stamps = found["verificationMaterial"].get("timestampVerificationData", {}).get("rfc3161Timestamps")
             parts = {"verdict": found["dsseEnvelope"], "stamp": stamps[0]["signedTimestamp"] if stamps else None}
             return _receipt(path, "bundle", parts, None)

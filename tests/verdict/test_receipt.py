@@ -121,7 +121,8 @@ def test_receipt_of_verify_proof_is_read_and_is_intact_but_unsigned(signer, proj
 def test_securesystemslib_verifies_the_verdict_and_the_sigstore_bundle(signer, project):
     saved = made(signer, "--format", "sigstore", command="export")
     bundle, verdict = json.loads(saved), json.loads((signer.done.path / "verdict.dsse.json").read_bytes())
-    assert (bundle["mediaType"], bundle["dsseEnvelope"]) == ("application/vnd.dev.sigstore.bundle.v0.3+json", verdict)
+    assert bundle["mediaType"] == "application/vnd.dev.sigstore.bundle.v0.3+json"
+    assert bundle["dsseEnvelope"] == verdict | {"signatures": [{"sig": verdict["signatures"][0]["sig"]}]}
     hint = bundle["verificationMaterial"]["publicKey"]["hint"]
     key = SSlibKey.from_crypto(load_pem_public_key(signer.pem.read_bytes()), keyid=hint)
     assert list(Envelope.from_dict(verdict).verify([key], 1)) == [hint]
@@ -129,6 +130,7 @@ def test_securesystemslib_verifies_the_verdict_and_the_sigstore_bundle(signer, p
 
     bundle["dsseEnvelope"]["payload"] = base64.b64encode(b"{}").decode()
     assert verify(signer, project, bundle).code == 1
+    bundle["dsseEnvelope"]["signatures"][0]["keyid"] = hint
     with pytest.raises(VerificationError):
         Envelope.from_dict(bundle["dsseEnvelope"]).verify([key], 1)
 
