@@ -10,7 +10,7 @@ from .shared import JsonOption, RunArgument, sealed, write, write_json
 def anchor(
     run: RunArgument = "last",
     url: Annotated[
-        str | None, typer.Option("--url", metavar="URL", help="An RFC 3161 authority; else the run's anchor.url.")
+        str | None, typer.Option("--url", metavar="URL", help="An RFC 3161 authority; else anchor.url.")
     ] = None,
     json: JsonOption = False,
 ) -> None:
@@ -33,7 +33,8 @@ def anchor(
         new = stamp is None
         if stamp is None:
             # A stranger's journal does not get to choose where we connect.
-            if not (url := url or (anchoring.asked_url(facts) if is_ours(folder, home) else None)):
+            url = url or (anchoring.asked_url(facts) if is_ours(folder, home) else None) or _users_own()
+            if not url:
                 raise UsageError("there is no default authority. Name one with --url, or anchor.url in the policy.")
             stamp = anchoring.anchor(folder, url)
     if json:
@@ -42,3 +43,9 @@ def anchor(
         write(f"anchored {text.printable(facts.run)} at {stamp.shown}\n")
     else:
         write(text.printable(f"already anchored at {stamp.shown}. For another stamp, remove {folder.stamp}") + "\n")
+
+
+def _users_own() -> str | None:
+    from ..rerun.guarding import todays_policy
+
+    return todays_policy([], {}).policy.anchor.url

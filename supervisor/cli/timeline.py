@@ -107,10 +107,10 @@ class Printer:
         return common | {"after": round(step.time - self._began, 3)} | dict(plain(step.facts))
 
     def _lines(self, steps: list[Step], in_failure: bool) -> Iterator[str]:
-        for step, after in zip(steps, [*steps[1:], None], strict=False):
+        for step in steps:
             indent = "  " * min(step.depth, MOST_INDENT)
             if step.kind == "output":
-                most = FAILURE_LINES if in_failure or (after and after.failed) else OUTPUT_LINES
+                most = FAILURE_LINES if in_failure else OUTPUT_LINES
                 yield from (self._quoted(indent, line) for line in self._output(step, most))
                 continue
             minutes, seconds = divmod(max(step.time - self._began, 0), 60)

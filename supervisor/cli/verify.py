@@ -74,6 +74,7 @@ def _as_json(examined: "Examined") -> dict[str, object]:
         "unmet": examined.unmet,
         "undecided": examined.undecided,
         "anchor": anchor,
+        "torn": verified.torn,
         "revealed": [{"seq": entry.seq, "type": entry.type, "data": entry.data} for entry in verified.revealed],
         "commit": examined.comparison and plain(vars(examined.comparison)),
         "deep": examined.depth and plain(vars(examined.depth)),
@@ -87,6 +88,8 @@ def _rows(examined: "Examined") -> Iterator[tuple[str, str]]:
     verified = examined.verified
     entries = int(verified.predicate["journal"]["entries"])
     yield "signed", f"by key {verified.keyid[:16]}; checked {verified.checked:,} of {entries:,} entries"
+    if verified.torn:
+        yield "journal", "had a torn tail, which was set aside before it was sealed; no whole entry was lost"
     if verified.form != "journal":
         yield "outcome", "is the signer's word: without the journal it cannot be derived again"
     if verified.stamp is None:

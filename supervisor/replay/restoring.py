@@ -2,25 +2,17 @@
 
 import contextlib
 import os
-import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from .. import text
-from ..errors import RecordingFailed, UsageError
+from ..errors import UsageError
 from ..home import Home, RunFolder
-from ..journal.chain import FORMAT
 from ..journal.reader import Reader
-from ..journal.values import plain, to_name
-from ..journal.writer import Journal
 from ..outcome.facts import Facts
 from ..store.reader import Missing, Store
-from ..store.writer import StoreWriter
-from ..tree import manifest
-from ..tree.digest import Tree
 from ..tree.disk import Disk, is_recorded_kind, signature
 from ..tree.ledger import above
 from ..tree.reading import Replaced, read
@@ -30,6 +22,7 @@ from .building import permitted_mode, put
 from .contents import why_absent
 from .history import safe_path, safe_version
 from .recorded import Recorded
+from .undo import Move, save
 
 
 @dataclass
@@ -41,23 +34,6 @@ class Trail:
     last: Version | None = None
     by_run: bool = False
     states: set[tuple[object, ...] | None] = field(default_factory=set)  # Those that the run began with or made.
-
-
-class Move(NamedTuple):
-    path: bytes
-    present: Version | None
-    wanted: Version | None
-    status: os.stat_result | None
-
-    @property
-    def action(self) -> str:
-        return "remove" if self.wanted is None else "create" if self.present is None else "rewrite"
-
-    @property
-    def mode_only(self) -> bool:
-        return bool(self.present and self.wanted and self.present[:2] == self.wanted[:2]) and all(
-            version and version.kind != "link" for version in (self.present, self.wanted)
-        )
 
 
 def _state(version: Version | None) -> tuple[object, ...] | None:
@@ -178,7 +154,7 @@ class Restoration:
     def carry_out(self, home: Home) -> None:
         if not self.moves:
             return
-        self._save(home)
+        self.undo = save(self.moves, self._disk, self._facts, home)
         root = os.open(self._disk.root, os.O_PATH | os.O_DIRECTORY)
         try:
             for move in sorted(self.moves, key=lambda move: move.wanted is not None):
@@ -217,49 +193,6 @@ class Restoration:
             (os.rmdir if folder else os.unlink)(name, dir_fd=parent)
         finally:
             self._disk.leave(parent)
-
-    def _save(self, home: Home) -> None:
-        """As a small journal of what we are about to do, so that restoring that one is the undo."""
-        home.create()
-        undo = home.new_undo()
-        try:
-            with (
-                contextlib.closing(StoreWriter(home.store, 1 << 62)) as store,
-                contextlib.closing(Journal(undo.journal, store.sync)) as journal,
-            ):
-                self._write_undo(undo.path.name, store, journal)
-                store.publish()
-                journal.sync()
-                journal.give_back_reserve()
-        except (OSError, Replaced, RecordingFailed) as error:
-            shutil.rmtree(undo.path, ignore_errors=True)
-            raise RecordingFailed(f"nothing was restored, since the present could not be saved: {error}") from None
-        self.undo = undo.path.name
-
-    def _write_undo(self, name: str, store: StoreWriter, journal: Journal) -> None:
-        saved = Tree()
-        for move in self.moves:
-            if move.status:
-                version = read(self._disk, move.path, move.status, None if move.mode_only else store).version
-                if not same(version, move.present):
-                    raise OSError(f"{os.fsdecode(move.path)} is being changed")
-                saved.set(move.path, version)
-        start = {
-            "format": FORMAT,
-            "run": name,
-            "argv": ["supervisor", "restore", self._facts.run],
-            "workspace": self._disk.root,
-            "host": os.uname().nodename,
-            "policy": {"record": self._facts.start.data["policy"]["record"]},
-        }
-        journal.append("run.start", plain(start))
-        count, listed = len(saved.files), store.put(manifest.encode(saved.files))[0]
-        snapshot = {"phase": "before", "tree": saved.digest(), "manifest": listed, "read": count, "found": count}
-        journal.append("tree.snapshot", snapshot | {"unreadable": [], "git": None})
-        for move in sorted(self.moves, key=lambda move: move.wanted is not None):
-            before, after = saved.files.get(move.path), move.wanted
-            change = {"before": before and before.to_json(), "after": after and after.to_json(), "command": None}
-            journal.append("file.change", change | {"path": to_name(move.path)})
 
 
 def _unchanged(was: os.stat_result | None, now: os.stat_result | None) -> bool:

@@ -11,6 +11,7 @@ from ..journal.values import Json, from_name, name_text, seconds_of
 from . import events, housekeeping
 
 TEXT_CHARACTERS = 2000
+LAG_SECONDS = 0.1  # Events are handled in batches, and each notes how much output there is by then.
 DEEPEST = maxima.FOLDER_DEPTH
 
 
@@ -38,6 +39,7 @@ class Timeline:
         self._running: dict[int, Step] = {}
         self._workspace = ""
         self._output = 0
+        self._stretch: tuple[Step, Step | None] | None = None  # The latest output, and its command.
         self._last = Step(0, 0, "event")
 
     def add(self, entry: Entry) -> None:
@@ -67,7 +69,8 @@ class Timeline:
         """Output is one stream, so each stretch of it goes to the newest command that was running."""
         if size > self._output:
             step = Step(self._last.seq, self._last.time, "output", facts={"from": self._output, "to": size})
-            self._place(step, next(reversed(self._running.values()), None))
+            self._stretch = step, next(reversed(self._running.values()), None)
+            self._place(*self._stretch)
             self._output = size
 
     def _start(self, step: Step, data: Json) -> None:
@@ -92,10 +95,25 @@ class Timeline:
             "exit_seq": step.seq,
             "seconds": round(step.time - command.time, 3),
         }
+        if command.failed:
+            self._claim_output(command)
         if command.shown:
             step.kind, step.said, step.failed, step.facts = "ended", command.said, command.failed, command.facts
             step.depth = command.depth
             self._new.append(step)
+
+    def _claim_output(self, failed: Step) -> None:
+        """What a short command prints may be in before the word that it has started. Its error must not be lost."""
+        stretch, holder = self._stretch or (None, None)
+        if stretch is None or holder is None or holder.failed or holder.shown or stretch.shown:
+            return
+        if stretch.seq <= failed.seq and failed.time - stretch.time < LAG_SECONDS:
+            for at in reversed(range(len(holder.below))):
+                if holder.below[at] is stretch:
+                    del holder.below[at]
+                    self._stretch = stretch, failed
+                    self._place(stretch, failed)
+                    break
 
     def _place(self, step: Step, command: Step | None) -> None:
         step.depth = min(command.depth + 1, DEEPEST) if command else 0
@@ -120,13 +138,11 @@ def flatten(steps: list[Step]) -> Iterator[Step]:
 def select(steps: list[Step], wanted: Callable[[Step], bool], *, with_own: bool) -> list[Step]:
     """Those that are wanted, and the commands that lead to them. `with_own` keeps a wanted command's output too."""
     kept = []
-    for step, after in zip(steps, [*steps[1:], None], strict=False):
-        own = step.below if with_own and wanted(step) else []
+    for step in steps:
+        own = with_own and wanted(step)
         chosen = {id(child) for child in select(step.below, wanted, with_own=with_own)}
         step.below = [child for child in step.below if id(child) in chosen or (own and child.kind != "command")]
-        # What a short command prints may be in before the word that it has started.
-        near = with_own and step.kind == "output" and after is not None and wanted(after)
-        if wanted(step) or step.below or near:
+        if wanted(step) or step.below:
             kept.append(step)
     return kept
 

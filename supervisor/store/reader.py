@@ -47,6 +47,8 @@ class Store:
                 if (most := most - len(data)) < 0:
                     raise Damaged(f"the store's copy of {digest} is larger than it may be")
                 whole.update(data)
+                if not data:
+                    break  # Only the empty object has an empty part, and millions of them would keep us busy.
                 yield data
         if whole.hexdigest() != digest:
             raise Damaged(f"the store's copy of {digest} is damaged")

@@ -41,6 +41,7 @@ class Verified:
     stamp: Stamp | None = None
     contract: Json | None = None
     revealed: tuple[Entry, ...] = ()
+    torn: bool = False  # Its supervisor died in the middle of a write.
 
     @property
     def passed(self) -> bool:
@@ -116,6 +117,7 @@ def verify(folder: RunFolder, trusted: Ed25519PublicKey | None, roots: Path | No
         keyid,
         signed["predicate"],
         checked=journal.entries,
+        torn=any(gap.data.get("what") == "torn-tail" for gap in facts.gaps),
         ended=facts.last.time,
         stamp=None if stamp is None else read_stamp(stamp, envelope.signature(saved, keyid), roots),
         contract=facts.contract.data if facts.contract else None,

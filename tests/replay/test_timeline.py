@@ -1,8 +1,10 @@
 import json
+import shutil
 import subprocess
 
 import pytest
 
+from support import forging
 from support.inprocess import call, step_of
 from support.project import SUPERVISOR, Project, until
 
@@ -105,3 +107,16 @@ def test_live_run_is_followed_to_its_end(project, ending):
     assert (said[-1], "late" in said) == (
         ("outcome: unchecked", True) if ending == "exit" else ("outcome: interrupted", False)
     )
+
+
+def test_error_that_was_counted_before_its_short_command_began_still_stands_under_it(made, tmp_path):
+    def as_if_in_one_batch(entries):
+        early, failed = step_of(made.done, "uname"), step_of(made.done, "sh", "-c")
+        for entry in entries[early:]:
+            if entry["type"].startswith("command."):
+                entry["data"]["output"] = made.done.one("agent.exit")["output"]["size"]
+            if entry["seq"] <= failed:
+                entry["time"] = entries[early]["time"]
+
+    forging.rewrite(copy := shutil.copytree(made.done.path, tmp_path / "copy"), as_if_in_one_batch)
+    assert "| it broke here" in call(made, "replay", copy, "--failures").out.partition("exit 3")[2]

@@ -1,5 +1,7 @@
 """What the next command makes of a run whose supervisor died."""
 
+import errno
+import fcntl
 import os
 import shutil
 import subprocess
@@ -72,7 +74,7 @@ def test_journal_cut_anywhere_keeps_its_whole_entries_and_never_passes(passed, p
         whole = journal[: journal.rfind(b"\n", 0, cut) + 1]
         done = call(project, "verify", "--deep", "--json")
         assert done.json["outcome"] == ("interrupted" if len(whole) >= started else "not-started"), done
-        assert journal_of(record).startswith(whole)
+        assert journal_of(record).startswith(whole) and done.json["torn"] == (cut not in ends)
         torn = [gap["sha256"] for gap in record.data("record.gap") if gap["what"] == "torn-tail"]
         assert torn == ([] if cut in ends else [independent.sha((record.path / "journal.torn").read_bytes())])
     as_if_killed(passed, project, journal[:9])
@@ -110,6 +112,20 @@ def test_another_hosts_run_is_left_alone(passed, project):
     assert call(project, "prune", "--keep", "0", "--json").json["unsealed"] == [record.id]
     living.with_name("elsewhere").rename(living)
     assert call(project, "verify").code == 0
+
+
+def test_where_locks_do_not_work_the_process_tells_the_living_from_the_dead(project, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    agent = project.start("echo up > up; read go", stdin=subprocess.PIPE)
+    project.wait_for("up")
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    assert call(project, "verify").code == 3
+    assert call(project, "prune", "--keep", "0").code == 125
+    agent.kill()
+    agent.wait()
+    assert call(project, "verify", "--require", "interrupted").code == 0
 
 
 def test_run_whose_workspace_has_gone_is_sealed_with_a_gap(passed, project):

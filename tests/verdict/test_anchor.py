@@ -100,8 +100,11 @@ def test_verdict_stands_when_the_authority_is_down(project, authority):
     for command in ("show", "verify"):
         said = call(project, command)
         assert (said.code, "not anchored" in said.out) == (0, True)
+    copy = shutil.copytree(done.path, project.base / "copy")
     assert call(project, "anchor", "--url", authority.url).code == 0
-    assert call(project, "verify", "--tsa-root", authority.root).code == 0
+    project.configure(f'anchor.url = "{authority.url}"')
+    assert call(project, "anchor", copy).code == 0
+    assert [call(project, "verify", run, "--tsa-root", authority.root).code for run in ("last", copy)] == [0, 0]
 
 
 def test_bad_answer_or_none_leaves_no_stamp(signer, authority, copy, monkeypatch):
