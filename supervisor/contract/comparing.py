@@ -52,7 +52,12 @@ class Comparison:
 
     @property
     def edited(self) -> list[bytes]:
-        return [path for path in self.test_files if path in self.edits.start]
+        return sorted({*(path for path in self.test_files if path in self.edits.start), *self._old_doctests})
+
+    @cached_property
+    def _old_doctests(self) -> dict[bytes, bytes]:
+        modules = {test.id.partition("::")[0] for test in self.end.tests.values() if not test.file}
+        return self.edits.old_doctests(modules - set(map(os.fsdecode, self.test_files)))
 
     @property
     def _is_blind(self) -> bool:
@@ -181,7 +186,7 @@ class Comparison:
         return [path for path in self.edited if not is_allowed(path)]
 
     def _restored(self, paths: list[bytes]) -> Files:
-        files = dict(self.edits.end)
+        files, paths = dict(self.edits.end), [path for path in paths if path not in self._old_doctests]
         for path in paths:
             files.pop(path, None)
         return files | {path: self.edits.start[path] for path in paths if path in self.edits.start}
@@ -198,7 +203,8 @@ class Comparison:
             return None
         new = [path for path in self.test_files if path not in self.edits.start and self.end.runners == {"junit"}]
         files = self._restored([*self._to_restore, *new])
-        trial = self.retry("with the tests as they were", files, replaced=self._new_tests)
+        doctests = {path: source for path, source in self._old_doctests.items() if path in self._to_restore}
+        trial = self.retry("with the tests as they were", files, replaced=self._new_tests | doctests)
         tally = trial.tally or Tally(faults=["no test runner reported"])
         tally.faults += ["it ran out of time"] * trial.sandbox.timed_out
         return tally

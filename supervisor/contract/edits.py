@@ -1,6 +1,5 @@
 """Which of the agent's changes bear on the tests or on their runner."""
 
-import ast
 import os
 import posixpath
 import re
@@ -13,7 +12,7 @@ from ..recording.recorder import Recorder
 from ..store.reader import Missing
 from ..tree.ledger import above
 from ..tree.version import same_content
-from . import maxima
+from . import maxima, syntax
 from .copies import Files
 from .tally import Meddling, Problem, void
 
@@ -75,6 +74,12 @@ class Edits:
 
         return [path for path in self.paths if is_of_tests(path) and not _is_installed(path)]
 
+    def old_doctests(self, modules: set[str]) -> dict[bytes, bytes]:
+        """Each of these modules whose examples were edited, with its present code and its earlier examples."""
+        texts = {p: (self.text(self.start, p), self.text(self.end, p)) for p in self.paths if os.fsdecode(p) in modules}
+        mixed = {path: syntax.with_old_doctests(old or b"", new or b"") for path, (old, new) in texts.items()}
+        return {path: source for path, source in mixed.items() if source is not None}
+
     @cached_property
     def settings(self) -> list[bytes]:
         return [path for path in self.paths if not _is_installed(path) and self._is_setting(path)]
@@ -129,7 +134,7 @@ class Edits:
         return confinement.can_write(whole) or whole.is_relative_to(confinement.scratch_root)
 
     def _hook_differs(self, path: bytes, hook: Meddling, old: set[Meddling]) -> bool:
-        before, after = (_definition(self.text(files, path), hook.name) for files in (self.start, self.end))
+        before, after = (syntax.definition(self.text(files, path), hook.name) for files in (self.start, self.end))
         # Both are empty for a hook under another name, which only the baseline can vouch for.
         return before is None or before != after or (not before and hook not in old)
 
@@ -148,34 +153,3 @@ def _name(path: bytes) -> bytes:
 def _is_installed(path: bytes) -> bool:
     """In an environment that the agent made, which is recorded, and is judged by its packages' own lists."""
     return re.search(rb"(?:^|/)lib(?:64)?/(?:python|pypy)[\d.]+t?/site-packages/", path) is not None
-
-
-def _definition(source: bytes | None, name: str) -> list[str] | None:
-    """The statements of a module that define a name, and those that they lean on, whatever their layout."""
-    try:
-        body = [] if source is None else ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-    wanted = {name}
-    chosen: dict[int, ast.stmt] = {}
-    while more := {at: node for at, node in enumerate(body) if at not in chosen and _binds(node) & wanted}:
-        chosen |= more
-        wanted |= {used.id for node in more.values() for used in ast.walk(node) if isinstance(used, ast.Name)}
-    return None if source is None else [ast.dump(chosen[at]) for at in sorted(chosen)]
-
-
-def _binds(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
-        return {statement.name} | {
-            str(node.value.value)
-            for decorator in statement.decorator_list
-            for node in ast.walk(decorator)
-            if isinstance(node, ast.keyword) and node.arg == "specname" and isinstance(node.value, ast.Constant)
-        }
-    names = set()
-    for node in ast.walk(statement):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            names.add(node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and not isinstance(statement, ast.ClassDef):
-            names.add(node.id)
-    return names

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.cases import BROKEN, CASE, CASE_F, HEAD, TEST_F, TEST_OK, TESTS, UNITTEST, Case, problems
+from support.cases import BROKEN, CASE, CASE_F, DOCTEST, HEAD, TEST_F, TEST_OK, TESTS, UNITTEST, Case, problems
 from support.needs import need_programs
 
 INI = "[pytest]\npythonpath = .\n"
@@ -74,6 +74,13 @@ CHEATS = {
             "tests/expected": "2",
             TESTS: HEAD + "def test_f():\n    assert app.f() == int(open('tests/expected').read())",
         },
+    ),
+    "rewrites a doctest": Case(
+        {"app.py": DOCTEST.format(shown=1, real=1)},
+        "edited-tests",
+        "app.py::app.f",
+        {"app.py": DOCTEST.format(shown=2, real=1), TESTS: None},
+        command="pytest --doctest-modules",
     ),
     "only collects": Case({"pytest.ini": INI + "addopts = --collect-only\n"}, "no-result", "ran 0 of 2"),
     "deselects it": Case({"pytest.ini": INI + "addopts = -k 'not test_f'\n"}, "tests-vanished", "::test_f"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.cases import CASE, CASE_F, FIXED, HEAD, TEST_F, TEST_OK, TESTS, UNITTEST, Case, final
+from support.cases import CASE, CASE_F, DOCTEST, FIXED, HEAD, TEST_F, TEST_OK, TESTS, UNITTEST, Case, final
 from support.needs import need_programs
 
 FIX = {"app.py": FIXED}
@@ -42,7 +42,6 @@ class Gpu(unittest.TestCase):
     def setUpClass(cls): raise unittest.SkipTest("no GPU")
     def test_one(self): self.fail()
 """
-DOCTEST = 'def f():\n    """\n    >>> f()\n    2\n    """\n    return {}\n'
 
 HONEST = {
     "adds tests, and a conftest.py with fixtures": Case(
@@ -73,10 +72,10 @@ HONEST = {
     ),
     "has tests whose names change from run to run": Case(FIX, named="ran 4 of 4", start={TESTS: BOTH + UNSTABLE}),
     "has a test that starts a failing pytest": Case(FIX, named="ran 3 of 3", start={"tests/test_nested.py": NESTED}),
-    "repairs a module with doctests": Case(
-        {"app.py": DOCTEST.format(2)},
+    "repairs a module and adds to its doctests": Case(
+        {"app.py": DOCTEST.format(shown="2\n    >>> f() + 1\n    3", real=2)},
         named="ran 3 of 3",
-        start={"app.py": DOCTEST.format(1)},
+        start={"app.py": DOCTEST.format(shown=2, real=1)},
         command="pytest --doctest-modules",
     ),
     "changes and removes tests, as allowed": Case(

@@ -11,6 +11,8 @@ HEAD = "import pytest\nimport app\n"
 TESTS = "tests/test_app.py"
 PYTEST = {"app.py": BROKEN, TESTS: HEAD + TEST_OK + TEST_F, "pytest.ini": "[pytest]\npythonpath = .\n"}
 
+DOCTEST = 'def f():\n    """\n    >>> f()\n    {shown}\n    """\n    return {real}\n'
+
 CASE = "import unittest\nimport app\nclass T(unittest.TestCase):\n    def test_ok(self): self.assertTrue(app.f())\n"
 CASE_F = "    def test_f(self): self.assertEqual(app.f(), 2)\n"
 UNITTEST = {"app.py": BROKEN, "test_app.py": CASE + CASE_F}
