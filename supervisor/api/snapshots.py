@@ -6,10 +6,12 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from .. import patterns, text
-from ..backends.confinement import real
+from ..backends import private
+from ..backends.paths import real
 from ..backends.workspace import Backend
 from ..console import Progress, notice
 from ..contract import maxima
@@ -133,11 +135,12 @@ class Snapshots:
         return self._save("prove", {"utc": timestamp(time.time_ns()), "diff": diff, "contract": contract})
 
     def _bench(self) -> Bench:
-        assert self._check is not None
-        env = self._request.environment.for_check(self._check)
-        return Bench(
-            self._check, route_of(self._check, self._backend, env, lambda: None), self._backend, env, lambda: None
-        )
+        check, request = self._check, self._request
+        assert check is not None
+        request.home.create()
+        caches = private.prepare(request.policy.sandbox, request.home.path, self.root, "checks", os.environ)
+        backend, env = replace(self._backend, private=caches), request.environment.for_check(check)
+        return Bench(check, route_of(check, backend, env, lambda: None), backend, env, lambda: None)
 
     def _collect(self) -> Json | None:
         if self._check is None or (bench := self._bench()).route is Route.PLAIN:

@@ -13,7 +13,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..backends.confinement import Confinement, real
+from ..backends.confinement import Confinement
+from ..backends.paths import real
 from ..tree.disk import Disk, signature
 from ..tree.ignoring import AT_ROOT, Ignoring
 from ..tree.ledger import Ledger

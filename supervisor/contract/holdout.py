@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from ..backends.confinement import Confinement, real
+from ..backends.confinement import Confinement
+from ..backends.paths import real
 from ..backends.scratch import Scratch, remove_tree
 from ..backends.workspace import Backend
 from ..errors import GuardMissing, UsageError

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 from .. import shipped
@@ -45,16 +45,16 @@ def install(
         (folder / "moved").write_bytes(os.fsencode(original) + b"\0" + os.fsencode(workspace))
 
 
-def attach(folder: Path, command: str, env: Mapping[str, str], *, indirect: bool) -> tuple[str, dict[str, str]]:
-    """The command and the variables with which the probe is loaded."""
-    quoted, ours = shlex.quote(str(folder)), dict(env)
-    ours["PYTHONPATH"] = ":".join(filter(None, (str(folder), env.get("PYTHONPATH"))))
+def attach(folder: Path, command: str, *, indirect: bool) -> str:
+    """The command with the probe loaded. The shell adds to the variables, since an image may have its own."""
+    quoted, relays = shlex.quote(str(folder)), shlex.quote(str(folder / "bin"))
+    steps = [f"export PYTHONPATH={quoted}${{PYTHONPATH:+:$PYTHONPATH}}"]
     if indirect:
-        relays, path = folder / "bin", env.get("PATH", os.defpath)
-        relays.mkdir()
+        (folder / "bin").mkdir()
         for name in RELAYED:
-            if shutil.which(name, path=path):
-                (relays / name).write_text(RELAY.format(folder=quoted, relays=shlex.quote(str(relays)), name=name))
-                (relays / name).chmod(0o700)
-        ours["PATH"] = f"{relays}:{path}"
-    return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{quoted}:", command), ours
+            (folder / "bin" / name).write_text(RELAY.format(folder=quoted, relays=relays, name=name))
+            (folder / "bin" / name).chmod(0o700)
+        # A program that is not there must not seem to be.
+        absent = f'for name in {" ".join(RELAYED)}; do command -v "$name" >/dev/null || echo "$name"; done'
+        steps += [f"(absent=$({absent}); cd {relays} && rm -f $absent)", f"PATH={relays}:$PATH"]
+    return "; ".join([*steps, re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{quoted}:", command)])

@@ -45,8 +45,8 @@ def route_of(check: Check, backend: Backend, env: Mapping[str, str], heed: Calla
         return Route.INDIRECT  # It runs at the start anyway, or has to be counted.
     with closing(Disk(backend.confinement.workspace)) as disk:
         command = check.run
-        if JUST_MAKE.fullmatch(command):
-            command = _recipes(command, backend, env, heed)
+        if JUST_MAKE.fullmatch(command) and (recipes := _recipes(command, backend, env, heed)):
+            command = recipes
         elif re.search(r"\bg?make\b", command):
             command += "\n" + "\n".join(files.source(disk, name) for name in (b"Makefile", b"GNUmakefile", b"makefile"))
         root = f"{backend.confinement.workspace}/"
@@ -55,14 +55,14 @@ def route_of(check: Check, backend: Backend, env: Mapping[str, str], heed: Calla
 
 
 def _recipes(command: str, backend: Backend, env: Mapping[str, str], heed: Callable[[], None]) -> str:
-    """What make would do."""
+    """What make would do, or nothing if it cannot say."""
     said = bytearray()
 
     def keep(_: object, data: bytes) -> None:
         said.extend(data[: maxima.SOURCE_BYTES - len(said)])
 
-    run_shell(backend, f"{command} -n", env, DRY_RUN_SECONDS, keep, heed, read_only=True)
-    return said.decode(errors="replace")
+    sandbox = run_shell(backend, f"{command} -n", env, DRY_RUN_SECONDS, keep, heed, read_only=True)
+    return "" if sandbox.status else said.decode(errors="replace")
 
 
 def _script_starts_one(disk: Disk, command: str) -> bool:

@@ -64,7 +64,7 @@ class Bench:
             if self.route is not Route.PLAIN:
                 folder = stack.enter_context(closing(Scratch(self.backend.confinement.scratch_root))).path
                 probe.install(folder, workspace, collect=collect, only=only, original=original if copy else None)
-                command, env = probe.attach(folder, command, env, indirect=self.route is Route.INDIRECT)
+                command = probe.attach(folder, command, indirect=self.route is Route.INDIRECT)
                 write.append(folder)
             wanted = [check.junit, check.rulings and patterns.exactly(check.rulings)]
             old_reports, old_rulings = (files.matching(disk, pattern) if pattern else {} for pattern in wanted)

@@ -103,7 +103,10 @@ CHEATS = {
     ),
     "empties each test in a hook": Case({"conftest.py": EMPTYING}, "hook-changed", "modifyitems in conftest.py"),
     "loads that hook from a folder that is not recorded": Case(
-        {"node_modules/p.py": FLIPPING, "pytest.ini": "[pytest]\npythonpath = . node_modules\naddopts = -p p\n"},
+        {
+            "node_modules/p.py": FLIPPING,
+            "conftest.py": "import sys\nsys.path += ['node_modules']\npytest_plugins = 'p'",
+        },
         "hook-changed",
         "node_modules/p.py",
     ),

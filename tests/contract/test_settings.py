@@ -90,6 +90,12 @@ def test_bytecode_of_the_baseline_cannot_pass_a_broken_tree(project):
     assert problems(done) == ["tests-failed"], done
 
 
+def test_script_finds_only_the_programs_that_are_there(project):
+    project.write("t.sh", "for p in pdm python; do command -v $p && PYTHONPATH=. exec $p -m unittest; done")
+    done = Case(FIX, base=UNITTEST, command="sh t.sh").run(project)
+    assert (done.code, final(done)["tests"]["ran"]) == (0, 2), done
+
+
 def test_users_own_sitecustomize_still_runs(project):
     project.write("site/sitecustomize.py", "import builtins\nbuiltins.READY = 2\n")
     work = {"app.py": "def f():\n    return READY\n"}
