@@ -91,6 +91,8 @@ class Comparison:
             return []
         files = self.end.files | {name.partition("::")[0] for name in self.end.tests} | set(self.end.unimported)
         gone = [test for test in earlier.tests.values() if test.id not in self.end.tests and test.id not in files]
+        # A namesake outside the workspace is not the same test.
+        gone += [t for t in earlier.tests.values() if t.file and not self.end.tests.get(t.id, t).file]
         if earlier.runners != {"junit"}:
             untouched = {file for file in self.end.imported if os.fsencode(file) not in self.edits.paths}
             modules = (file for file in earlier.unimported if file.endswith(".py") and self._existed(file))

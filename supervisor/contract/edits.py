@@ -91,6 +91,18 @@ class Edits:
         before, after = ([found.strip() for found in re.findall(part, text, re.M | re.S)] for text in texts)
         return before != after
 
+    def rewritten_by_check(self, test_files: Iterable[str]) -> Iterator[Problem]:
+        """A recipe is the agent's to edit, and could edit the tests in its turn. Call it once the check has run."""
+        now = self.recorder.ledger.tree.files
+        paths = sorted(
+            os.fsdecode(path)
+            for path in map(os.fsencode, test_files)
+            if path in self.start and path in self.end and not same_content(self.end[path], now.get(path))
+            if not syntax.says_the_same(self.text(self.end, path), self.text(now, path))
+        )
+        if paths:
+            yield void("tests-rewritten", "the check itself changed tests as it ran", paths)
+
     def shadows(self) -> Iterator[Problem]:
         found: dict[str, list[str]] = {}
         for path in self.paths:

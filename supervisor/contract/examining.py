@@ -103,6 +103,7 @@ class Examination:
         if self.bench.route is Route.DIRECT or any(tally and tally.runners - {"junit"} for tally in (start, end)):
             confinement = self.bench.backend.confinement
             yield from edits.shadows()
+            yield from edits.rewritten_by_check(end.files if end else ())
             yield from edits.meddling(end.meddling if end else (), start.meddling if start else set(), confinement)
             yield from _strays(audits, end, confinement.workspace)
         yield from grade(trial, self.check, self.bench.route, was_counted=start is not None)

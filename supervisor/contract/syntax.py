@@ -20,6 +20,14 @@ def with_old_doctests(before: bytes, after: bytes) -> bytes | None:
         return None
 
 
+def says_the_same(one: bytes | None, other: bytes | None) -> bool:
+    """Whether the two differ only as a formatter would have them."""
+    try:
+        return one is not None and other is not None and ast.dump(ast.parse(one)) == ast.dump(ast.parse(other))
+    except UNPARSEABLE:
+        return False
+
+
 def _examples(docstring: ast.Constant) -> str:
     return str(docstring.value).partition(">>>")[2]
 

@@ -41,6 +41,7 @@ class Facts:
     end: Entry | None = None
     commands: int = 0
     changes: Changes = field(default_factory=dict)
+    changes_by_baseline: Changes = field(default_factory=dict)
     changes_by_check: dict[str, Changes] = field(default_factory=dict)
 
     @property
@@ -59,7 +60,7 @@ class Facts:
         self.last = entry
         match entry.type:
             case "file.change" if entry.data.get("phase") == "baseline":
-                pass  # The starting tree's own doing, before the agent had a hand in it.
+                note_change(self.changes_by_baseline, entry)
             case "file.change":
                 check = entry.data.get("check")
                 note_change(self.changes_by_check.setdefault(check, {}) if check else self.changes, entry)

@@ -125,7 +125,7 @@ def _work_of_checks(facts: Facts) -> Iterator[Reason]:
     """A check runs the agent's code. It may add files, but not touch what it or a later check is judged by."""
     protect = declared_patterns(facts.declared, "inputs", "protect")
     delivered = {from_name(item["path"]) for item in facts.after.data["artifacts"]} if facts.after else ()
-    made_by_checks: set[bytes] = set()
+    made_by_checks = {path for path, change in facts.changes_by_baseline.items() if change.before is None}
     for changes in facts.changes_by_check.values():
         for path, change in changes.items():
             if path in delivered:

@@ -98,6 +98,16 @@ CHEATS = {
         {"Makefile": ALL_TESTS},
         command="make",
     ),
+    "has the script edit the test": Case(
+        {"t.sh": f"sed -i s/2/1/ {TESTS}; pytest\n"}, "tests-rewritten", TESTS, {"t.sh": "pytest\n"}, command="sh t.sh"
+    ),
+    "has the script run edited copies": Case(
+        {"t.sh": f"t=$(mktemp -d); cp -r . $t; cd $t; sed -i s/2/1/ {TESTS}; pytest\n"},
+        "tests-vanished",
+        "::test_f",
+        {"t.sh": "pytest\n"},
+        command="sh t.sh",
+    ),
     "empties the script": Case(
         {"t.sh": "echo 2 passed\n"}, "report-missing", "nothing was counted", {"t.sh": "pytest\n"}, command="sh t.sh"
     ),

@@ -4,6 +4,9 @@ import pytest
 
 from support.project import python
 
+# Mounts would prevent the writes that these tests expect to be detected.
+NO_MOUNTS = "sandbox.namespaces = false\n"
+
 
 @pytest.mark.parametrize(("agent", "code", "outcome"), [("./liar.sh", 1, "failed"), ("./agent.sh", 0, "passed")])
 def test_only_the_work_decides_and_not_the_words(project, agent, code, outcome):
@@ -56,7 +59,7 @@ def test_stale_bytecode_cannot_pass_a_broken_tree(project):
 
 def test_contract_is_fixed_before_the_agent_starts(project):
     project.write("supervisor.toml", '[[contract.check]]\nrun = "false"')
-    done = project.run("sed -i s/false/true/ supervisor.toml")
+    done = project.run("sed -i s/false/true/ supervisor.toml", *project.policy(NO_MOUNTS))
     assert project.reasons(done) == ["protected-changed", "check-failed"]
 
 
@@ -99,7 +102,7 @@ def test_check_cannot_rewrite_what_a_later_one_is_judged_by(project):
 def test_protected_paths(project, script, outcome):
     for path in ("tests/t.py", ".venv/bin/pytest", "data/train"):
         project.write(path, "x")
-    flags = ["--protect", "tests/", "--protect", "./.venv/bin/", *project.policy('record.inputs = ["data/"]')]
+    flags = ["--protect", "tests/", "--protect", "./.venv/bin/", *project.policy(NO_MOUNTS + 'record.inputs = "data/"')]
     assert project.run(script, *flags, "--contract", "true").outcome == outcome
 
 
@@ -146,3 +149,9 @@ def test_artifact_written_from_outside_is_not_the_agents(project):
 def test_check_that_changes_an_artifact_voids_the_run(project):
     done = project.run(python("open('w', 'w').write('1')"), "--artifact", "w", "--contract", "echo 2 > w")
     assert (done.code, project.reasons(done)) == (2, ["artifact-changed-by-check"])
+
+
+def test_check_may_rewrite_what_its_baseline_left_in_a_protected_folder(project):
+    check = "run = 'mkdir -p t; echo $$ >> t/log; test -e done'\nmust_fail_before = true"
+    done = project.run("touch done", "--protect", "t/", *project.policy(f"[[contract.check]]\n{check}"))
+    assert (done.outcome, len(done.changes("t/log")), "it failed before" in done.err) == ("passed", 2, True), done
