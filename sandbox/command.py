@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import stat
 
 from . import landlock, privileges, seccomp
 from .kernel import AUDIT_ARCH, MACHINE, PR_SET_NO_NEW_PRIVS, PR_SET_PDEATHSIG, syscall
@@ -40,11 +41,31 @@ def _close_all_but(*kept: int) -> None:
             os.closerange(fd, fd + 1)
 
 
+def _reopen_input() -> None:
+    """A file that the host opened lies on the host's writable mount. Take it from ours, or else take a copy."""
+    given = os.fstat(0)
+    if not stat.S_ISREG(given.st_mode) or not given.st_nlink:
+        return
+    try:
+        if not os.path.samestat(os.stat(path := os.readlink("/proc/self/fd/0")), given):
+            raise FileNotFoundError
+        fd = os.open(path, os.O_RDONLY)
+    except OSError:
+        fd = os.open("/tmp", os.O_RDWR | os.O_TMPFILE, 0o600)
+        while os.sendfile(fd, 0, os.lseek(fd, 0, os.SEEK_CUR), 1 << 30):
+            pass
+    os.lseek(fd, os.lseek(0, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(fd, 0)
+    os.close(fd)
+
+
 def _confine(plan: Plan, traced: bool, may_listen: bool, keepers_group: int) -> str:
     if MACHINE not in AUDIT_ARCH:
         raise OSError(errno.ENOSYS, f"{MACHINE} is not supported, only x86-64 and aarch64")
     if privileges.proc_is_safe_to_write():
         plan.grants["device"].append(b"/proc")
+    if plan.contained:
+        _reopen_input()
     os.chdir(plan.workspace)
     os.umask(plan.umask)
     syscall("prctl", PR_SET_NO_NEW_PRIVS, 1)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from . import ptrace
 from .calls import AFTER, CHDIR, Calls
-from .kernel import WALL, process_status
+from .kernel import NR, WALL, process_status
 from .paths import Paths
 from .wire import Events
 
@@ -25,6 +25,10 @@ PEEK = os.WEXITED | os.WNOWAIT | WALL
 STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 BIRTHS = (ptrace.EVENT_FORK, ptrace.EVENT_VFORK, ptrace.EVENT_CLONE)
 MIN_STOPS_BETWEEN_SWEEPS = 64
+# A signal can interrupt the wait for the listener. Programs do not expect that of these calls, and take an
+# interrupted `connect` to be under way.
+PROMPT = "connect socket socketpair kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal truncate"
+PROMPT_CALLS = {NR[name] for name in f"{PROMPT} rename renameat renameat2 link linkat".split() if name in NR}
 
 
 class Process:
@@ -47,6 +51,7 @@ class Following:
         self._tasks = {main: Process(main, b"", workspace)}
         self._unannounced: set[int] = set()
         self._in_call: dict[int, int] = {}
+        self.is_blocked: Callable[[int], bool] | None = None  # Set where there is a listener.
         self._commands = 0
         self._main_status: int | None = None
 
@@ -104,6 +109,8 @@ class Following:
             self._calls.leave(tid, process.command, todo, result)
         elif event == 0:
             deliver = status
+            if self.is_blocked is not None and not self.is_blocked(tid):
+                ptrace.restart_if_interrupted(tid, PROMPT_CALLS)
         elif event in BIRTHS:
             self._born(ptrace.event_message(tid), process, event)
         elif event == ptrace.EVENT_EXEC:

@@ -17,7 +17,9 @@ from collections.abc import Callable
 from .kernel import NR, process_status, syscall
 
 NOTIF_RECV, NOTIF_SEND, NOTIF_ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
+NOTIF_SET_FLAGS, USER_NOTIF_FD_SYNC_WAKE_UP = 0x40082104, 1
 USER_NOTIF_FLAG_CONTINUE = 1
+SIGNAL_MILLISECONDS = 50
 NOTIFICATION = struct.Struct("QIIiIQ6Q")
 NAME = {number: name for name, number in NR.items()}
 
@@ -86,7 +88,8 @@ Handler = Callable[[Call], Work | None]
 
 
 class _Job:
-    def __init__(self, id: int, call: Call) -> None:
+    def __init__(self, id: int, call: Call, may_block: bool) -> None:
+        self.may_block = may_block
         self.id = id
         self.key = (call.name, call.args[0] & 0xFFFFFFFF, call.contents)
         self.result: int | None = None
@@ -99,13 +102,38 @@ class Listener:
         self._lock = threading.Lock()
         # A signal makes a task abandon its call and then make it again. The work must not be done twice.
         self._unanswered: dict[int, _Job] = {}
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(fd, NOTIF_SET_FLAGS, USER_NOTIF_FD_SYNC_WAKE_UP)
         threading.Thread(target=self._run, daemon=True).start()
+
+    def is_blocked(self, tid: int) -> bool:
+        """Whether the task's call is one that would be waiting in the kernel too."""
+        job = self._unanswered.get(tid)
+        return job is not None and job.result is None and job.may_block
+
+    def _let_signals_in(self) -> None:
+        with self._lock:
+            for tid, job in list(self._unanswered.items()):
+                try:
+                    status = process_status(tid)
+                except OSError:
+                    del self._unanswered[tid]
+                    continue
+                pending = int(status[b"SigPnd"], 16) | int(status[b"ShdPnd"], 16)
+                if self.is_blocked(tid) and pending & ~int(status[b"SigBlk"], 16):
+                    self._answer(job.id, -errno.EINTR)
 
     def _run(self) -> None:
         poller = select.poll()
         poller.register(self._fd, select.POLLIN)
         try:
-            while poller.poll()[0][1] & select.POLLIN:
+            while True:
+                ready = poller.poll(SIGNAL_MILLISECONDS if self._unanswered else None)
+                if not ready:
+                    self._let_signals_in()
+                    continue
+                if not ready[0][1] & select.POLLIN:
+                    return
                 notification = bytearray(NOTIFICATION.size)
                 with contextlib.suppress(FileNotFoundError):  # The task was interrupted first.
                     fcntl.ioctl(self._fd, NOTIF_RECV, notification)
@@ -127,7 +155,7 @@ class Listener:
             if work is None:
                 self._answer(id, 0, USER_NOTIF_FLAG_CONTINUE)
                 return
-            job = _Job(id, call)
+            job = _Job(id, call, work[1])
             with self._lock:
                 earlier = self._unanswered.get(call.tid)
                 if earlier is not None and earlier.key == job.key:

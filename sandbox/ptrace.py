@@ -20,6 +20,8 @@ OPTIONS = (
 )
 SYSCALL_STOP = 0x85  # SIGTRAP | 0x80
 NT_PRSTATUS, NT_ARM_SYSTEM_CALL = 1, 0x404
+RAX, ORIG_RAX = 10, 15
+ERESTARTSYS, ERESTARTNOINTR = 512, 513
 PATH_MAX = PAGE = 4096
 
 request = libc.ptrace
@@ -88,14 +90,20 @@ def read_word(tid: int, address: int) -> int:
     return int(_result(_memory)[0])
 
 
-def refuse_call(tid: int) -> None:
-    """At a seccomp stop: skip the call, and have it return EPERM."""
+def _registers(tid: int) -> tuple[ctypes.Array[ctypes.c_int64], ctypes.Array[ctypes.c_uint64]]:
+    """The registers, and what to give SETREGSET to write them back."""
     registers = (ctypes.c_int64 * 64)()
     whole = (ctypes.c_uint64 * 2)(ctypes.addressof(registers), ctypes.sizeof(registers))
     if request(GETREGSET, tid, NT_PRSTATUS, whole) < 0:
         raise _failure()
+    return registers, whole
+
+
+def refuse_call(tid: int) -> None:
+    """At a seccomp stop: skip the call, and have it return EPERM."""
+    registers, whole = _registers(tid)
     if MACHINE == "x86_64":
-        registers[15], registers[10] = -1, -errno.EPERM  # orig_rax, rax
+        registers[ORIG_RAX], registers[RAX] = -1, -errno.EPERM
     else:
         registers[0] = -errno.EPERM
         number = ctypes.c_int(-1)
@@ -103,3 +111,12 @@ def refuse_call(tid: int) -> None:
             raise _failure()
     if request(SETREGSET, tid, NT_PRSTATUS, whole) < 0:
         raise _failure()
+
+
+def restart_if_interrupted(tid: int, calls: set[int]) -> None:
+    """At a signal's delivery: have one of these calls made again after the handler, and not fail with EINTR."""
+    if MACHINE == "x86_64":  # Elsewhere the kernel has decided by now.
+        registers, whole = _registers(tid)
+        if registers[ORIG_RAX] in calls and registers[RAX] == -ERESTARTSYS:
+            registers[RAX] = -ERESTARTNOINTR
+            request(SETREGSET, tid, NT_PRSTATUS, whole)

@@ -1,5 +1,6 @@
 """The seccomp filter: calls that are refused, and calls at which the tracer is woken."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -15,6 +16,7 @@ RET_ALLOW = 0x7FFF0000
 SET_MODE_FILTER = 1
 FILTER_FLAG_SPEC_ALLOW = 1 << 2
 FILTER_FLAG_NEW_LISTENER = 1 << 3
+FILTER_FLAG_WAIT_KILLABLE_RECV = 1 << 5
 
 BPF_LD, BPF_JEQ, BPF_JGE, BPF_JSET, BPF_RET = 0x20, 0x15, 0x35, 0x45, 0x06
 X32_SYSCALL_BIT = 0x40000000
@@ -157,4 +159,8 @@ def install(*, traced: bool, gaps: list[str], keepers_group: int) -> int:
     fprog = struct.pack("HP", len(program), ctypes.addressof(code))
     # Without SPEC_ALLOW, kernels before 5.16 slow a filtered process down with speculation barriers.
     flags = FILTER_FLAG_SPEC_ALLOW | (FILTER_FLAG_NEW_LISTENER if gaps else 0)
+    if gaps:
+        # From Linux 5.19, no signal interrupts a call that the listener has begun on.
+        with contextlib.suppress(OSError):
+            return syscall("seccomp", SET_MODE_FILTER, flags | FILTER_FLAG_WAIT_KILLABLE_RECV, fprog)
     return syscall("seccomp", SET_MODE_FILTER, flags, fprog)

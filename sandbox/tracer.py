@@ -137,7 +137,9 @@ def _listen(pid: int, fd: int, plan: Plan, watch: Waiting | Following) -> None:
         | files.Files(writable + plan.grants["scratch"], watch.made_for, watch.denied).handlers
         | signals.HANDLERS
     )
-    listener.Listener(listener.take_descriptor(pid, fd), handlers)
+    listening = listener.Listener(listener.take_descriptor(pid, fd), handlers)
+    if isinstance(watch, Following):
+        watch.is_blocked = listening.is_blocked
 
 
 def _seize(pid: int) -> bytes:

@@ -25,6 +25,8 @@ class Bubblewrap:
         for kind, path, source in mounts:
             if kind == "empty":
                 words += ["--tmpfs", str(path)]
+            elif kind == "link":
+                words += ["--symlink", str(source), str(path)]
             elif kind == "masked":
                 words += ["--ro-bind", os.devnull, str(path)]  # Even to root: only --dev-bind lets one open.
             else:

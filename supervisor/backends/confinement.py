@@ -30,6 +30,7 @@ class Confinement:
     exposed: frozenset[str]  # Properties that this layout of paths defeats on any kernel.
     notices: tuple[str, ...]
     readable: tuple[Path, ...] = ()  # Though they lie in a hidden folder, or outside an image.
+    links: tuple[tuple[Path, Path], ...] = ()  # Those by which the policy named readable paths.
     protected: tuple[Path, ...] = ()  # Read-only within a writable folder, where there are mounts.
     devices: tuple[Path, ...] = ()
     own_network: bool = False
@@ -48,7 +49,12 @@ class Confinement:
 def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) -> Confinement:
     policy, sandbox = resolved.policy, resolved.policy.sandbox
     granted = [real(workspace / os.path.expanduser(path)) for path in sandbox.write]
-    git = repository.locate(workspace)
+    own_network = policy.network.mode == "none"
+    theirs_to_write = (workspace, *granted, SHARED_MEMORY)
+    bubblewrap, why_not = find_bubblewrap(
+        lambda path: not within(real(path), theirs_to_write), own_network, sandbox.namespaces
+    )
+    git = repository.locate(workspace, granted, mounts=bool(bubblewrap or sandbox.image))
     writable = (workspace, *filter(os.path.exists, granted), *git.writable)
     notices = [
         f"{path} does not exist, so it cannot be made writable. Create it first."
@@ -61,8 +67,6 @@ def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) 
     exposed = {"devices" for path in granted if path == Path("/dev") or str(path).startswith(GPU_NODES)}
     exposed |= _own_code_exposed(reach, sandbox.waive)
 
-    own_network = policy.network.mode == "none"
-    bubblewrap, why_not = find_bubblewrap(lambda path: not within(real(path), reach), own_network, sandbox.namespaces)
     container = find_image(sandbox.image) if sandbox.image or sandbox.backend == "docker" else bubblewrap
     if why_not and container is None:
         notices.append(f"{why_not}, so there are no namespaces. For the fix, run: supervisor doctor")
@@ -81,7 +85,9 @@ def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) 
             elif entry in theirs or (path.exists() and path not in writable):
                 exposed.add("hide")
 
-    readable = [real(workspace / os.path.expanduser(path)) for path in sandbox.read]
+    spellings = [workspace / os.path.expanduser(path) for path in sandbox.read]
+    spellings = [real(path.parent) / path.name for path in spellings]
+    readable = [real(path) for path in spellings]
     if not sandbox.image:
         active = [real(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
         readable += [path for path in active if within(path, hidden) and not within(path, reach) and _is_env(path)]
@@ -96,6 +102,7 @@ def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) 
         frozenset(exposed),
         tuple(notices),
         readable=tuple(filter(os.path.exists, readable)),
+        links=tuple((spelt, path) for spelt, path in zip(spellings, readable, strict=False) if spelt != path),
         protected=(*git.protected, *hooks),
         own_network=own_network,
         container=container,

@@ -93,6 +93,10 @@ class Layout:
         for path in sorted(confinement.protected)[:MOST_PROTECTED_MOUNTS]:
             if within(path, writable) and visible(path) and (path not in plan or plan[path].kind == "write"):
                 plan[path] = Mount("read", path)
+        for link, target in () if image else confinement.links:
+            above = next((plan[folder] for folder in link.parents if folder in plan), None)
+            if above and above.kind == "empty":
+                plan[link] = Mount("link", link, target)
         return [plan[path] for path in sorted(plan)]
 
     def _mentioned_in_tmp(self) -> Iterator[Path]:

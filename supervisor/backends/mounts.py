@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 class Mount(NamedTuple):
     """`empty` is a folder with nothing in it but the mounts below, and `masked` a file that cannot be opened."""
 
-    kind: Literal["read", "write", "device", "empty", "masked"]
+    kind: Literal["read", "write", "device", "empty", "masked", "link"]
     path: Path
     source: Path | None = None  # If not the same path on the host.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import text
+from ..errors import UsageError
 from .shared import JsonOption, settings, write, write_json
 
 Json = dict[str, Any]
@@ -22,6 +23,8 @@ def holds(json: JsonOption = False) -> None:
     from ..holds.folder import choose_folder
     from ..holds.overview import overview
 
+    if "SUPERVISOR_RUN" in os.environ:
+        raise UsageError("the machine's holds cannot be seen from inside a run. $SUPERVISOR_HELD lists the run's own.")
     chosen = settings()
     found = overview(choose_folder(chosen.lock_dir), chosen.gpu_ignore)
     if json:

@@ -68,9 +68,17 @@ def resolve(workspace: Path, program: str, named: Sequence[str], flags: Values) 
 
     # Last, so that no `!` can take it back.
     inside = [str(path.relative_to(workspace)) for path in files if path.is_relative_to(workspace)]
-    protect = tuple(map(patterns.exactly, [WORKSPACE_FILE, *inside]))
+    lines = [line for layer in layers for line in layer.values.get("contract", {}).get("protect", ())]
+    protect = tuple(map(patterns.exactly, [WORKSPACE_FILE, *inside, *_link_targets(lines, workspace)]))
     layers.append(Layer("always", {"contract": {"protect": protect}}, preset=True))
     return Resolved(_combine(layers), layers, notices)
+
+
+def _link_targets(lines: list[str], workspace: Path) -> list[str]:
+    """To protect a link is to protect what is reached through it."""
+    named = [workspace / line.strip("/") for line in lines]
+    targets = [target for path in named if (target := Path(os.path.realpath(path))) != path and target != workspace]
+    return [str(target.relative_to(workspace)) for target in targets if target.is_relative_to(workspace)]
 
 
 def _preset(path: Path) -> Layer:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from .. import maxima
 from ..backends.workspace import Backend
-from ..errors import GuardMissing
+from ..errors import UsageError
 from ..journal.values import Json, to_name
 from .unobserved import run_shell
 
@@ -29,6 +29,8 @@ part
         [ -f "$hook" ] && [ -x "$hook" ] && printf '%s %s\0' "$(git hash-object --no-filters -- "$hook")" "$hook"
     done
 done
+# This file would send the main checkout to another folder for its hooks and settings.
+[ -e "$common/commondir" ] && printf '%s %s\0' "$(git hash-object -- "$common/commondir")" "$common/commondir"
 part
 git -c core.fsmonitor=false status --porcelain -z --no-renames --ignore-submodules=dirty -- .
 """
@@ -76,7 +78,7 @@ def read_git(backend: Backend, env: Mapping[str, str], heed: Callable[[], None])
 
     kept = {name: env[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in env}
     ours = {"PATH": path.lstrip(":"), "MARK": mark, "GIT_OPTIONAL_LOCKS": "0"}
-    with contextlib.suppress(GuardMissing):
+    with contextlib.suppress(UsageError):
         run_shell(backend, SCRIPT, kept | ours, maxima.GIT_SECONDS, keep, heed, read_only=True)
     parts = bytes(output).split(b"\0%s\0" % mark.encode(), 3)
     if len(parts) < 4:

@@ -83,8 +83,8 @@ class Observer:
     ) -> int:
         data = {
             "argv": [to_name(self._recorder.mask(word)) for word in argv],
-            "cwd": to_name(cwd) or None,
-            "exe": to_name(exe) or None,
+            "cwd": to_name(self._recorder.mask(cwd)) or None,
+            "exe": to_name(self._recorder.mask(exe)) or None,
             "pid": pid,
             "parent": parent,
         }

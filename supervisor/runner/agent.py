@@ -16,7 +16,7 @@ from ..recording.output import AGENT_OUTPUT, KeptOutput
 from ..recording.sampling import Sampling
 from ..recording.tracing import Tracing
 from ..recording.usage import UsageSampler
-from .protection import protected_paths
+from .protection import protected_paths, warn_of_unmatched
 from .record import Run
 from .signals import Signals
 from .streams import Streams
@@ -30,6 +30,7 @@ def run_agent(run: Run, backend: Backend) -> None:
     output = KeptOutput(run.folder.path / AGENT_OUTPUT, request.environment.mask)
     folders = private.prepare(request.policy.sandbox, request.home.path, request.workspace, "agent", os.environ)
     backend = replace(backend, private=folders).changed(protect=protected_paths(request.policy, run.recorder.ledger))
+    warn_of_unmatched(request.resolved.written_by_user("contract", "protect"), run.recorder.ledger)
     with ExitStack() as observing:
         observing.enter_context(private.sharing_logins(folders.logins))
         with closing(Streams(output, signals)) as streams:
@@ -112,6 +113,8 @@ def _attend(run: Run, sandbox: Sandbox, observer: Observer, streams: Streams, ou
         output.raise_if_failed()
         if signals.woken in ready:
             signals.drain()
+        while signals.notifications:
+            sandbox.signal_job(signals.notifications.popleft())
         if terminal:
             terminal.serve(sandbox, ready)
             if streams.pumps[0].sink_hung_up:

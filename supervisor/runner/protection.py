@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..backends.paths import real
+from ..console import notice
 from ..patterns import Patterns
 from ..policy.schema import Policy
 from ..recording.recorder import Recorder
@@ -20,11 +22,22 @@ def protected_paths(policy: Policy, ledger: Ledger) -> list[Path]:
     return [ledger.disk.root / os.fsdecode(path) for path in paths if folders.isdisjoint(above(path))]
 
 
+def warn_of_unmatched(lines: list[str], ledger: Ledger) -> None:
+    """A mistyped pattern would protect nothing without a word."""
+    for line in lines:
+        pattern = Patterns([line])
+        in_folders = (pattern.match(path, folder=True) for path in ledger.folders if path)
+        if not line.startswith("!") and not any(in_folders) and not any(map(pattern.match, ledger.tree.files)):
+            notice(f'the protected pattern "{line}" matches nothing yet. If it should, check its spelling.')
+
+
 @contextmanager
 def watching_hooks(policy: Policy, recorder: Recorder) -> Iterator[None]:
     """Settings in the workspace that an agent or an editor will act on later, outside any sandbox."""
     tree = recorder.ledger.tree
-    places = [os.fsencode(os.path.normpath(path)) for path in policy.sandbox.hooks]
+    root = recorder.ledger.disk.root
+    spellings = {spelling(root / path) for path in policy.sandbox.hooks for spelling in (os.path.normpath, real)}
+    places = [os.fsencode(Path(path).relative_to(root)) for path in spellings if Path(path).is_relative_to(root)]
 
     def versions() -> dict[bytes, Version]:
         # A link in place of a folder above one counts too.

@@ -1,6 +1,7 @@
 """Everything that can be found wrong before a run starts is found here."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,7 +46,21 @@ class Request:
     @property
     def notices(self) -> list[str]:
         unset = [f"{name} is not set here, so it is not passed on." for name in self.environment.unset]
-        return [*self.resolved.notices, *self.confinement.notices, *unset, *warnings(self.policy.agent, self.argv)]
+        return [
+            *self.resolved.notices,
+            *self.confinement.notices,
+            *unset,
+            *warnings(self.policy.agent, self.argv),
+            *self._lost_paths(),
+        ]
+
+    def _lost_paths(self) -> list[str]:
+        paths = [path for word in self.argv[1:] if re.fullmatch(r"/tmp/[^\s;]+", path := word.rpartition("=")[2])]
+        return [
+            f"the sandbox has a /tmp of its own, so {path} will be lost. To keep it, create it and add --allow-write."
+            for path in (paths if self.confinement.container else ())
+            if not os.path.exists(path) and not self.confinement.can_write(Path(path))
+        ]
 
 
 def prepare(

@@ -9,6 +9,7 @@ from collections import deque
 from ..errors import Stopped
 
 STOPPING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+NOTIFYING = (signal.SIGUSR1, signal.SIGUSR2)
 # timeout(1), systemd and shells send their one request more than once.
 SAME_REQUEST_SECONDS = 1.0
 
@@ -19,12 +20,13 @@ class Signals:
         self.insisted = False  # A second request: skip the grace period, and the closing scan.
         self.closing = False  # The first has been acted on, and the record is being completed.
         self.for_agent: deque[int] = deque()
+        self.notifications: deque[int] = deque()  # Such as Slurm's warning to save a checkpoint.
         self._passed_on: tuple[int, ...] = ()
         self._stop_time = 0.0
         self.woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for number in STOPPING:
+        for number in (*STOPPING, *NOTIFYING):
             self._catch(number)
 
     def _catch(self, number: int) -> None:
@@ -33,7 +35,9 @@ class Signals:
             signal.signal(number, lambda *_: self.note(number))
 
     def note(self, number: int) -> None:
-        if number in self._passed_on:
+        if number in NOTIFYING:
+            self.notifications.append(number)
+        elif number in self._passed_on:
             self.for_agent.append(number)
         elif self.stop is None:
             self.stop, self._stop_time = number, time.monotonic()

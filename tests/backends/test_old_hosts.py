@@ -13,7 +13,7 @@ import pytest
 
 from support import independent
 from support.needs import compile_c, need
-from support.project import REPOSITORY, SUPERVISOR
+from support.project import REPOSITORY, SUPERVISOR, python
 
 ABI = ctypes.CDLL(None).syscall(444, 0, 0, 1)
 ACTS = f"{sys.executable} {REPOSITORY}/tests/support/old_host_acts.py"
@@ -96,3 +96,34 @@ def test_where_no_listener_can_work_the_gaps_are_named(project, landlock_alone, 
 def test_namespaces_replace_a_missing_landlock(project, namespaces, outside):
     done = project.run(outside[0], "--protect", "protected", env=at(0))
     assert (done.code, done.out, done.one("sandbox.start")["guards"]) == (0, "", ["seccomp", "namespaces"])
+
+
+UNDER_SIGNALS = """import os, signal, socket
+server = socket.create_server(("127.0.0.1", 0)); os.mkdir("d"); open("f", "w").close()
+signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(signal.ITIMER_REAL, .003, .003)
+for _ in range(300):
+    with socket.create_connection(server.getsockname()) as client, server.accept()[0]: client.sendall(b"x")
+    os.rename("f", "d/f"); os.rename("d/f", "f"); os.kill(os.getpid(), signal.SIGCONT)
+def give_up(*_): raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, give_up); signal.setitimer(signal.ITIMER_REAL, .5)
+(full := socket.socket(socket.AF_UNIX)).bind("full"); full.listen(0); clients = []
+try:
+    while True: clients.append(socket.socket(socket.AF_UNIX)); clients[-1].connect("full")
+except KeyboardInterrupt: print("interrupted")"""
+
+
+def test_signals_interrupt_only_the_calls_that_they_would_interrupt_bare(project, landlock_alone):
+    done = project.run(python(UNDER_SIGNALS), env=at(1))
+    assert (done.code, done.out) == (0, "interrupted\n"), done
+
+
+@pytest.mark.parametrize("place", ["visible", "unseen"])
+def test_file_given_as_input_cannot_be_changed(project, namespaces, place):
+    script = "cat; echo evil >> /dev/stdin; chmod 0 /dev/stdin"
+    with tempfile.NamedTemporaryFile(dir=project.outside if place == "visible" else "/tmp", buffering=0) as given:
+        given.write(b"skipped mine")
+        with open(given.name, "rb", 0) as stdin:
+            stdin.seek(8)
+            assert project.run(script, stdin=stdin, env=at(1)).out == "mine"
+            assert (os.fstat(given.fileno()).st_size, os.fstat(given.fileno()).st_mode & 0o777) == (12, 0o600)
+            assert project.bare("sh", "-c", script, stdin=stdin).code == 0

@@ -74,3 +74,25 @@ def test_cargo_builds_with_the_users_configuration(project, on_the_host):
     project.write("src/main.rs", 'fn main() { println!("built"); }')
     done = project.run("CARGO_TARGET_DIR=target cargo run -q && grep -c offline $CARGO_HOME/config.toml")
     assert (done.code, done.out) == (0, "built\n1\n"), done
+
+
+def test_cherry_pick_and_deleting_a_branch_work_in_a_worktree(project, namespaces):
+    assert project.bare("sh", "-ec", CHECKOUTS["worktree"]).code == 0
+    script = f"""set -e; git checkout -qb side; {COMMIT}; git checkout -q here; git cherry-pick side; git branch -D side
+        ! git status | grep cherry-picking"""
+    done = project.run(script, cwd=project.root / "here")
+    assert (done.code, "packed-refs" in done.err) == (0, False), done
+    redirect = project.run(f"echo .. > {project.root}/main/.git/commondir", cwd=project.root / "here")
+    assert redirect.findings("git-hook")
+
+
+@pytest.mark.parametrize("hooks", [".husky", ".git/modules/lib/hooks", "../outside/.git/hooks"])
+def test_every_folder_of_hooks_is_read_only(project, namespaces, hooks):
+    script = f"git init -q . && git init -q ../outside && git config core.hooksPath .husky && mkdir -p {hooks}"
+    assert project.bare("sh", "-c", script).code == 0
+    assert refused(project, f"touch {hooks}/pre-commit", "--allow-write", "../outside/.git")
+
+
+def test_path_in_tmp_that_would_vanish_is_warned_of(project, namespaces):
+    assert "/tmp/no-such-out will be lost" in project.run(["true", "--out=/tmp/no-such-out"]).err
+    assert "will be lost" not in project.run(["true", f"{project.root}/new"]).err

@@ -53,7 +53,14 @@ def test_workspace_policy_that_is_no_file_is_not_opened(project, kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("LANDLOCK_ABI", "new"), ("LOG", "loud"), ("HOME", "/proc/none"), ("LOCK_DIR", "/proc/none")]
+    ("name", "value"),
+    [
+        ("LANDLOCK_ABI", "new"),
+        ("LOG", "loud"),
+        ("HOME", "/proc/none"),
+        ("LOCK_DIR", "/proc/none"),
+        ("LOCK_DIR", "../rel"),
+    ],
 )
 def test_bad_setting_is_named(project, name, value):
     done = project.run("true", "--hold", "card", env={f"SUPERVISOR_{name}": value})

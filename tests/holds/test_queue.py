@@ -75,6 +75,7 @@ def test_nested_request_inherits_what_its_parent_holds(project):
     assert project.run(inner, *outer, "--env", "FAKE_GPUS").out == "1\n"
     run = project.cli("hold", *outer, SUPERVISOR, "run", "--gpus", "1", "--hold-timeout", "0", "true")
     assert (run.code, run.one("hold.acquire")["inherited"]) == (0, True)
+    assert project.run([SUPERVISOR, "holds"], *CARD).code == 125
     assert "only what the run holds" in project.run(hold_line("--hold", "more", "true"), *CARD).err
 
 

@@ -112,8 +112,9 @@ def test_strict_hides_the_home_but_for_toolchains_and_leaves_nothing_unguarded(p
         project.write(project.home / path, "x")
     (work := project.home / "project").mkdir()
     flags = ["--policy", "strict"]
+    (project.home / ".gitconfig").symlink_to(project.write(project.home / "dotfiles/git", ""))
     assert refused(project, "cat ~/diary || cat ~/.cargo/credentials.toml", *flags)
-    done = project.run("cat ~/.cargo/bin/tool && touch f && grep -c : /proc/net/dev", *flags, "-C", work)
+    done = project.run("cat ~/.gitconfig ~/.cargo/bin/tool && touch f && grep -c : /proc/net/dev", *flags, "-C", work)
     assert (done.out, done.one("sandbox.start")["unguarded"]) == ("x1\n", [])
     assert project.run("cat ~/env/pyvenv.cfg", *flags, env={"VIRTUAL_ENV": str(project.home / "env")}).code == 0
     assert project.run("true", *flags, *project.policy("sandbox.namespaces = false")).code == 125

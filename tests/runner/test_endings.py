@@ -129,3 +129,19 @@ def test_full_disk_stops_the_agent_and_still_seals(project, load):
     done = with_private_mounts(project, script)
     assert done.out == "run 70\nverify 0\n", done
     assert "No space left" in done.err
+
+
+def test_checkpoint_warning_reaches_the_agent_and_the_run_goes_on(project):
+    process = project.start('trap "exit 0" USR1; echo up > up; while :; do sleep .1; done', "--contract", "true")
+    project.wait_for("up")
+    process.send_signal(signal.SIGUSR1)
+    done = project.finish(process)
+    assert (done.outcome, done.one("agent.exit")["code"]) == ("passed", 0)
+
+
+@pytest.mark.nonroot
+def test_agent_that_locks_its_workspace_has_still_run(project):
+    project.git_init()
+    done = project.run("chmod 0 .", "--contract", "true")
+    project.root.chmod(0o755)
+    assert (done.outcome, len(done.findings("git-unreadable"))) == ("void", 1), done

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -95,6 +96,10 @@ class Done(Record):
         self.out, self.err = (data.decode(errors="replace") for data in (process.stdout or b"", process.stderr or b""))
         assert "Traceback" not in self.err or "supervisor/" not in self.err, self.err
         assert "a fault in supervisor" not in self.err, self.err
+
+    @cached_property
+    def entries(self):
+        return super().entries
 
     def __str__(self):
         return f"exit {self.code}\n--- stdout\n{self.out[-2000:]}\n--- stderr\n{self.err[-3000:]}"
