@@ -128,3 +128,14 @@ def test_edited_tests_of_any_runner_must_pass_as_they_were(project):
     assert (done.code, problems(done)) == (1, ["edited-tests"]), done
     assert [change["phase"] for change in done.changes("build/r.xml")] == ["baseline", "final"]
     assert project.cli("show", "--json").json["changes"] == {"added": [], "changed": ["tests/results"], "removed": []}
+
+
+def test_baseline_and_held_out_tests_work_in_each_kind_of_sandbox(project, everywhere):
+    project.write(project.base / "held/red", RED)
+    project.write(project.base / "held/green", GREEN)
+    project.write("answer", "red")
+    check = "run = 'cp held/$(cat answer) r.xml; ! grep -q failure r.xml'\njunit = 'r.xml'\nmust_fail_before = true\n"
+    policy = project.policy(f"[[contract.check]]\n{check}holdout = {{ from = '../held', to = 'held' }}")
+    done = project.run("cat ../held/red; echo green > answer", *policy)
+    assert (done.code, done.out, "1 failed before, 0 after" in done.err) == (0, "", True), done
+    assert sorted(path.name for path in project.root.iterdir()) == ["answer"]
