@@ -15,7 +15,7 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
     """
     from ..replay.finding import find, state_of
     from ..verdict.report import report
-    from .summary import proof, summary
+    from .summary import summary
 
     found = find(run, Home(settings().home))
     if not isinstance(found, RunFolder):
@@ -29,7 +29,6 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
             write_json(report(facts, state, folder))
         else:
             write(summary(facts, state, folder, fd=1, in_full=True) + "\n")
-            write_rows(proof.rows(folder))
 
 
 def _show_receipt(path: Path, json: bool) -> None:

@@ -48,7 +48,7 @@ def run_agent(run: Run, backend: Backend) -> None:
         if streams.terminal and streams.terminal.interrupted and sandbox.status in INTERRUPTED:
             signals.note(signal.SIGINT)
             stopped = True
-        signals.closing = True
+        signals.closing = run.agent_ran = True
         ended = "stopped" if stopped else "timeout" if sandbox.timed_out else "exit"
         data = status_json(sandbox.status) | {"ended": ended, "attempt": 1, "output": output.close()}
         try:

@@ -41,6 +41,7 @@ class Run:
         self.request = request
         self.signals = Signals()
         self.undelivered: list[Pump] = []
+        self.agent_ran = False
 
         home, url = request.home, request.policy.anchor.url
         self._anchor_url = url and check_url(url, "anchor.url")
@@ -123,10 +124,12 @@ class Run:
 
     def _note_stop(self, error: BaseException) -> None:
         message = str(error)
-        if not isinstance(error, SupervisorError):
+        if not isinstance(error, SupervisorError | OSError):
             message = f"a fault in supervisor: {error!r}. SUPERVISOR_LOG=error shows where it lies."
+        # Once the agent has run, nothing that fails to start may make it seem that it did not.
+        late = self.agent_ran and isinstance(error, UsageError)
         data = {
-            "why": WHY.get(type(error), "failure"),
+            "why": "failure" if late else WHY.get(type(error), "failure"),
             "message": self.request.environment.mask.within(message),
         }
         self.journal.append("run.stop", plain(data))

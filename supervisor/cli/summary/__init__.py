@@ -9,7 +9,7 @@ from ...journal.values import Name, from_name, name_text
 from ...outcome.facts import Facts, by_kind
 from ...outcome.rules import Judgement, judge
 from ..shared import paint
-from . import contract, denials, holds
+from . import contract, denials, holds, proof
 from .rows import LINE_WIDTH, Row, names
 
 COLOURS = {
@@ -38,6 +38,7 @@ def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bo
         *_findings(facts, "low"),
         *holds.neighbours(facts),
         *_evidence(facts),
+        *(proof.rows(folder) if in_full else ()),
         *_next(facts, judgement),
     ]
     width = max([8, *(len(text.printable(label)) for label, _ in rows)])
@@ -115,5 +116,8 @@ def _next(facts: Facts, judgement: Judgement | None) -> Iterator[Row]:
     elif bad := next((check for check in facts.checks if check.data["status"] != "passed"), None):
         name = text.command_line([from_name(bad.data["name"])])
         yield "next", f"supervisor logs {facts.run} --check {name}"
-    else:
+        yield "", f"supervisor replay {facts.run}"
+    elif judgement.outcome == "passed":
         yield "next", f"supervisor {'diff' if facts.changes else 'logs'} {facts.run}"
+    else:
+        yield "next", f"supervisor replay {facts.run}"
