@@ -22,6 +22,7 @@ lint: $(VENV)/installed
 bench: $(VENV)/installed
 	"$(BIN)/python" benchmarks/overhead.py
 	"$(BIN)/python" benchmarks/holds.py
+	"$(BIN)/python" benchmarks/crashes.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"

@@ -75,9 +75,16 @@ def _read(tid: int, address: int) -> int:
     first = PAGE - address % PAGE
     _remote[:] = [address, first, address + first, PATH_MAX - first]
     count: int = _readv(tid, _LOCAL, 1, _REMOTE, 2, 0)
-    if count < 0:
+    if count >= 0:
+        return count
+    if ctypes.get_errno() not in (errno.EPERM, errno.ENOSYS):
         raise _failure()
-    return count
+    # Docker's own filter may refuse that call, and leave the slower way open.
+    fd = os.open(b"/proc/%d/mem" % tid, os.O_RDONLY)
+    try:
+        return os.preadv(fd, [memoryview(_memory)[:PATH_MAX]], address)
+    finally:
+        os.close(fd)
 
 
 def read_string(tid: int, address: int) -> bytes:

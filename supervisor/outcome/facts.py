@@ -37,6 +37,7 @@ class Facts:
     metrics: list[Entry] = field(default_factory=list)
     findings: list[Entry] = field(default_factory=list)
     gaps: list[Entry] = field(default_factory=list)
+    context: list[Entry] = field(default_factory=list)  # For people only: no outcome depends on these.
     stop: Entry | None = None
     end: Entry | None = None
     commands: int = 0
@@ -88,6 +89,8 @@ class Facts:
                 self.findings.append(entry)
             case "record.gap":
                 self.gaps.append(entry)
+            case "hold.release" | "run.neighbours" | "guard.denied":
+                self.context.append(entry)
             case "run.stop":
                 self.stop = entry
             case "run.end":

@@ -50,6 +50,7 @@ class Recorder:
         self._artifacts = artifact_patterns(list(policy.contract.artifacts))
         wanted = [*policy.record.inputs, *policy.contract.protect, *self._artifacts.lines]
         wanted += [exactly(metric.file) for metric in policy.contract.metric]
+        wanted += map(exactly, policy.sandbox.hooks)
         ignoring = Ignoring(policy.record.ignore, wanted)
         self.ledger = Ledger(Disk(workspace), ignoring, store, Patterns(policy.record.inputs), policy.record.keep)
         self._store = store

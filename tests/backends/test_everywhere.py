@@ -22,6 +22,7 @@ def test_work_is_recorded_checked_and_signed(project, everywhere):
     assert done.snapshot("after")["tree"] == independent.digest(independent.scan(project.root))
     assert done.changes("d/b")[-1]["after"]["mode"] == 0o600
     assert ["/bin/echo", "out"] in [command["argv"] for command in done.data("command.start")]
+    assert not done.data("record.gap")
     verdict = project.cli("verify", "--json").json
     assert verdict["guards"] == ["landlock", "seccomp", *GUARDS[everywhere]]
     assert verdict["unguarded"] == (["metadata", "protect"] if everywhere == "landlock" else [])

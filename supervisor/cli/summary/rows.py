@@ -13,4 +13,4 @@ def names(paths: list[bytes]) -> str:
 
 
 def entries(facts: Facts, type: str) -> list[Entry]:
-    return [entry for entry in getattr(facts, "context", []) if entry.type == type]
+    return [entry for entry in facts.context if entry.type == type]
