@@ -32,11 +32,10 @@ class UnguardedCommand:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         _become_subreaper()
         self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        group = os.getpgrp()
         if os.fork() == 0:
             try:
                 self._line.close()
-                _keep(theirs, argv, program, grace, group)
+                _keep(theirs, argv, program, grace)
             finally:
                 _end_descendants(0)
                 os._exit(0)
@@ -78,11 +77,9 @@ def _become_subreaper() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def _keep(line: socket.socket, argv: Sequence[str], program: str, grace: float, group: int) -> None:
-    # In a group of its own, so that it survives a SIGKILL sent to the whole job.
-    os.setpgid(0, 0)
+def _keep(line: socket.socket, argv: Sequence[str], program: str, grace: float) -> None:
     _become_subreaper()
-    reset = [*_not_ignored(), signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTOU]
+    reset = [*_not_ignored(), signal.SIGPIPE, signal.SIGXFSZ]
     for number in reset:
         signal.signal(number, signal.SIG_IGN)
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -96,10 +93,13 @@ def _keep(line: socket.socket, argv: Sequence[str], program: str, grace: float, 
     for lock in locks:
         os.set_inheritable(lock, False)
     try:
-        pid = _spawn(program, argv, env | json.loads(variables), group, reset)
+        pid = _spawn(program, argv, env | json.loads(variables), reset)
     except OSError as error:
         line.send(str(error.strerror).encode())
         return
+    # Out of the job, so as to survive a SIGKILL sent to all of it. A group of our own would not do: the kernel
+    # would take us for the job's shell, and hang up on its stopped processes when the command ends.
+    os.setsid()
 
     while (status := _reap().get(pid)) is None:
         ready = select.select([line.fileno(), woken], [], [])[0]
@@ -117,14 +117,14 @@ def _keep(line: socket.socket, argv: Sequence[str], program: str, grace: float, 
     line.recv(1)  # Our exit takes milliseconds, which the next holder can use better.
 
 
-def _spawn(program: str, argv: Sequence[str], env: dict[str, str], group: int, reset: list[signal.Signals]) -> int:
+def _spawn(program: str, argv: Sequence[str], env: dict[str, str], reset: list[signal.Signals]) -> int:
     try:
-        return os.posix_spawn(program, list(argv), env, setpgroup=group, setsigdef=reset)
+        return os.posix_spawn(program, list(argv), env, setsigdef=reset)
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
     # As in a shell, a script needs no #! line.
-    return os.posix_spawn("/bin/sh", ["sh", program, *argv[1:]], env, setpgroup=group, setsigdef=reset)
+    return os.posix_spawn("/bin/sh", ["sh", program, *argv[1:]], env, setsigdef=reset)
 
 
 def _reap() -> dict[int, int]:

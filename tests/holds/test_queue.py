@@ -123,6 +123,11 @@ def test_no_worker_outlives_a_hold(project, ending):
     assert project.finish(second).code == 0
 
 
+def test_stopped_process_in_the_same_job_is_not_hung_up_on(project):
+    script = f"sleep 600 & kill -STOP $!; {hold_line(*CARD, 'sleep', '.1')}; kill -KILL $!; wait $!; echo $?"
+    assert project.bare("sh", "-c", script, start_new_session=True).out == "137\n"
+
+
 def test_hold_leaves_the_terminal_and_job_control_to_its_command(project):
     shell = open_shell(project)
     shell.sendline(
