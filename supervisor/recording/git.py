@@ -63,7 +63,9 @@ class GitState:
 
 def in_repository(backend: Backend) -> bool:
     workspace = backend.confinement.workspace
-    return any(os.path.lexists(folder / ".git") for folder in (workspace, *workspace.parents))
+    # A workspace that we can no longer enter may well hold one.
+    closed = not os.access(workspace, os.X_OK)
+    return closed or any(os.path.lexists(folder / ".git") for folder in (workspace, *workspace.parents))
 
 
 def read_git(backend: Backend, env: Mapping[str, str], heed: Callable[[], None]) -> GitState | None:

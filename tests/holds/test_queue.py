@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.project import SUPERVISOR, Project, is_alive, until
-from support.rig import Rig, granted, hold_line, holder, let_go, tried, waiter
+from support.rig import Rig, granted, hold_line, holder, let_go, tried, waiter, with_own_dev
 from support.terminal import PROMPT, open_shell
 
 CARD = ("--hold", "card")
@@ -145,13 +145,18 @@ def test_hold_leaves_the_terminal_and_job_control_to_its_command(project):
     shell.expect("got-word")
 
 
-def test_held_device_is_granted_under_any_of_its_names(project):
-    device = next(path for path in ("/dev/fuse", "/dev/net/tun", "/dev/kmsg") if os.access(path, os.R_OK))
-    (project.outside / "port").symlink_to(device)
-    script = f"true < {device}"
-    assert (project.bare("sh", "-c", script).code, project.run(script).code) == (0, 2)
-    done = project.run(script, "--hold", project.outside / "port")
-    assert (done.code, done.one("hold.acquire")["resource"]) == (0, device)
+def test_held_device_is_granted_under_any_of_its_names(project, on_the_host):
+    ends = os.openpty()
+    (project.outside / "port").symlink_to("/dev/ttyUSB0")
+    script = f"""touch /dev/ttyUSB0; mount --bind {os.ttyname(ends[1])} /dev/ttyUSB0
+        for run in "" "supervisor run" "supervisor run --hold {project.outside}/port"; do
+            $run sh -c 'true < /dev/ttyUSB0'; echo $?
+        done"""
+    done = with_own_dev(project, script)
+    for fd in ends:
+        os.close(fd)
+    assert done.out.split() == ["0", "2", "0"], done
+    assert (project.locks / "%2Fdev%2FttyUSB0.lock").exists()
 
 
 def test_runs_that_share_a_workspace_name_each_other(project):

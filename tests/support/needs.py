@@ -2,9 +2,13 @@
 
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
+
+# What the tests' commands get as PATH.
+SEARCH_PATH = f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin"
 
 
 def need(present, what):
@@ -14,7 +18,7 @@ def need(present, what):
 
 def need_programs(*names):
     for name in names:
-        need(shutil.which(name), f"{name} on PATH")
+        need(shutil.which(name, path=SEARCH_PATH), f"{name} on {SEARCH_PATH}")
 
 
 def compile_c(project, name, source, *flags):

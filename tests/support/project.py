@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from . import independent
-from .needs import need_programs
+from .needs import SEARCH_PATH, need_programs
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
@@ -119,7 +119,7 @@ class Project:
         for folder in (self.root, self.home, self.outside):
             folder.mkdir(parents=True)
         self.env = {
-            "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
+            "PATH": SEARCH_PATH,
             "HOME": str(self.home),
             "LANG": "C.UTF-8",
             "SUPERVISOR_HOME": str(self.state),

@@ -28,12 +28,16 @@ class Rig:
     def with_nodes(self, script):
         """Run a script where /dev has the driver's nodes. They are plain files, which the guards treat alike."""
         nodes = " ".join(["nvidiactl", "nvidia-uvm", *(f"nvidia{minor}" for minor in range(self.count))])
-        dev = self.project.base / "dev"
-        set_up = f"""set -e; mkdir -p {dev}; mount -t tmpfs none {dev}; cd {dev}; mkdir shm pts
-            for node in null zero full random urandom tty; do touch $node; mount --bind /dev/$node $node; done
-            mount --rbind /dev/pts pts; touch {nodes}; mount --rbind {dev} /dev; cd {self.project.root}; set +e
-            """
-        return with_private_mounts(self.project, set_up + script)
+        return with_own_dev(self.project, f"(cd /dev; touch {nodes})\n{script}")
+
+
+def with_own_dev(project, script):
+    dev = project.base / "dev"
+    set_up = f"""set -e; mkdir -p {dev}; mount -t tmpfs -o mode=755 none {dev}; cd {dev}; mkdir shm pts
+        for node in null zero full random urandom tty; do touch $node; mount --bind /dev/$node $node; done
+        mount --rbind /dev/pts pts; mount --rbind {dev} /dev; cd {project.root}; set +e
+        """
+    return with_private_mounts(project, set_up + script)
 
 
 def holding(project, name, *flags, **options):
