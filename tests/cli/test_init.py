@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 
 import pytest
 
@@ -45,7 +44,6 @@ PROJECTS = {
 def test_what_init_writes_works(project, kind):
     program, said, files = PROJECTS[kind]
     need_programs(program)
-    project.env["PATH"] += ":" + os.path.dirname(shutil.which(program))
     project.env["RUSTUP_HOME"] = os.environ.get("RUSTUP_HOME", os.path.expanduser("~/.rustup"))
     for path, content in files.items():
         project.write(path, content)

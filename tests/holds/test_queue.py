@@ -150,7 +150,7 @@ def test_held_device_is_granted_under_any_of_its_names(project, on_the_host):
     (project.outside / "port").symlink_to("/dev/ttyUSB0")
     script = f"""touch /dev/ttyUSB0; mount --bind {os.ttyname(ends[1])} /dev/ttyUSB0
         for run in "" "supervisor run" "supervisor run --hold {project.outside}/port"; do
-            $run sh -c 'true < /dev/ttyUSB0'; echo $?
+            $run sh -c 'true <> /dev/ttyUSB0'; echo $?
         done"""
     done = with_own_dev(project, script)
     for fd in ends:
