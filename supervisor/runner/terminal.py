@@ -19,7 +19,7 @@ from ..console import notice
 from ..holds.label import process_stat
 from .signals import Signals
 
-IFLAG, OFLAG, CFLAG, LFLAG, CC = 0, 1, 2, 3, 6
+IFLAG, OFLAG, LFLAG, CC = 0, 1, 3, 6
 FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH, signal.SIGCONT)
 # An agent that stops itself when nobody is there must not stop us, and the time limit with us.
 USER_PRESENT_SECONDS = 5.0
