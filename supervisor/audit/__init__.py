@@ -1,0 +1,1 @@
+"""What agents and their code say, held against the record: transcripts, lanes and call sites."""
