@@ -1,0 +1,71 @@
+"""These hold for every command that there is, so a new one is held to them too."""
+
+import re
+import shlex
+
+import pytest
+import typer
+
+from supervisor.cli.app import COMMANDS, JOBS, build_app
+from support.inprocess import call
+from support.project import REPOSITORY
+
+ROOT = typer.main.get_command(build_app(""))
+
+
+def paths(command=ROOT, above=()):
+    yield above
+    for name, below in getattr(command, "commands", {}).items():
+        if not below.hidden:
+            yield from paths(below, (*above, name))
+
+
+def invocations(line):
+    """The arguments of each `supervisor` in a line of shell."""
+    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    parts = [[]]
+    for word in lexer:
+        parts.append([]) if word and set(word) <= set(lexer.punctuation_chars) else parts[-1].append(word)
+    return [part[part.index("supervisor") + 1 :] for part in parts if "supervisor" in part]
+
+
+def parse(words, command=ROOT):
+    """As the command would, but without running it. Returns the command's path."""
+    if words and words[0] in getattr(command, "commands", {}):
+        return (words[0], *parse(words[1:], command.commands[words[0]]))
+    assert not hasattr(command, "commands") or not words or words[0].startswith("-"), f"no command {words[0]}"
+    command.make_context("supervisor", list(words))
+    return ()
+
+
+@pytest.mark.parametrize("path", list(paths()), ids=" ".join)
+def test_help_has_an_example_that_the_command_accepts(project, capsys, path):
+    assert call(project, *path, "--help").code == 0
+    said = capsys.readouterr().out
+    block = re.search(r"^  Examples?:\n((?:    .*\n)+)", said, re.MULTILINE)
+    assert block, said
+    shown = [parse(words) for line in block[1].replace("\\\n", " ").splitlines() for words in invocations(line)]
+    assert any(example[: len(path)] == path for example in shown), shown
+    assert not re.search(r"<(str|int|list)\b|\]\.\.\.\]", said), said
+
+
+@pytest.mark.parametrize("line", ["supervisor show --jsno", "supervisor shwo", "true | supervisor receipt last"])
+def test_wrong_example_would_be_noticed(line):
+    with pytest.raises(Exception, match=r"(?i)no such option|no command|missing"):
+        parse(*invocations(line))
+
+
+def test_commands_are_listed_whole_under_their_jobs(project, capsys):
+    call(project, "--help")
+    listed = capsys.readouterr().out
+    for job, names in JOBS.items():
+        section = listed.partition(f"\n{job}:\n")[2].partition("\n\n")[0]
+        assert tuple(re.findall(r"^  (\w+) ", section, re.MULTILINE)) == names
+        assert "..." not in section
+    assert len(set(COMMANDS)) == len(COMMANDS)
+
+
+def test_every_command_is_in_the_reference():
+    page = (REPOSITORY / "docs/commands.md").read_text()
+    assert [name for name in COMMANDS if not re.search(rf"`{name}[ `]", page)] == []
