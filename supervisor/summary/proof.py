@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ...errors import VerificationError
-from ...home import RunFolder
-from ...verdict.anchoring import stamp_of
+from ..errors import VerificationError
+from ..home import RunFolder
+from ..verdict.anchoring import stamp_of
 from .rows import Row
 
 

@@ -1,8 +1,8 @@
 """A row of the summary is a label and a sentence. Both are made printable when they are shown."""
 
-from ... import text
-from ...journal.chain import Entry
-from ...outcome.facts import Facts
+from .. import text
+from ..journal.chain import Entry
+from ..outcome.facts import Facts
 
 Row = tuple[str, str]
 LINE_WIDTH = 100

@@ -2,30 +2,20 @@
 
 from collections.abc import Iterator
 
-from ... import text
-from ...home import RunFolder
-from ...journal.chain import Entry
-from ...journal.values import Name, from_name, name_text
-from ...outcome.facts import Facts, by_kind
-from ...outcome.rules import Judgement, judge
-from ..shared import paint
+from .. import text
+from ..home import RunFolder
+from ..journal.chain import Entry
+from ..journal.values import Name, from_name, name_text
+from ..outcome.facts import Facts, by_kind
+from ..outcome.rules import Judgement, judge
 from . import contract, denials, holds, proof
 from .rows import LINE_WIDTH, Row, names
 
-COLOURS = {
-    "passed": "green",
-    "failed": "red",
-    "void": "red",
-    "interrupted": "yellow",
-    "not-started": "yellow",
-}
 
-
-def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bool = False) -> str:
+def all_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool = False) -> list[Row]:
+    """The terminal and the report's pages both show these."""
     judgement = judge(facts) if facts.end else None
-    word = judgement.outcome if judgement else state
-    heading = [text.printable(facts.run), text.duration(facts.seconds), *holds.heading(facts)]
-    rows = [
+    return [
         *_findings(facts, "high"),
         *(_what_ran(facts) if in_full else ()),
         *_why_cut_short(facts, state),
@@ -41,12 +31,6 @@ def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bo
         *(proof.rows(folder) if in_full else ()),
         *_next(facts, judgement),
     ]
-    width = max([8, *(len(text.printable(label)) for label, _ in rows)])
-    lines = [f"{paint(word.upper(), COLOURS.get(word, 'bold'), fd)}  {'   '.join(heading)}"]
-    for label, said in rows:
-        shown = paint(text.printable(label).ljust(width), "red" if label == "HIGH" else None, fd)
-        lines.append(f"  {shown}  {text.printable(said)}")
-    return "\n".join(lines)
 
 
 def _what_ran(facts: Facts) -> Iterator[Row]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ... import text
-from ...journal.values import Json, name_text
-from ...outcome.facts import Facts
+from .. import text
+from ..journal.values import Json, name_text
+from ..outcome.facts import Facts
 from .rows import Row, entries
 
 

@@ -4,10 +4,10 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from ... import text
-from ...journal.values import Json, name_text
-from ...outcome.facts import Facts
-from ...outcome.rules import Judgement
+from .. import text
+from ..journal.values import Json, name_text
+from ..outcome.facts import Facts
+from ..outcome.rules import Judgement
 from .rows import Row, entries
 
 MOST_SHOWN = 3

@@ -1,0 +1,28 @@
+"""Printing a run's summary. Its rows come from `supervisor.summary`."""
+
+from .. import text
+from ..home import RunFolder
+from ..outcome.facts import Facts
+from ..outcome.rules import judge
+from ..summary import all_rows, holds
+from .shared import paint
+
+COLOURS = {
+    "passed": "green",
+    "failed": "red",
+    "void": "red",
+    "interrupted": "yellow",
+    "not-started": "yellow",
+}
+
+
+def summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_full: bool = False) -> str:
+    word = judge(facts).outcome if facts.end else state
+    heading = [text.printable(facts.run), text.duration(facts.seconds), *holds.heading(facts)]
+    rows = all_rows(facts, state, folder, in_full=in_full)
+    width = max([8, *(len(text.printable(label)) for label, _ in rows)])
+    lines = [f"{paint(word.upper(), COLOURS.get(word, 'bold'), fd)}  {'   '.join(heading)}"]
+    for label, said in rows:
+        shown = paint(text.printable(label).ljust(width), "red" if label == "HIGH" else None, fd)
+        lines.append(f"  {shown}  {text.printable(said)}")
+    return "\n".join(lines)
