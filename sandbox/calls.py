@@ -18,12 +18,13 @@ from collections.abc import Callable
 from . import ptrace
 from .kernel import NR
 from .paths import AT_FDCWD, Paths, as_seen_by, spelt_out
+from .reads import Reads
 from .seccomp import O_CHANGES
 from .wire import Events
 
 AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x400, 0x1000
 # What remains to be done when a call returns.
-AFTER, OPENED, CHDIR, REFUSAL = 1, 2, 4, 8
+AFTER, OPENED, CHDIR, REFUSAL, READ = 1, 2, 4, 8, 16
 REFUSALS = (-errno.EACCES, -errno.EROFS, -errno.EBUSY)
 
 # Where each call keeps its paths: (argument with the dirfd, argument with the path), None for neither.
@@ -57,7 +58,8 @@ NAME = {number: name for name, number in NR.items()}
 
 
 class Calls:
-    def __init__(self, paths: Paths, events: Events) -> None:
+    def __init__(self, paths: Paths, events: Events, reads: Reads | None) -> None:
+        self._reads = reads
         self._paths = paths
         self._events = events
         self._aimed_at: dict[int, list[bytes]] = {}
@@ -97,6 +99,8 @@ class Calls:
                     self.denied(command, b"write", spelt_out(seen))
         if todo & AFTER:
             self._tell(b"after", b"%d" % tid, b"%d" % (result >= 0))
+        if todo & READ and self._reads:
+            self._reads.opened(tid, command, result)
         if todo & OPENED and result >= 0:
             try:
                 # The descriptor is the truth, wherever the path seemed to lead a moment ago.
@@ -113,8 +117,9 @@ class Calls:
             flags = ptrace.read_word(tid, call[3])
         else:
             flags = call[2] if name == "open" else os.O_CREAT | os.O_TRUNC
+        reads = self._reads if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_PATH) else None
         if not flags & O_CHANGES:
-            return 0
+            return _enter_reading(reads, tid, command, call, OPENS[name]) if reads else 0
         seen = _seen(tid, call, OPENS[name])
         if seen == b"/proc/%d/root/dev/null" % tid:
             return 0
@@ -122,7 +127,8 @@ class Calls:
         self._aim(tid, seen)
         if not path:
             return OPENED
-        return OPENED | self._before(tid, command, b"replace" if flags & os.O_TRUNC else b"open", path)
+        act = b"replace" if flags & os.O_TRUNC else b"open"
+        return OPENED | (READ if reads else 0) | self._before(tid, command, act, path)
 
     def _enter_naming(self, tid: int, command: bytes, name: str, call: tuple[int, ...]) -> int:
         act, places = ON_NAMES[name]
@@ -159,6 +165,15 @@ class Calls:
     def _tell(self, *fields: bytes) -> None:
         self.dirty = True
         self._events.tell(*fields)
+
+
+def _enter_reading(reads: Reads, tid: int, command: bytes, call: tuple[int, ...], place: Place) -> int:
+    try:
+        return READ if reads.is_news(_seen(tid, call, place)) else 0
+    except OSError as error:
+        if error.errno not in (errno.ESRCH, errno.EFAULT, errno.ENAMETOOLONG):
+            reads.cannot_tell(command)
+        return 0
 
 
 def _seen(tid: int, call: tuple[int, ...], place: Place) -> bytes:

@@ -82,7 +82,7 @@ def _confine(plan: Plan, traced: bool, may_listen: bool, keepers_group: int) -> 
     # Under another listener there can be none of ours.
     for attempt in (gaps, []):
         try:
-            listener = seccomp.install(traced=traced, gaps=attempt, keepers_group=keepers_group)
+            listener = seccomp.install(traced=traced, reads=plan.reads, gaps=attempt, keepers_group=keepers_group)
             return " ".join([str(abi), str(listener), *attempt])
         except OSError:
             if traced and not attempt:

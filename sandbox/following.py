@@ -17,6 +17,8 @@ from . import ptrace
 from .calls import AFTER, CHDIR, Calls
 from .kernel import NR, WALL, process_status
 from .paths import Paths
+from .plan import Plan
+from .reads import Reads
 from .wire import Events
 
 # With WNOWAIT an exit can be recorded before the parent hears of it. A stop needs no second wait: resuming
@@ -43,12 +45,12 @@ class Process:
 
 
 class Following:
-    def __init__(self, main: int, workspace: bytes, events: Events) -> None:
+    def __init__(self, main: int, plan: Plan, events: Events) -> None:
         self._main = main
         self._events = events
-        self._paths = Paths(workspace)
-        self._calls = Calls(self._paths, events)
-        self._tasks = {main: Process(main, b"", workspace)}
+        self._paths = Paths(plan.workspace)
+        self._calls = Calls(self._paths, events, Reads(self._paths, events) if plan.reads else None)
+        self._tasks = {main: Process(main, b"", plan.workspace)}
         self._unannounced: set[int] = set()
         self._in_call: dict[int, int] = {}
         self.is_blocked: Callable[[int], bool] | None = None  # Set where there is a listener.

@@ -38,7 +38,7 @@ def is_within(path: bytes, folders: list[bytes]) -> bool:
 def spelt_out(seen: bytes) -> bytes:
     """The real path, as far as it exists."""
     missing = b""
-    while (fd := _open(seen)) is None:
+    while (fd := open_path(seen)) is None:
         seen, _, name = seen.rpartition(b"/")
         missing = b"/" + name + missing
     try:
@@ -67,7 +67,7 @@ class Paths:
 
         A file with several names that was reached from outside is given as `/INODE`.
         """
-        fd = _open(seen)
+        fd = open_path(seen)
         if fd is None:
             return None
         try:
@@ -84,7 +84,7 @@ class Paths:
     def name(self, seen: bytes) -> bytes:
         """The folder entry that a path names, whatever is or is not there."""
         folder, _, name = seen.rstrip(b"/").rpartition(b"/")
-        fd = _open(folder)
+        fd = open_path(folder)
         if fd is None:
             return b""
         try:
@@ -94,7 +94,7 @@ class Paths:
         return b"" if name in (b".", b"..") else self.inside(real + b"/" + name)
 
 
-def _open(path: bytes) -> int | None:
+def open_path(path: bytes) -> int | None:
     try:
         return os.open(path, os.O_PATH)
     except OSError as error:

@@ -13,6 +13,7 @@ class Plan:
         self.env = dict(entry.split(b"=", 1) for entry in values.get(b"env", []))
         self.workspace = values[b"workspace"][0]
         self.trace = values[b"trace"] == [b"1"]
+        self.reads = values[b"reads"] == [b"1"]
         self.contained = values[b"contained"] == [b"1"]  # By namespaces or a container.
         self.umask = int(values[b"umask"][0])
         self.landlock_abi = int(values[b"landlock_abi"][0])

@@ -87,6 +87,11 @@ TRACED: list[Rule] = [
     ("seccomp", [_equals(0, SET_MODE_FILTER), _any_of(1, FILTER_FLAG_NEW_LISTENER)], RET_ERRNO | errno.EPERM),
 ]
 
+# Only where reads are recorded. Folders and bare paths give no content.
+READING: list[Rule] = [
+    (name, [_none_of(arg, os.O_DIRECTORY | os.O_PATH)], RET_TRACE) for name, arg in (("open", 1), ("openat", 2))
+]
+
 # Success without effect: the paths and arguments of an undumpable process cannot be read.
 STAY_READABLE: Rule = ("prctl", [_equals(0, PR_SET_DUMPABLE)], RET_ERRNO | 0)
 
@@ -151,9 +156,11 @@ def assemble(rules: list[Rule]) -> list[Instruction]:
     return [*program, (BPF_RET, 0, 0, RET_ALLOW)]
 
 
-def install(*, traced: bool, gaps: list[str], keepers_group: int) -> int:
+def install(*, traced: bool, reads: bool, gaps: list[str], keepers_group: int) -> int:
     """Returns the listener's descriptor, if there are gaps for it to close. The first rule that fits decides."""
-    rules = ALWAYS + [rule for gap in gaps for rule in _stand_in(gap, keepers_group)] + (TRACED if traced else [])
+    rules = ALWAYS + [rule for gap in gaps for rule in _stand_in(gap, keepers_group)]
+    if traced:
+        rules += TRACED + (READING if reads else [])
     program = assemble([*rules, STAY_READABLE] if traced or gaps else rules)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
     fprog = struct.pack("HP", len(program), ctypes.addressof(code))

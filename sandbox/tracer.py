@@ -99,7 +99,7 @@ def _run(plan: Plan, reset: list[signal.Signals], events: Events) -> None:
     report = _first_report(pid, reports)
     if report.startswith(b"abi "):
         _, abi, listener, *gaps = report.split()
-        watch = Waiting(pid, events) if untraced else Following(pid, plan.workspace, events)
+        watch = Waiting(pid, events) if untraced else Following(pid, plan, events)
         if gaps:
             _listen(pid, int(listener), plan, watch)
         os.close(0)

@@ -167,6 +167,7 @@ class Backend:
             "env": [f"{name}={value}" for name, value in env.items()],
             "workspace": [confinement.workspace],
             "trace": [int(command.trace)],
+            "reads": [int(self.resolved.policy.record.reads)],
             "contained": [int(confinement.container is not None)],
             "umask": [_umask()],
             "landlock_abi": [ANY_ABI if self.landlock_abi is None else self.landlock_abi],

@@ -105,6 +105,7 @@ class Record(Table):
     inputs: Many[RecordedPattern] = ()
     keep: Size = 64 * maxima.MIB
     budget: Size = 4 * maxima.GIB
+    reads: bool = False
     recorder: Annotated[Literal["trace", "sample"], BeforeValidator(folded)] = "trace"
 
 

@@ -7,6 +7,7 @@ from ..backends.workspace import Sandbox
 from .acts import Acts
 from .observing import Observer, status_json
 from .output import KeptOutput
+from .reads import Reads
 from .recorder import Recorder
 
 OPEN_FILES_SECONDS = 2.0
@@ -18,6 +19,7 @@ class Tracing(Observer):
     def __init__(self, recorder: Recorder, sandbox: Sandbox, output: KeptOutput) -> None:
         super().__init__(recorder, sandbox, output)
         self._busy = self._acts = Acts(recorder, self._suspects)
+        self._reads = Reads(recorder, self._suspects)
         self._told_of_debugger = False
         self._next_open_files = 0.0
 
@@ -35,6 +37,10 @@ class Tracing(Observer):
                 answer(True)
             elif kind == b"after":
                 acts.after(fields[0], fields[1] == b"1")
+            elif kind == b"read":
+                self._reads.opened(step(fields[0]), fields[1])
+            elif kind == b"unread":
+                self._recorder.gap("reads", "a command's memory or paths could not be read, so its reads are missing")
             elif kind == b"mapped":
                 acts.mapped(step(fields[0]), fields[1])
             elif kind == b"blind":
