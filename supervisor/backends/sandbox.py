@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from .. import text
 from ..errors import RecordingFailed, UsageError
 from ..holds.label import ancestors
 from . import guards
@@ -22,6 +23,11 @@ POLL_SECONDS = 0.05
 LINGER_SECONDS = 0.25
 
 
+class Reached(NamedTuple):
+    limit: str  # As `agent.exit` has it under `ended`.
+    why: str
+
+
 class Sandbox:
     def __init__(
         self, name: str, channel: Channel, confinement: Confinement, grace: float, heed: Callable[[], None]
@@ -30,12 +36,14 @@ class Sandbox:
         self.status: int | None = None  # The command's own; negative for a signal.
         self.suspended_by: int | None = None
         self.leftovers: list[list[str]] = []
-        self.timed_out = False
+        self.ended_by: Reached | None = None
         self.confinement = confinement
         self._name = name
         self._grace = grace
         self._deadline = self._linger_until = float("inf")
-        self._ending = self._empty = False
+        self._ending = self._empty = self._urgent = self._killed = False
+        self._reached: Reached | None = None
+        self._timeout = 0.0
 
         ready: list[Event] = []
         while not ready or not channel.command_pid:
@@ -47,7 +55,7 @@ class Sandbox:
                 raise UsageError("the sandbox ended before it was ready. Run: supervisor doctor") from None
         _, pid, abi, seccomp, why_untraced, world, *listening = ready[0]
         self.pid, self._pid_inside = channel.command_pid, int(pid)
-        self._keeper = next(islice(ancestors(self.pid), 1, None), 0)
+        self.tracer, self._keeper, *_ = *islice(ancestors(self.pid), 2), 0, 0
         gaps = [gap.decode() for gap in listening]
         self.in_force = guards.in_force(self.pid, int(abi), seccomp == b"1", gaps, confinement)
         self.why_untraced = why_untraced.decode()
@@ -55,8 +63,17 @@ class Sandbox:
 
     def go(self, timeout: float | None) -> None:
         if timeout is not None:
-            self._deadline = time.monotonic() + timeout
+            self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self.channel.answer(True)
+
+    def reach_limit(self, limit: str, why: str, *, at_once: bool = False) -> None:
+        """Have every process ended: TERM, the grace period, KILL. Any thread may call it; the first limit counts."""
+        self._reached = self._reached or Reached(limit, why)
+        self._urgent |= at_once
+
+    @property
+    def timed_out(self) -> bool:
+        return self.ended_by is not None and self.ended_by.limit == "timeout"
 
     @property
     def finished(self) -> bool:
@@ -82,15 +99,24 @@ class Sandbox:
                 theirs.append(event)
         if self.channel.ended and not self._empty:
             raise RecordingFailed("the process that watches the sandbox was killed, or failed")
-        if not self._ending and not self._empty:
-            now = time.monotonic()
-            if now > self._deadline:
-                self.timed_out = True
+        if not self._empty:
+            self._end_if_due()
+        return theirs
+
+    def _end_if_due(self) -> None:
+        now = time.monotonic()
+        if now > self._deadline:
+            self.reach_limit("timeout", f"it ran for {text.duration(self._timeout)}")
+        if not self._ending:
+            if self._reached and self.status is None:
+                self.ended_by = self._reached
                 self.end(signal.SIGTERM)
             elif now > self._linger_until:
                 self.leftovers = [argv for _, _, argv in self.processes()]
                 self.end(signal.SIGTERM)
-        return theirs
+        elif self._urgent and not self._killed:
+            self._killed = True
+            self.end(signal.SIGKILL, at_once=True)
 
     def _cannot_start(self, code: int, why: str) -> str:
         hint = {

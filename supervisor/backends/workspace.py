@@ -14,7 +14,7 @@ from ..errors import GuardMissing, UsageError
 from ..holds.nvml import Gpu
 from ..log import log
 from ..policy.layers import Resolved
-from . import guards
+from . import guards, limits
 from .channel import Channel
 from .confinement import Confinement
 from .docker import Image
@@ -105,6 +105,8 @@ class Backend:
                 guards.demand(sandbox.in_force, policy.sandbox, [*implied, "network"])
             elif "writes" in sandbox.in_force.unguarded:
                 raise GuardMissing("nothing on this host can confine supervisor's own git")
+            if not command.read_only:
+                stack.enter_context(limits.watching(sandbox, limits.for_any_command(policy.limits)))
             yield sandbox
 
     def _confinement_for(self, command: Command) -> Confinement:

@@ -208,7 +208,8 @@ class Comparison:
         doctests = {path: source for path, source in self._old_doctests.items() if path in self._to_restore}
         trial = self.retry("with the tests as they were", files, replaced=self._new_tests | doctests)
         tally = trial.tally or Tally(faults=["no test runner reported"])
-        tally.faults += ["it ran out of time"] * trial.sandbox.timed_out
+        if reached := trial.sandbox.ended_by:
+            tally.faults.append("it ran out of time" if trial.sandbox.timed_out else reached.why)
         return tally
 
     def _edited_tests(self) -> list[Problem]:

@@ -60,6 +60,8 @@ class Examination:
         self._record("baseline", trial, problems, began, {"output": kept, "method": self._method})
         if collect and trial.sandbox.timed_out:
             raise UsageError(f"the check {self.check.name} ran out of time while finding its tests. Raise its timeout.")
+        if collect and (reached := trial.sandbox.ended_by):
+            raise UsageError(f"the check {self.check.name} could not find its tests: {reached.why}. Raise that limit.")
         if self.check.baseline == "collect" and trial.tally is None and self.bench.route is not Route.DIRECT:
             raise UsageError(
                 f'the check {self.check.name} has baseline = "collect", and started neither pytest nor unittest. '
@@ -80,7 +82,7 @@ class Examination:
         start = self._start
         if not self.check.must_fail_before or start is None:
             return False
-        return start.code == 0 and not start.sandbox.timed_out and not (start.tally and start.tally.having(FAILED))
+        return start.code == 0 and not start.sandbox.ended_by and not (start.tally and start.tally.having(FAILED))
 
     def conclude(self, edits: Edits, audits: list[Audit]) -> None:
         began, trial = time.monotonic(), None
@@ -114,7 +116,7 @@ class Examination:
         self, trial: Trial, edits: Edits, audits: list[Audit], output: KeptOutput, *, thorough: bool
     ) -> list[Problem]:
         end = trial.tally
-        if end is None or trial.sandbox.timed_out or trial.code in CANNOT_START:
+        if end is None or trial.sandbox.ended_by or trial.code in CANNOT_START:
             return []
 
         def retry(

@@ -17,6 +17,8 @@ def grade(trial: Trial, check: Check, route: Route, *, was_counted: bool = False
     code, tally = trial.code, trial.tally
     if trial.sandbox.timed_out:
         return [Problem(FAILED, "timeout", f"it ran out of time after {text.duration(check.timeout)}")]
+    if reached := trial.sandbox.ended_by:
+        return [Problem(FAILED, "limit", reached.why)]
     if code in CANNOT_START:
         return [void("cannot-start", f"it could not start: {CANNOT_START[code]}")]
 

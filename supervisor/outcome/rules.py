@@ -68,6 +68,8 @@ def judge(facts: Facts) -> Judgement:
 def _own_status(agent: Json) -> int:
     if agent["ended"] == "timeout":
         return 124
+    if agent["ended"] != "exit" and agent["code"] == 0:
+        return 143  # It left tidily at a limit's TERM, which is not to have finished.
     return int(agent["code"] if agent["signal"] is None else 128 + agent["signal"])
 
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from .. import maxima
 from .contract import Contract
 from .values import (
+    Count,
     Duration,
     Expression,
     GpuCount,
@@ -14,6 +15,7 @@ from .values import (
     Label,
     Limit,
     Many,
+    Memory,
     Pattern,
     RecordedPattern,
     Size,
@@ -97,6 +99,10 @@ class Hold(Table):
 
 class Limits(Table):
     timeout: Limit | None = None
+    idle: Limit | None = None
+    memory: Memory | None = None
+    disk_free: Size | None = None
+    processes: Count | None = None
     grace: Duration = 10
 
 

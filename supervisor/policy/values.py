@@ -51,6 +51,24 @@ def parse_size(value: object) -> int:
     return min(int(float(match[1]) * _BYTES[match[2]]), maxima.SIZE_BYTES)
 
 
+def _memory(value: object) -> int | str:
+    """A share stays one, since the run may start on another machine."""
+    if share := re.fullmatch(rf"{_NUMBER} ?%", str(value).strip()):
+        if not 0 < float(share[1]) <= 100:
+            raise ValueError(f'"{value}" is not a share of the machine\'s memory. Write it like 90%')
+        return f"{share[1]}%"
+    if (size := parse_size(value)) < maxima.MIB:
+        raise ValueError(f'"{value}" is too little for any program. Give it a unit, as in 32GiB, or write it like 90%')
+    return size
+
+
+def _count(value: object) -> int:
+    typed = str(value).strip()
+    if not re.fullmatch("[0-9]{1,15}", typed) or not int(typed):
+        raise ValueError(f'"{value}" is not a whole number above 0. Give one, or leave it out')
+    return int(typed)
+
+
 def _positive(seconds: float) -> float:
     if seconds <= 0:
         raise ValueError("a limit of 0 leaves no time to run. Give a longer one, or leave it out")
@@ -134,6 +152,8 @@ def folded(value: Any) -> Any:
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Limit = Annotated[Duration, AfterValidator(_positive)]
 Size = Annotated[int, BeforeValidator(parse_size)]
+Memory = Annotated[int | str, BeforeValidator(_memory)]
+Count = Annotated[int, BeforeValidator(_count)]
 Text = Annotated[str, AfterValidator(_text)]
 Label = Annotated[Text, Field(max_length=maxima.LABEL_TEXT_CHARACTERS)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]

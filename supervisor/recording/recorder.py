@@ -44,6 +44,7 @@ class Recorder:
         self.mask = environment.mask
         self.heed = heed
         self.sampled = False
+        self.changes = 0
         self.written: set[bytes] = set()  # Paths whose present content is the agent's work.
         self.authors: Mapping[bytes, int | None] = {}  # Of changes that the closing scan has yet to find.
 
@@ -107,6 +108,7 @@ class Recorder:
     def record(self, changes: list[Change], command: int | None) -> None:
         for change in changes:
             path, before, after = change
+            self.changes += 1
             self.journal.append("file.change", _change(change, command))
             if not same_content(before, after):
                 by_agent = command is not None or self.sampled

@@ -2,10 +2,11 @@
 
 import os
 import signal
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from ..backends import private
+from ..backends import limits, private
 from ..backends.docker import Image
 from ..backends.sandbox import POLL_SECONDS, Sandbox
 from ..backends.workspace import Backend, Command
@@ -42,15 +43,18 @@ def run_agent(run: Run, backend: Backend) -> None:
                 if streams.terminal:
                     streams.terminal.start()
                 sandbox.go(request.policy.limits.timeout)
-                with closing(UsageSampler(run.journal, sandbox, request.workspace, backend.gpus)):
+                with (
+                    closing(UsageSampler(run.journal, sandbox, request.workspace, backend.gpus)),
+                    limits.watching(sandbox, list(_gauges(run, backend, output))),
+                ):
                     stopped = _attend(run, sandbox, observer, streams, output)
 
         if streams.terminal and streams.terminal.interrupted and sandbox.status in INTERRUPTED:
             signals.note(signal.SIGINT)
             stopped = True
         signals.closing = run.agent_ran = True
-        ended = "stopped" if stopped else "timeout" if sandbox.timed_out else "exit"
-        data = status_json(sandbox.status) | {"ended": ended, "attempt": 1, "output": output.close()}
+        ended, why = ("stopped", None) if stopped else sandbox.ended_by or run.spent or ("exit", None)
+        data = status_json(sandbox.status) | {"ended": ended, "why": plain(why), "attempt": 1, "output": output.close()}
         try:
             observer.finish()
         finally:
@@ -69,6 +73,16 @@ def _command(run: Run, streams: Streams) -> Command:
         terminal=terminal.slave if terminal else None,
         foreground=bool(terminal and terminal.starts_attached),
     )
+
+
+def _gauges(run: Run, backend: Backend, output: KeptOutput) -> Iterator[limits.Gauge]:
+    """Those for the agent alone."""
+    wanted, confinement = run.request.policy.limits, backend.confinement
+    if wanted.disk_free:
+        others = [confinement.scratch_root, *confinement.writable]
+        yield limits.disks(wanted.disk_free, [confinement.workspace, run.folder.path], others)
+    if wanted.idle:
+        yield limits.Idleness(wanted.idle, lambda: (output.size, run.recorder.changes), backend.gpus)
 
 
 def _announce(run: Run, sandbox: Sandbox) -> None:
@@ -105,10 +119,15 @@ def _observer(run: Run, sandbox: Sandbox, output: KeptOutput) -> Observer:
 def _attend(run: Run, sandbox: Sandbox, observer: Observer, streams: Streams, output: KeptOutput) -> bool:
     """Returns whether it was the user who ended the agent."""
     signals, terminal = run.signals, streams.terminal
-    stopping = _Stopping(signals, sandbox)
+    stopping, told = _Stopping(signals, sandbox), False
     while not sandbox.finished:
         ready = sandbox.channel.wait(POLL_SECONDS, [signals.woken, *(terminal.to_watch if terminal else ())])
+        if run.spent:
+            sandbox.reach_limit(*run.spent)
         observer.handle(sandbox.events())
+        if sandbox.ended_by and not told:
+            told = True
+            notice(f"ending the agent: {sandbox.ended_by.why}.")
         run.journal.raise_if_failed()
         output.raise_if_failed()
         if signals.woken in ready:

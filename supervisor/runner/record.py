@@ -6,6 +6,7 @@ import shutil
 import stat
 from pathlib import Path
 
+from ..backends.sandbox import Reached
 from ..contract.checks import declaration
 from ..errors import GuardMissing, HoldBusy, RecordingFailed, Stopped, SupervisorError, UsageError
 from ..holds.label import boot_id, start_ticks, user_name
@@ -42,6 +43,7 @@ class Run:
         self.signals = Signals()
         self.undelivered: list[Pump] = []
         self.agent_ran = False
+        self.spent: Reached | None = None
 
         home, url = request.home, request.policy.anchor.url
         self._anchor_url = url and check_url(url, "anchor.url")
@@ -69,6 +71,13 @@ class Run:
         """Raises if the run must not go on. Everything slow calls it."""
         self.signals.raise_if_stopped()
         self.journal.raise_if_failed()
+
+    def reach_limit(self, limit: str, why: str) -> None:
+        """For a limit on the whole run: the agent is ended, and gets no further attempt. Any thread may call it.
+
+        `limit` becomes `ended` in `agent.exit`, and `why` reads like "it used 12 tokens, and limits.tokens is 10".
+        """
+        self.spent = self.spent or Reached(limit, why)
 
     def _declare(self) -> None:
         request, mask = self.request, self.request.environment.mask

@@ -60,8 +60,9 @@ def _agent(facts: Facts) -> Iterator[Row]:
     if facts.agent:
         data = facts.agent.data
         status = f"exited {data['code']}" if data["signal"] is None else f"ended by {text.signal_name(data['signal'])}"
-        because = {"timeout": "ran out of time and ", "stopped": "was stopped and "}
-        yield "agent", because.get(data["ended"], "") + status
+        because = {"exit": "", "timeout": "ran out of time and ", "stopped": "was stopped and "}
+        why = f": {name_text(data['why'])}" if data.get("why") else ""
+        yield "agent", because.get(data["ended"], f"reached the {data['ended']} limit and ") + status + why
 
 
 def _changes(facts: Facts) -> Iterator[Row]:
