@@ -15,6 +15,10 @@ class GuardMissing(UsageError):
     """The host cannot give a guard or property that the policy needs."""
 
 
+class AfterNotMet(UsageError):
+    """The run that this one was to follow did not exit 0."""
+
+
 class HoldBusy(SupervisorError):
     exit_code = 75
 

@@ -13,6 +13,7 @@ JOURNAL = "journal.jsonl"
 VERDICT = "verdict.dsse.json"
 STAMP = "verdict.tsr"
 UNDO = "undo-"
+PENDING = "pending"
 
 
 def new_id() -> str:
@@ -40,6 +41,11 @@ class RunFolder:
     def pruned(self) -> Path:
         return self.path / "pruned"
 
+    @property
+    def pending(self) -> Path:
+        """The note of a job that has not started. It lies outside the folder, which may not exist yet."""
+        return self.path.parent.parent / PENDING / self.path.name
+
 
 @dataclass(frozen=True)
 class Home:
@@ -59,11 +65,23 @@ class Home:
 
     @property
     def living(self) -> Path:
-        return self.path / "living" / quote(os.uname().nodename, safe="")
+        return self.path / "living" / _this_host()
+
+    @property
+    def pending(self) -> Path:
+        return self.path / PENDING
+
+    @property
+    def queue(self) -> Path:
+        """One for each host: SQLite must not be shared over NFS."""
+        return self.path / "queue" / _this_host()
 
     @property
     def key(self) -> Path:
         return self.path / "key.pem"
+
+    def run(self, id: str) -> RunFolder:
+        return RunFolder(self.runs / id)
 
     def create(self) -> None:
         try:
@@ -109,7 +127,21 @@ class Home:
 
     def unsealed_here(self) -> list[str]:
         """The runs that this host started and has not sealed."""
-        try:
-            return sorted(name for name in os.listdir(self.living) if not name.startswith("."))
-        except OSError:
-            return []
+        return _names_in(self.living)
+
+    def unsealed_anywhere(self) -> list[str]:
+        return [run for host in _names_in(self.living.parent) for run in _names_in(self.living.parent / host)]
+
+    def pending_ids(self) -> list[str]:
+        return _names_in(self.pending)
+
+
+def _this_host() -> str:
+    return quote(os.uname().nodename, safe="")
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError:
+        return []

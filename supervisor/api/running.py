@@ -62,6 +62,7 @@ def run(
     timeout: Duration | None = None,
     recorder: str | None = None,
     world: str | None = None,
+    after: Text | None = None,
 ) -> Result:
     """Do what `supervisor run` does; each argument is the flag of that name, and `workspace` is `-C`.
 
@@ -80,7 +81,8 @@ def run(
     options |= {"holder": holder, "purpose": purpose, "hold_timeout": hold_timeout, "timeout": timeout}
     options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu, "image": image}
 
-    folder = _in_own_process((words, workspace and os.fspath(workspace), _listed(policy), options), workspace)
+    request = (words, workspace and os.fspath(workspace), _listed(policy), options, after and os.fspath(after))
+    folder = _in_own_process(request, workspace)
     facts = read_facts(folder)
     judgement = judge(facts)
     return Result(facts.run, judgement.outcome, judgement.exit_code, folder.path, report(facts, "done", folder))

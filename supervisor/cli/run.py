@@ -27,6 +27,7 @@ def run(
     timeout: Annotated[str | None, option("DURATION", "End the agent after this long, such as 8h.")] = None,
     recorder: Annotated[str | None, option("trace|sample", "With sample, debuggers work in the agent.")] = None,
     world: Annotated[str | None, option("NAME", "Which install this run belongs to.")] = None,
+    after: Annotated[str | None, option("RUN", "Start only once that run has exited 0.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the policy and its sources, and stop.")] = False,
 ) -> int:
     """Run an agent under guard, check its work, and sign the verdict.
@@ -51,6 +52,6 @@ def run(
 
         print_policy(command or [], directory, policy or [], options)
         return 0
-    sealed = supervise(prepare(command or [], directory, policy or [], options, settings()))
+    sealed = supervise(prepare(command or [], directory, policy or [], options, settings(), after))
     say(summary(sealed.facts, "done", sealed.folder, fd=2))
     return judge(sealed.facts).exit_code

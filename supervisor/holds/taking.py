@@ -55,6 +55,7 @@ class Patience:
     timeout: float | None = None
     heed: Callable[[], None] = lambda: None  # May raise, to give up.
     tell: Callable[[str], None] = lambda _: None
+    ask: Callable[[bool], bool] = bool  # Told whether all could be had now. It may still say no.
 
 
 @contextlib.contextmanager
@@ -112,6 +113,7 @@ class _Waiting:
         self._locks = locks
         self._patience = patience
         self._ticket: queue.Ticket | None = None
+        self._declined = False
 
     def until_taken(self) -> dict[str, Lock]:
         began, told, next_telling = time.monotonic(), None, 0.0
@@ -138,7 +140,8 @@ class _Waiting:
         return taken
 
     def _pause(self, ticket: queue.Ticket) -> None:
-        ticket.beat()
+        if not self._declined:  # Else those behind us soon pass us over, and nothing stands idle for our sake.
+            ticket.beat()
         poller = select.poll()
         if ticket.woken is not None:
             poller.register(ticket.woken, select.POLLIN)
@@ -158,9 +161,12 @@ class _Waiting:
         ahead, claimed = self._ahead(), set[str]()
         while self._need.is_met_by(mine := self._need.claim(available - claimed)):
             if (waiter := next(ahead, None)) is None:
-                return self._lock(mine)
+                self._declined = not self._patience.ask(True)
+                return None if self._declined else self._lock(mine)
             known = [r for r in waiter.need.candidates if r in self._locks or r in self._machine.gpus]
             claimed.update(waiter.need.claim(set(filter(is_free, known)) - claimed))
+        self._declined = False
+        self._patience.ask(False)
         return None
 
     def _lock(self, resources: list[str]) -> dict[str, Lock] | None:
@@ -182,6 +188,8 @@ class _Waiting:
         if busy:
             said = "; ".join(state.describe() for state in busy[:4])
             said += f"; and {len(busy) - 4} more" if len(busy) > 4 else ""
+        elif self._declined:
+            said = "it is free, but as many jobs are running as the queue allows"
         else:
             said = f"it is promised to {ahead[0].label.describe()}" if ahead else "it is changing hands"
         gist = [(s.resource, s.state, s.label, [outsider.pid for outsider in s.outsiders]) for s in busy]

@@ -14,7 +14,7 @@ from ..journal.reader import Reader
 from ..journal.values import name_text
 from ..journal.writer import is_being_written
 from ..outcome.facts import MALFORMED, Facts, gather
-from . import archive
+from . import archive, pending
 
 
 def find_run(name: str | os.PathLike[str], home: Home) -> RunFolder:
@@ -31,7 +31,10 @@ def find(name: str | os.PathLike[str], home: Home) -> RunFolder | Path:
         return _last(home)
     if typed.startswith(UNDO) and "/" not in typed and (home.undos / typed).is_dir():
         return RunFolder(home.undos / typed)
-    ids = home.run_ids() if typed and "/" not in typed else []
+    is_word = bool(typed) and "/" not in typed
+    if is_word and not typed.startswith(".") and len(typed) < 100 and home.run(typed).path.is_dir():
+        return home.run(typed)
+    ids = _all_ids(home) if is_word else []
     matching = [run for run in ids if run.startswith(typed)]
     if len(matching) == 1:
         return RunFolder(home.runs / matching[0])
@@ -50,6 +53,11 @@ def find(name: str | os.PathLike[str], home: Home) -> RunFolder | Path:
     raise UsageError(f'there is no run "{name}" in {home.runs}{hint}')
 
 
+def _all_ids(home: Home) -> list[str]:
+    """Newest first. Jobs are listed first, since one that starts has its folder before it loses its note."""
+    return sorted({*home.pending_ids(), *home.run_ids()}, reverse=True)
+
+
 def _last(home: Home) -> RunFolder:
     """The newest run of the workspace that we stand in, else the newest."""
     try:
@@ -58,15 +66,31 @@ def _last(home: Home) -> RunFolder:
         here = Path("/")
     newest = None
     # An id gives the start only to the second.
-    for _, ids in groupby(home.run_ids(), key=lambda run: run.rpartition("-")[0]):
-        starts = [(start, folder) for run in ids if (start := first_entry(folder := RunFolder(home.runs / run)))]
-        for start, folder in sorted(starts, key=lambda found: found[0].time, reverse=True):
+    for _, ids in groupby(_all_ids(home), key=lambda run: run.rpartition("-")[0]):
+        starts = [(start, folder) for run in ids if (start := opening(folder := home.run(run)))]
+        for start, folder in sorted(starts, key=lambda found: asked_for_at(found[0]), reverse=True):
             newest = newest or folder
             if here.is_relative_to(name_text(start.data["workspace"])):
                 return folder
     if newest is None:
         raise UsageError(f"there is no run yet in {home.runs}. Start one with: supervisor run -- COMMAND")
     return newest
+
+
+def opening(folder: RunFolder) -> Entry | None:
+    """The run's first entry, or what it will be."""
+    note = pending.read(folder)
+    return first_entry(folder) or (note.entry if note else None)
+
+
+def asked_for_at(start: Entry) -> str:
+    queued = start.data.get("queued")
+    return str(queued.get("since", start.time)) if isinstance(queued, dict) else start.time
+
+
+def still_queued(folder: RunFolder) -> pending.Pending | None:
+    note = pending.read(folder)
+    return note if note and first_entry(folder) is None else None
 
 
 def first_entry(folder: RunFolder) -> Entry | None:
@@ -81,6 +105,9 @@ def first_entry(folder: RunFolder) -> Entry | None:
 
 
 def read_facts(folder: RunFolder) -> Facts:
+    if still_queued(folder):
+        run = folder.path.name
+        raise UsageError(f"run {run} is queued, and has no record yet. Wait for it with: supervisor wait {run}")
     try:
         return gather(Reader(folder.journal))
     except OSError as error:

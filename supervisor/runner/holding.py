@@ -26,8 +26,10 @@ def take_holds(run: Run) -> Iterator[Backend]:
     request, policy = run.request, run.request.policy.hold
     # Other users read the label, so by default it gives away no more than the program's name.
     purpose = request.environment.mask.within(policy.purpose or os.path.basename(request.argv[0]))
-    label, patience = Label.ours(policy.holder, purpose, run.id), Patience(policy.timeout, run.heed, notice)
+    label = Label.ours(policy.holder, purpose, run.id)
+    patience = Patience(policy.timeout, run.heed, notice, request.turn.ask)
     with take(request.wanted, request.lock_folder, request.settings.gpu_ignore, label, patience) as held:
+        run.leave_queue()
         _note(run, "hold.acquire", held)
         try:
             with sharing_the_workspace(run), watching_hooks(request.policy, run.recorder):

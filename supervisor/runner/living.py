@@ -3,20 +3,30 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..durable import sync_folder
+from ..errors import UsageError
 from ..holds.label import boot_id, process_stat, start_ticks
-from ..home import Home, RunFolder, new_id
+from ..home import Home, new_id
+from ..replay import pending
+
+
+class Taken(UsageError):
+    """Another process has opened this job's run."""
 
 
 class Mark:
     """Locked while its run lives. It names the process too, for file systems without locks."""
 
-    def __init__(self, home: Home) -> None:
-        """Makes the run's folder too, and only afterwards: no kill can leave a folder that nobody will look at."""
+    def __init__(self, home: Home, run: str | None = None) -> None:
+        """Makes the run's folder too, and only afterwards: no kill can leave a folder that nobody will look at.
+
+        Of all who ask for a job's id, on any host, one gets it. The others get `Taken`.
+        """
         if not home.living.is_dir():
             home.living.mkdir(parents=True, exist_ok=True)
             sync_folder(home.living.parent)
@@ -26,16 +36,22 @@ class Mark:
             with contextlib.suppress(OSError):
                 fcntl.flock(self._fd, fcntl.LOCK_EX)
             os.write(self._fd, f"{os.getpid()} {start_ticks(os.getpid())} {boot_id()}".encode())
-            while not self._claim(home, draft):
-                pass
+            while not self._claim(home, draft, run):
+                if run is not None:
+                    raise Taken(f"run {run} has started already. A job runs only once.")
+        except BaseException:
+            os.close(self._fd)
+            raise
         finally:
             os.unlink(draft)
         sync_folder(home.living)
         sync_folder(home.runs)
 
-    def _claim(self, home: Home, draft: str) -> bool:
-        run = new_id()
-        self._path, self.folder = home.living / run, RunFolder(home.runs / run)
+    def _claim(self, home: Home, draft: str, job: str | None) -> bool:
+        run = job or new_id()
+        self._path, self.folder = home.living / run, home.run(run)
+        if job is None and self.folder.pending.exists():
+            return False
         with contextlib.suppress(FileExistsError):
             os.link(draft, self._path)
             try:
@@ -48,21 +64,33 @@ class Mark:
 
     def close(self, *, sealed: bool) -> None:
         if sealed:
+            pending.remove(self.folder)
             self._path.unlink(missing_ok=True)
         os.close(self._fd)
 
 
-def seal_dead_runs(home: Home) -> None:
-    for run, mark in _dead_runs(home):
+def seal_dead_runs(home: Home, only: str | None = None) -> None:
+    for run, mark in _dead_runs(home, [only] if only else home.unsealed_here()):
         from .recovery import recover  # Slow to import, and seldom needed.
 
-        if recover(RunFolder(home.runs / run), home):
+        folder = home.run(run)
+        if (note := pending.read(folder)) and note.on == pending.DAEMON and not folder.verdict.exists():
+            # It was still waiting for its holds, so nothing has happened yet: it goes back into the queue.
+            shutil.rmtree(folder.path, ignore_errors=True)
+            mark.unlink(missing_ok=True)
+        elif recover(folder, home):
+            if folder.path.exists():
+                pending.remove(folder)
             mark.unlink(missing_ok=True)
 
 
-def _dead_runs(home: Home) -> Iterator[tuple[str, Path]]:
+def has_dead_runs(home: Home) -> bool:
+    return any(_dead_runs(home, home.unsealed_here()))
+
+
+def _dead_runs(home: Home, runs: list[str]) -> Iterator[tuple[str, Path]]:
     """Each is ours alone until the next is asked for."""
-    for run in home.unsealed_here():
+    for run in runs:
         path = home.living / run
         try:
             fd = os.open(path, os.O_RDWR)

@@ -2,6 +2,7 @@
 
 from ..console import notice
 from ..contract.checks import Contract, refuse_unworkable
+from .after import wait_for_predecessor
 from .agent import run_agent
 from .holding import take_holds
 from .record import Run
@@ -14,6 +15,7 @@ def supervise(request: Request) -> Run:
     for line in request.notices:
         notice(line)
     with Run(request) as run:
+        wait_for_predecessor(run)
         run.recorder.warm_up()
         with take_holds(run) as held, Contract(held, run.recorder, request.environment, run.folder.path) as contract:
             backend = contract.backend

@@ -7,27 +7,25 @@ import stat
 from pathlib import Path
 
 from ..backends.sandbox import Reached
-from ..contract.checks import declaration
-from ..errors import GuardMissing, HoldBusy, RecordingFailed, Stopped, SupervisorError, UsageError
-from ..holds.label import boot_id, start_ticks, user_name
-from ..journal.chain import FORMAT
+from ..errors import AfterNotMet, GuardMissing, HoldBusy, RecordingFailed, Stopped, SupervisorError, UsageError
 from ..journal.values import plain
 from ..journal.writer import Journal
 from ..log import log
 from ..outcome.facts import Facts
-from ..policy.environment import without_values
 from ..recording.pump import Pump
 from ..recording.recorder import Recorder
-from ..shipped import VERSION
+from ..replay import pending
 from ..store.writer import StoreWriter
 from ..verdict.anchoring import anchor_if_asked, check_url
 from ..verdict.keys import own_key
 from ..verdict.sealing import seal
 from .living import Mark, seal_dead_runs
+from .opening import contract_data, start_data
 from .request import Request
 from .signals import Signals
 
 WHY: dict[type, str] = {
+    AfterNotMet: "after-not-met",
     HoldBusy: "hold-busy",
     GuardMissing: "guard-missing",
     UsageError: "cannot-start",
@@ -51,7 +49,7 @@ class Run:
         seal_dead_runs(home)
         self._key = own_key(home)
         try:
-            self._mark = Mark(home)
+            self._mark = Mark(home, request.run)
         except OSError as error:
             raise home.unusable(error) from None
         self.folder = self._mark.folder
@@ -81,25 +79,17 @@ class Run:
 
     def _declare(self) -> None:
         request, mask = self.request, self.request.environment.mask
-        start = {
-            "format": FORMAT,
-            "run": self.id,
-            "argv": mask.within(request.argv),
-            "workspace": request.workspace,
-            "host": os.uname().nodename,
-            "boot_id": boot_id(),
-            "policy": mask.within(without_values(request.policy.model_dump())),
-            "pid": os.getpid(),
-            "pid_started_at": start_ticks(os.getpid()),
-            "user": user_name(os.geteuid()),
-            "version": VERSION,
-            "own_output": _own_output(request.workspace),
-        }
-        self.journal.append("run.start", plain(start))
-        contract = declaration(request.policy)
-        # Only the commands are masked: a masked pattern would match other paths than the one declared.
-        self.journal.append("contract.declare", plain(contract | {"checks": mask.within(contract["checks"])}))
+        more = {"own_output": _own_output(request.workspace), "queued": request.queued, "after": request.after}
+        start = start_data(self.id, request.argv, request.workspace, request.policy, mask, **more)
+        self.journal.append("run.start", start)
+        self.journal.append("contract.declare", contract_data(request.policy, mask))
         self.journal.sync()
+
+    def leave_queue(self) -> None:
+        """Once it has its holds. From here on, a crash seals a job's run and never starts it again."""
+        if self.request.queued:
+            pending.remove(self.folder)
+        self.request.turn.begin()
 
     def __enter__(self) -> "Run":
         return self

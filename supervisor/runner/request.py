@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,26 @@ from ..errors import UsageError
 from ..holds.folder import choose_folder
 from ..holds.wanted import Wanted, resolve_wanted
 from ..home import Home
+from ..journal.values import Json
 from ..policy.agents import warnings
 from ..policy.environment import Environment
 from ..policy.flags import flag_layer
 from ..policy.layers import Resolved, resolve
 from ..policy.schema import Policy
+from ..replay.finding import find_run
 from ..settings import Settings
 from .program import find_program
+
+
+class Turn:
+    """How a run keeps to a limit on the number that run at once. By default there is none."""
+
+    def ask(self, could_go: bool) -> bool:
+        """Called at each look at its holds, with whether they could be had now. It takes them only on a yes."""
+        return could_go
+
+    def begin(self) -> None:
+        """It has its holds."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,10 @@ class Request:
     settings: Settings
     lock_folder: Path
     wanted: Wanted
+    after: str | None = None  # The id of a run that must first exit 0.
+    run: str | None = None  # A job's id is chosen in advance.
+    queued: Json | None = None  # For a job: what started it, and since when it had waited.
+    turn: Turn = field(default_factory=Turn)
 
     @property
     def policy(self) -> Policy:
@@ -69,11 +86,35 @@ def prepare(
     policies: Sequence[str],
     options: dict[str, Any],
     settings: Settings,
+    after: str | None = None,
 ) -> Request:
+    request = prepare_here(argv, *read_policy(argv, directory, policies, options), settings)
+    return replace(request, after=find_predecessor(after, request.home))
+
+
+def read_policy(
+    argv: Sequence[str], directory: str | None, policies: Sequence[str], options: dict[str, Any]
+) -> tuple[Path, Resolved]:
+    """The part that is the same on every host."""
     if not argv or not argv[0]:
         raise UsageError("there is no command to run. Put it after two dashes: supervisor run -- ./agent.sh")
     workspace = find_workspace(directory)
-    resolved = resolve(workspace, argv[0], policies, flag_layer(options, workspace))
+    return workspace, resolve(workspace, argv[0], policies, flag_layer(options, workspace))
+
+
+def find_predecessor(typed: str | None, home: Home) -> str | None:
+    if typed is None:
+        return None
+    try:
+        folder = find_run(typed, home)
+    except UsageError as error:
+        raise UsageError(f"--after: {error}") from None
+    if folder.path.parent != home.runs:
+        raise UsageError(f"--after: {typed} is not a run in {home.runs}. Name one that supervisor ps lists.")
+    return folder.path.name
+
+
+def prepare_here(argv: Sequence[str], workspace: Path, resolved: Resolved, settings: Settings) -> Request:
     lock_folder = choose_folder(settings.lock_dir)
     wanted = resolve_wanted(resolved.policy.hold, lock_folder, os.environ)
     confinement = confine(resolved, workspace, settings.home, lock_folder)

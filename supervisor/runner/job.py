@@ -1,0 +1,162 @@
+"""A job: one submission, frozen, so that it means the same whenever and on whichever host it is run.
+
+The caller has `workspace` and `resolved` from `request.read_policy`:
+
+    with submitting(freeze(argv, workspace, resolved, home, on="slurm"), home) as (job, note):
+        ...  # Hand job.encode() to the scheduler, which gives it to `thawing.run_job`.
+"""
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from hashlib import sha256
+from pathlib import Path
+
+from .. import maxima, text
+from ..errors import UsageError
+from ..home import Home, new_id
+from ..journal.values import Json, timestamp
+from ..outcome.facts import MALFORMED
+from ..policy.environment import Environment
+from ..policy.layers import Layer, Resolved
+from ..policy.schema import Policy
+from ..policy.secrets import SHORTEST_SECRET, secret_in
+from ..replay import pending
+from ..replay.pending import Pending
+from .opening import contract_data, start_data
+
+FORMAT = 1
+# What supervisor itself reads on the host. The agent still gets only what the policy names.
+OUR_OWN = re.compile(
+    r"SUPERVISOR_(?!RUN$|WORLD$|HELD$).*|HOME|PATH|USER|LOGNAME|LANG|LC_.*|TZ|TMPDIR|XDG_.*|DBUS_SESSION_BUS_ADDRESS"
+    r"|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|DOCKER_HOST"
+    r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|(?i:(https?|all|no)_proxy)"
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """It holds secrets: keep it private, and erase it once it has started."""
+
+    run: str
+    on: str
+    since: str
+    after: str | None
+    argv: list[str]
+    workspace: str
+    umask: int
+    environment: dict[str, str]
+    policy: Json
+    layers: list[Json]
+    nonce: str  # So that its digest is no help in guessing a secret.
+    format: int = FORMAT
+
+    @property
+    def resolved(self) -> Resolved:
+        # The notices were given at submission.
+        return Resolved(Policy.model_validate(self.policy), [Layer(**layer) for layer in self.layers], [])
+
+    @property
+    def queued(self) -> Json:
+        return {"on": self.on, "since": self.since}
+
+    def encode(self) -> bytes:
+        """In ASCII. A byte that is not UTF-8 is written as a lone surrogate, as Python reads it."""
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "Job":
+        try:
+            fields = json.loads(encoded)
+            if fields["format"] > FORMAT:
+                raise UsageError(f"the job has format {fields['format']}, newer than ours. Upgrade supervisor.")
+            job = cls(**{key: fields[key] for key in cls.__dataclass_fields__})
+            texts = [job.run, job.on, job.since, job.after or "", job.workspace, *job.argv]
+            if not all(b"\0" not in os.fsencode(word) for word in (*texts, *sum(job.environment.items(), ()))):
+                raise ValueError
+            if not (job.argv and re.fullmatch(r"[0-9a-f-]{1,64}", job.run) and 0 <= job.umask <= 0o777):
+                raise ValueError
+        except (*MALFORMED, RecursionError):
+            raise UsageError("this is not a job as `supervisor run` freezes it. Submit it again.") from None
+        return job
+
+
+def freeze(
+    argv: Sequence[str], workspace: Path, resolved: Resolved, home: Home, *, on: str, after: str | None = None
+) -> Job:
+    """With this process's umask and environment."""
+    os.umask(umask := os.umask(0o077))
+    policy = resolved.policy.model_dump(exclude_unset=True)
+    return Job(
+        run=new_id(),
+        on=on,
+        since=timestamp(time.time_ns()),
+        after=after,
+        argv=list(argv),
+        workspace=str(workspace),
+        umask=umask,
+        environment=_filtered(os.environ, resolved, [*argv, *_texts(policy)]) | {"SUPERVISOR_HOME": str(home.path)},
+        policy=policy,
+        layers=[asdict(layer) for layer in resolved.layers],
+        nonce=os.urandom(16).hex(),
+    )
+
+
+def _filtered(ours: Mapping[str, str], resolved: Resolved, texts: list[str]) -> dict[str, str]:
+    environment = Environment(resolved, ours)
+    given = {*environment.for_agent()}
+    given.update(name for check in resolved.policy.contract.check for name in environment.for_check(check))
+    # The host reads some because the policy names them: a model's key, or those in a command that it runs.
+    for_the_host = resolved.policy.model_dump(exclude={"contract": True, "agent": True, "sandbox": {"env", "caches"}})
+    given.update(re.findall(r"\w+", "\0".join(_texts(for_the_host))))
+    said = "\0".join(texts)
+
+    def is_to_be_masked(name: str, value: str) -> bool:
+        secret = (secret_in(name, value) or "").strip()
+        return len(secret) >= SHORTEST_SECRET and secret in said
+
+    return {
+        name: value
+        for name, value in ours.items()
+        if name in given or OUR_OWN.fullmatch(name) or is_to_be_masked(name, value)
+    }
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
+@contextlib.contextmanager
+def submitting(job: Job, home: Home) -> Iterator[tuple[Job, Pending]]:
+    """Reserve an id, and put up the note by which every command knows of the job. An error takes both back."""
+    if (size := len(job.encode())) > maxima.JOB_BYTES:
+        raise UsageError(
+            f"the command, variables and policy come to {text.size(size)}, and a job may have "
+            f"{text.size(maxima.JOB_BYTES)}. Put long arguments in a file."
+        )
+    home.create()
+    with contextlib.ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(pending.announcing(note := note_of(job), home))
+                break
+            except FileExistsError:
+                job = replace(job, run=new_id())
+            except OSError as error:
+                raise home.unusable(error) from None
+        yield job, note
+
+
+def note_of(job: Job) -> Pending:
+    resolved = job.resolved
+    policy, mask = resolved.policy, Environment(resolved, job.environment).mask
+    start = start_data(job.run, job.argv, Path(job.workspace), policy, mask, queued=job.queued, after=job.after)
+    return Pending(job.run, start, contract_data(policy, mask), sha256(job.encode()).hexdigest())

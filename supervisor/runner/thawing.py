@@ -1,0 +1,86 @@
+"""A process that runs one frozen job. As a program, it reads the job from a file or, given `-`, standard input.
+
+    [*own_python("supervisor.runner.thawing"), FILE]
+
+It exits as `run` does.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from .. import log, maxima
+from ..console import notice
+from ..durable import read_file
+from ..errors import SupervisorError, UsageError
+from ..home import Home
+from ..journal.values import Json
+from ..outcome.rules import judge
+from ..policy.environment import Environment
+from ..replay import pending
+from ..settings import load_settings
+from .job import Job
+from .living import Taken
+from .order import supervise
+from .request import Turn, find_workspace, prepare_here
+from .signals import NOTIFYING, STOPPING
+from .unstarted import seal_unstarted
+
+
+def read_job(source: str) -> Job:
+    try:
+        encoded = (
+            sys.stdin.buffer.read(maxima.JOB_BYTES + 1) if source == "-" else read_file(Path(source), maxima.JOB_BYTES)
+        )
+    except OSError as error:
+        raise UsageError(f"cannot read the job in {source}: {error.strerror}") from None
+    return Job.decode(encoded)
+
+
+def run_job(job: Job, turn: Turn | None = None, *, over: Mapping[str, str] = {}, queued: Json | None = None) -> int:
+    """This process becomes the submitter's, for good. Returns the run's exit code.
+
+    `over` holds the variables that the scheduler sets, such as CUDA_VISIBLE_DEVICES, and `queued` what it adds to
+    that key of `run.start`. The loader read LD_LIBRARY_PATH when the process began, so start it with the job's.
+    """
+    _become(job, over)
+    settings = load_settings()
+    log.configure(settings.log)
+    home = Home(settings.home)
+    if (note := pending.read(home.run(job.run))) is None:
+        raise Taken(f"run {job.run} is not waiting in {home.path}: it has started already, or was stopped.")
+    try:
+        request = prepare_here(job.argv, find_workspace(job.workspace), job.resolved, settings)
+        facts = job.queued | (queued or {})
+        sealed = supervise(replace(request, run=job.run, after=job.after, queued=facts, turn=turn or Turn()))
+    except UsageError as error:
+        # What was true at submission no longer is. With no room for a record, the job stays as it was.
+        message = Environment(job.resolved, os.environ).mask.within(str(error))
+        if not isinstance(error, Taken):
+            seal_unstarted(note, home, "cannot-start", message)
+        raise
+    return judge(sealed.facts).exit_code
+
+
+def _become(job: Job, over: Mapping[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update({**job.environment, **over})
+    os.umask(job.umask)
+    os.chdir("/")
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    # Whatever started us may have been told to ignore some, as by nohup.
+    for number in (*STOPPING, *NOTIFYING):
+        signal.signal(number, signal.SIG_DFL)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(run_job(read_job(sys.argv[1] if sys.argv[1:] else "-")))
+    except SupervisorError as error:
+        notice(str(error))
+        sys.exit(error.exit_code)

@@ -1,0 +1,63 @@
+"""A frozen job, run by the entry that any scheduler can start."""
+
+import json
+import sys
+
+import pytest
+
+from supervisor.errors import UsageError
+from supervisor.runner.job import Job
+from support.project import Record, python
+
+FREEZE = """
+import sys
+from supervisor.home import Home
+from supervisor.runner.job import freeze, submitting
+from supervisor.runner.request import read_policy
+from supervisor.settings import load_settings
+argv, home = sys.argv[1:], Home(load_settings().home)
+with submitting(freeze(argv, *read_policy(argv, None, [], {"env": ["MY_TOKEN"]}), home, on="other"), home) as (job, _):
+    sys.stdout.buffer.write(job.encode())
+"""
+THAW = [sys.executable, "-m", "supervisor.runner.thawing", "-"]
+
+
+def freeze(project, *argv, **options):
+    done = project.bare(*python(FREEZE), *argv, **options)
+    assert done.code == 0, done
+    return done.stdout
+
+
+def test_job_runs_once_as_it_was_submitted(project):
+    project.write("supervisor.toml", '[[contract.check]]\nrun = "test -e made"')
+    script = b'echo "$MY_TOKEN ${LATER-none} $(umask) $0" > made; cat'
+    secrets = {"MY_TOKEN": "named-secret", "OTHER_TOKEN": "unnamed-secret", "TYPED_TOKEN": "typed-secret"}
+    frozen = freeze(project, "sh", "-c", script, b"caf\xe9", "typed-secret", env=secrets, umask=0o027)
+    assert b"named-secret" in frozen and b"unnamed-secret" not in frozen
+    assert b"-secret" not in next((project.state / "pending").iterdir()).read_bytes()
+    project.write("supervisor.toml", '[[contract.check]]\nrun = "false"')
+
+    done = project.bare(*THAW, input=frozen, cwd="/", env={"LATER": "1", "SUPERVISOR_HOME": "/nowhere"})
+    assert (done.code, done.id, done.outcome) == (0, json.loads(frozen)["run"], "passed"), done
+    assert (project.root / "made").read_bytes() == b"named-secret none 0027 caf\xe9\n"
+    assert done.one("run.start")["argv"][-1] == "[masked:TYPED_TOKEN]"
+    assert not list((project.state / "pending").iterdir())
+
+    again = project.bare(*THAW, input=frozen)
+    assert again.code == 125 and "started already" in again.err
+
+
+def test_job_that_can_no_longer_start_leaves_a_sealed_record(project):
+    script = project.write("agent.sh", "#!/bin/sh\n", 0o755)
+    frozen = freeze(project, "./agent.sh")
+    script.unlink()
+    assert project.bare(*THAW, input=frozen).code == 125
+    record = Record(project.state / "runs" / json.loads(frozen)["run"])
+    assert record.outcome == "not-started" and "agent.sh" in record.one("run.stop")["message"]
+    assert project.cli("verify", record.id).code == 0
+
+
+@pytest.mark.parametrize("encoded", [b"", b"[]", b"\xff", b'{"format": 1}', b'{"format": 2}', b"[" * 100_000], ids=len)
+def test_what_is_no_job_is_refused(encoded):
+    with pytest.raises(UsageError):
+        Job.decode(encoded)
