@@ -13,7 +13,7 @@ JOBS = {
     "Set up": ("init", "doctor"),
     "Run": ("run",),
     "Share a machine": ("hold", "holds"),
-    "See what happened": ("show", "diff", "logs", "replay"),
+    "See what happened": ("show", "report", "diff", "logs", "replay"),
     "Check an agent's word": ("snapshot",),
     "Go back": ("bisect", "restore"),
     "Prove it": ("verify", "receipt", "anchor", "export", "key"),

@@ -1,0 +1,1 @@
+"""A run as one page, and the dashboard that serves such pages. Both only read."""

@@ -1,0 +1,157 @@
+"""All that a run's report says, as JSON. The page, the markdown and the API are made from this alone."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+
+from .. import text
+from ..errors import Altered, SupervisorError
+from ..home import Home, RunFolder
+from ..journal.chain import Entry
+from ..journal.values import Json, seconds_of
+from ..outcome.facts import Facts, by_kind
+from ..recording.output import AGENT_OUTPUT, check_output_name
+from ..replay import events
+from ..replay.contents import open_store
+from ..replay.finding import state_of
+from ..summary import all_rows, contract, holds
+from ..verdict.verify import trusted_key, verify
+from . import maxima, plots, steps
+from .brief import brief, shown
+from .diffs import diffs
+from .output import Output
+from .reading import Gathered, Reading
+
+FORMAT = 1
+CHECK_LINES = 40
+SEVERITIES = ("high", "med", "low")
+
+
+def describe(folder: RunFolder, home: Home) -> Json:
+    reading = Reading(folder)
+    facts, gathered = reading.read(in_full=True), reading.gathered
+    state = state_of(folder, facts)
+    output = Output(folder.path / AGENT_OUTPUT)
+    if state != "done":
+        reading.timeline.printed(output.size)
+    with closing(open_store(folder, home)) as store:
+        why_missing = "pruned" if folder.pruned.exists() else "not in the export" if store.foreign else None
+        files = diffs(facts.changes, store, why_missing)
+    timeline = reading.timeline.take(live=state == "running")
+    return {
+        "format": FORMAT,
+        **brief(facts, state),
+        "entries": facts.last.seq + 1,
+        "held": next(iter(holds.heading(facts)), None),
+        "signature": _signature(folder, home),
+        "summary": list(_summary(facts, state, folder)),
+        "checks": [*_checks(facts, folder), *map(_metric, facts.metrics)],
+        "attempts": _attempts(gathered, facts),
+        "findings": _findings(facts),
+        "changes": {kind: len(paths) for kind, paths in by_kind(facts.changes).items()},
+        "files": files,
+        "hosts": _hosts(gathered),
+        "usage": plots.series(gathered.samples, facts),
+        "output": output.last_lines(maxima.OUTPUT_LINES),
+        "timeline": steps.rows(timeline, seconds_of(facts.start.time), output),
+    }
+
+
+def _signature(folder: RunFolder, home: Home) -> Json:
+    if not folder.verdict.exists():
+        return {"status": "unsealed", "says": "It has no verdict yet."}
+    try:
+        verified = verify(folder, trusted_key(None, home))
+    except SupervisorError as error:
+        return {"status": "altered" if isinstance(error, Altered) else "undecided", "says": shown(str(error))}
+    return {"status": "authentic", "says": f"Signed by key {verified.keyid[:16]}, over {verified.checked:,} entries."}
+
+
+def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
+    """The terminal's rows, less those that have a section of their own."""
+    elsewhere = Counter(contract.checks(facts, folder))
+    for row in all_rows(replace(facts, findings=[]), state, folder, in_full=True):
+        if elsewhere[row] > 0:
+            elsewhere[row] -= 1
+        elif row[0] not in ("command", "started"):
+            yield {"label": shown(row[0]), "says": shown(row[1])}
+
+
+def _checks(facts: Facts, folder: RunFolder) -> Iterator[Json]:
+    results = {str(entry.data["name"]): entry for entry in facts.checks}
+    baselines = {str(entry.data["name"]): entry.data for entry in facts.baselines}
+    for number, declared in enumerate(facts.declared.get("checks", []), start=1):
+        entry, before = results.get(str(declared["name"])), baselines.get(str(declared["name"]), {})
+        data = entry.data if entry else {}
+        problems = [problem["says"] for problem in data.get("problems", ())] or [data.get("reason")]
+        yield {
+            "kind": "check",
+            "name": shown(declared["name"]),
+            "run": shown(declared["run"]),
+            "status": shown(data.get("status", "not run")),
+            "seq": entry and entry.seq,
+            "seconds": data["milliseconds"] / 1000 if data.get("milliseconds") is not None else None,
+            "tests": _counts(data.get("tests")),
+            "tests_before": _counts(before.get("tests")),
+            "rulings": _counts(data.get("rulings")),
+            "problems": [shown(problem) for problem in problems if problem],
+            "output": Output(folder.path / check_output_name(number)).last_lines(CHECK_LINES) if entry else [],
+        }
+
+
+def _counts(counts: Json | None) -> dict[str, int] | None:
+    return {key: value for key, value in counts.items() if isinstance(value, int)} if counts else None
+
+
+def _metric(entry: Entry) -> Json:
+    data = entry.data
+    return {
+        "kind": "metric",
+        "name": shown(data["key"]),
+        "run": shown(data["file"]) + ("" if data["value"] is None else f": {shown(str(data['value']))}"),
+        "status": shown(data["status"]),
+        "seq": entry.seq,
+        **dict.fromkeys(("seconds", "tests", "tests_before", "rulings")),
+        "problems": [shown(data["reason"])] if data["reason"] else [],
+        "output": [],
+    }
+
+
+def _attempts(gathered: Gathered, facts: Facts) -> list[Json]:
+    attempts: list[Json] = []
+    for entry in gathered.attempts:
+        data = entry.data
+        if entry.type == "agent.exit":
+            how = {"ended": shown(data["ended"]), "status": events.status(data)}
+            after = round(seconds_of(entry.time) - seconds_of(facts.start.time), 1)
+            attempts.append({"attempt": len(attempts) + 1, "seq": entry.seq, "after": after, **how, "checks": []})
+        elif attempts:
+            result = {"name": shown(data["name"]), "status": shown(data["status"]), "tests": _counts(data["tests"])}
+            attempts[-1]["checks"].append(result)
+    return attempts
+
+
+def _findings(facts: Facts) -> list[Json]:
+    gravest_first = sorted(facts.findings, key=lambda entry: SEVERITIES.index(entry.data["severity"]))
+    return [
+        {
+            "id": shown(data["id"]),
+            "severity": data["severity"],
+            "message": shown(data["message"]),
+            "steps": [int(step) for step in data.get("steps", ())][:20],
+        }
+        for data in (entry.data for entry in gravest_first[: maxima.LISTED_ROWS])
+    ]
+
+
+def _hosts(gathered: Gathered) -> Json:
+    refused_first = sorted(gathered.hosts.items(), key=lambda item: (item[0][1], -item[1]))
+    return {
+        "requests": gathered.hosts.total(),
+        "refused": sum(number for (_, allowed), number in refused_first if not allowed),
+        "each": [
+            {"host": text.printable(host), "allowed": allowed, "requests": number}
+            for (host, allowed), number in refused_first[: maxima.LISTED_ROWS]
+        ],
+    }

@@ -1,0 +1,125 @@
+"""A report for a pull request. Every word that is not ours stands in code, where it can be no link, tag or mention."""
+
+import re
+from collections.abc import Iterator
+
+from .. import text
+from ..journal.values import Json
+from . import maxima
+
+MOST_ROWS = 30
+OUTPUT_LINES = 15
+WORDS_CHARACTERS = 300
+
+
+def markdown(report: Json) -> bytes:
+    blocks = [*_heading(report), *_findings(report), *_checks(report), *_attempts(report), *_files(report)]
+    blocks += _summary(report)
+    kept, room = [], maxima.MARKDOWN_CHARACTERS
+    for block in blocks:
+        if (room := room - len(block) - 2) < 0:
+            kept.append("The rest is left out; the HTML report has it.")
+            break
+        kept.append(block)
+    return ("\n\n".join([*kept, _signature(report)]) + "\n").encode("utf-8", "backslashreplace")
+
+
+def code(said: str) -> str:
+    said = text.shorten(text.printable(said), WORDS_CHARACTERS)
+    ticks = _longer_than_any(said, 1)
+    space = " " if "`" in said or not said else ""
+    return f"{ticks}{space}{said}{space}{ticks}"
+
+
+def _longer_than_any(said: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", said))])
+
+
+def _cell(said: str) -> str:
+    """A table is cut at each bar before code is recognised, and renderers differ on a backslash before one."""
+    return code(said.replace("\\|", "\\ |")).replace("|", "\\|")
+
+
+def _table(heads: tuple[str, ...], rows: list[tuple[str, ...]], total: int) -> Iterator[str]:
+    lines = [heads, ("---",) * len(heads), *rows[:MOST_ROWS]]
+    yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    if total > MOST_ROWS:
+        yield f"Showed {MOST_ROWS} of {total:,}."
+
+
+def _heading(report: Json) -> Iterator[str]:
+    yield f"## {(report['outcome'] or report['state']).upper()}: run {code(report['run'])}"
+    if report["signature"]["status"] == "altered":
+        yield f"**Do not believe this report:** {code(report['signature']['says'])}"
+    yield code(report["why"])
+    commands = text.count(report["commands"], "command")
+    yield f"{code(report['command'])} took {text.duration(report['seconds'])}, with {commands}."
+
+
+def _findings(report: Json) -> Iterator[str]:
+    if report["findings"]:
+        yield "### Findings"
+        rows = [(one["severity"].upper(), _cell(one["id"]), _cell(one["message"])) for one in report["findings"]]
+        yield from _table(("severity", "id", "what was found"), [*rows], sum(report["severities"].values()))
+
+
+def _counts(tests: Json | None) -> str:
+    if not tests:
+        return "uncounted"
+    more = (f", {tests[key]:,} {key}" for key in ("failed", "skipped") if tests[key])
+    return f"ran {tests['ran']:,} of {tests['discovered']:,}{''.join(more)}"
+
+
+def _status(word: str) -> str:
+    return {"passed": word, "not run": word, "failed": "**failed**", "void": "**void**"}.get(word) or _cell(word)
+
+
+def _checks(report: Json) -> Iterator[str]:
+    if not (checks := report["checks"]):
+        return
+    yield "### Checks"
+    rows = [(_cell(c["name"]), _status(c["status"]), _counts(c["tests"]), _cell(c["run"])) for c in checks]
+    yield from _table(("check", "status", "tests", "what it runs"), [*rows], len(checks))
+    for check in checks[:MOST_ROWS]:
+        if check["problems"]:
+            yield "\n".join(f"- {code(check['name'])}: {code(said)}" for said in check["problems"][:MOST_ROWS])
+        if check["status"] != "passed" and check["output"]:
+            lines = "\n".join(text.shorten(line, WORDS_CHARACTERS) for line in check["output"][-OUTPUT_LINES:])
+            fence = _longer_than_any(lines, 3)
+            yield f"<details><summary>The end of its output</summary>\n\n{fence}text\n{lines}\n{fence}\n\n</details>"
+
+
+def _attempts(report: Json) -> Iterator[str]:
+    if len(attempts := report["attempts"]) > 1:
+        yield "### Attempts"
+        rows = [
+            (
+                str(one["attempt"]),
+                _cell(one["status"] + ("" if one["ended"] == "exit" else f" ({one['ended']})")),
+                ", ".join(f"{_cell(check['name'])} {_status(check['status'])}" for check in one["checks"][:MOST_ROWS]),
+            )
+            for one in attempts
+        ]
+        yield from _table(("attempt", "agent", "checks"), [*rows], len(attempts))
+
+
+def _files(report: Json) -> Iterator[str]:
+    if report["files"]:
+        yield "### Changes"
+        rows = [
+            (_cell(file["path"]), file["change"], "" if file["plus"] is None else f"+{file['plus']} -{file['minus']}")
+            for file in report["files"]
+        ]
+        yield from _table(("file", "change", "lines"), [*rows], report["changed"])
+
+
+def _summary(report: Json) -> Iterator[str]:
+    told = ("", "next", "changes" if report["files"] else "")
+    if rows := [(_cell(row["label"]), _cell(row["says"])) for row in report["summary"] if row["label"] not in told]:
+        yield "### Evidence"
+        yield from _table(("what", "as recorded"), [*rows], len(rows))
+
+
+def _signature(report: Json) -> str:
+    said = report["signature"]["says"] + " " if report["signature"]["status"] == "authentic" else ""
+    return f"{said}This text proves nothing by itself; {code('supervisor verify ' + report['run'])} checks the record."
