@@ -14,7 +14,7 @@ JOBS = {
     "Run": ("run",),
     "Share a machine": ("hold", "holds"),
     "See what happened": ("show", "report", "diff", "logs", "replay"),
-    "Check an agent's word": ("snapshot",),
+    "Check an agent's word": ("callsites", "snapshot"),
     "Go back": ("bisect", "restore"),
     "Prove it": ("verify", "receipt", "anchor", "export", "key"),
     "Tidy up": ("prune",),

@@ -8,6 +8,7 @@ from .. import maxima
 from .contract import Contract
 from .values import (
     Count,
+    DottedName,
     Duration,
     Expression,
     GpuCount,
@@ -119,6 +120,17 @@ class Anchor(Table):
     url: Text | None = None
 
 
+class Callsites(Table):
+    calls: Many[DottedName] = ()
+    transparent: Many[DottedName] = ()
+    wrappers: Many[DottedName] = ()
+    senders: Many[DottedName] = ()
+    routes: Many[Label] = ()
+    ids: Many[DottedName] = ()
+    prompts: Many[DottedName] = ()
+    ignore: Many[Pattern] = ()
+
+
 class Policy(Table):
     world: Label | None = None
     sandbox: Sandbox = Field(default_factory=Sandbox)
@@ -129,3 +141,4 @@ class Policy(Table):
     record: Record = Field(default_factory=Record)
     contract: Contract = Field(default_factory=Contract)
     anchor: Anchor = Field(default_factory=Anchor)
+    callsites: Callsites = Field(default_factory=Callsites)

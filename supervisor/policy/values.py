@@ -128,6 +128,13 @@ def _expression(value: str) -> str:
     return value
 
 
+def _dotted_name(value: str) -> str:
+    name = value.strip().removesuffix("()")
+    if not re.fullmatch(r"!?[\w$#@/*-]+(\.[\w$#@/*-]+)*", name):
+        raise ValueError(f'"{value}" is not a name. Write it like llm.ask, with * for any letters')
+    return name
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | dict | os.PathLike) else value
 
@@ -161,6 +168,7 @@ RecordedPattern = Annotated[Pattern, AfterValidator(_recorded)]
 Variable = Annotated[Text, AfterValidator(_variable)]
 VariableName = Annotated[Text, AfterValidator(_variable_name)]
 Expression = Annotated[Text, AfterValidator(_expression)]
+DottedName = Annotated[Label, AfterValidator(_dotted_name)]
 GpuCount = Annotated[int | Literal["all"], BeforeValidator(_gpu_count)]
 GpuIds = Annotated[tuple[Text, ...], BeforeValidator(_gpu_ids)]
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]

@@ -1,0 +1,208 @@
+"""JavaScript and TypeScript, through tree-sitter's grammars."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cache
+
+from tree_sitter import Language, Node, Parser
+
+from .syntax import RESULT, Call, Comment, Name, Scope, Syntax
+
+FUNCTIONS = frozenset(
+    ["arrow_function", "function_expression", "function_declaration", "generator_function", "method_definition"]
+) | {"generator_function_declaration"}
+CLASSES = frozenset(("class", "class_declaration", "abstract_class_declaration"))
+WORDS = frozenset(("identifier", "this", "shorthand_property_identifier", "shorthand_property_identifier_pattern"))
+# What these wrap is the same value still.
+SEEN_THROUGH = {"type_assertion"} | {
+    f"{kind}_expression" for kind in ("parenthesized", "await", "non_null", "as", "satisfies", "sequence")
+}
+LOADERS = ("import", "require")
+CALLEES = {"call_expression": "function", "new_expression": "constructor"}
+
+
+@cache
+def _language(grammar: str) -> Language:
+    import tree_sitter_javascript
+    import tree_sitter_typescript
+
+    if grammar == "javascript":
+        return Language(tree_sitter_javascript.language())
+    return Language(getattr(tree_sitter_typescript, f"language_{grammar}")())
+
+
+def _children(node: Node | None) -> list[Node]:
+    return [child for child in node.named_children if child.type != "comment"] if node else []
+
+
+def _bare(node: Node) -> Node:
+    while node.type in SEEN_THROUGH and (inner := _children(node)):
+        node = inner[-1 if node.type in ("type_assertion", "sequence_expression") else 0]
+    return node
+
+
+class JavaScript(Syntax[Node]):
+    def __init__(self, source: str, grammar: str) -> None:
+        self._source = source.encode("utf-8", "replace")
+        self._tree = Parser(_language(grammar)).parse(self._source)
+        if self._tree.root_node.has_error and grammar == "javascript":
+            # Flow's annotations are close enough to TypeScript's.
+            typed = Parser(_language("tsx")).parse(self._source)
+            self._tree = self._tree if typed.root_node.has_error else typed
+        self._line_ends = [found.end() for found in re.finditer(b"\n", self._source)]
+        self._comments: list[Node] = []
+
+    def _text(self, node: Node | None) -> str:
+        return self._source[node.start_byte : node.end_byte].decode("utf-8", "replace") if node else ""
+
+    def _line(self, offset: int) -> int:
+        return bisect_right(self._line_ends, offset) + 1
+
+    def _key(self, node: Node | None) -> str:
+        if node is not None and node.type == "computed_property_name" and (inner := _children(node)):
+            return self.literal(inner[0]) or self.name(inner[0])[-1]
+        return (node and self.literal(node)) or self._text(node)
+
+    def damage(self) -> Iterator[tuple[int, str]]:
+        waiting = [self._tree.root_node]
+        while waiting:
+            node = waiting.pop()
+            if node.is_error:
+                # A call may be torn so that the skipped stretch holds only its name, or only its bracket.
+                first, last = self._line(node.start_byte), self._line(node.end_byte)
+                start = self._line_ends[first - 2] if first > 1 else 0
+                end = self._line_ends[last - 1] if last <= len(self._line_ends) else len(self._source)
+                start, end = max(start, node.start_byte - 200), min(end, node.end_byte + 200)
+                yield first, self._source[start:end].decode("utf-8", "replace")
+            elif node.has_error:
+                waiting += reversed(node.children)
+
+    def calls(self) -> list[Call[Node]]:
+        calls: list[Call[Node]] = []
+        waiting: list[tuple[Node, Scope[Node]]] = [(self._tree.root_node, Scope())]
+        while waiting:
+            node, scope = waiting.pop()
+            kind = node.type
+            if kind == "comment":
+                self._comments.append(node)
+            elif kind in FUNCTIONS or kind in CLASSES or kind == "statement_block":
+                scope = Scope(scope, is_class=kind in CLASSES)
+                single = node.child_by_field_name("parameter")
+                for parameter in [single] if single else _children(node.child_by_field_name("parameters")):
+                    self._declare(parameter.child_by_field_name("pattern") or parameter, ("",), scope)
+            elif kind == "call_expression" and (callee := node.child_by_field_name("function")):
+                calls.append(Call(node, self._line(node.start_byte), callee, self._arguments(node), scope))
+            else:
+                self._bind(node, kind, scope)
+            waiting += [(child, scope) for child in reversed(node.named_children)]
+        return calls
+
+    def _arguments(self, call: Node) -> list[Node]:
+        return _children(call.child_by_field_name("arguments"))
+
+    def _bind(self, node: Node, kind: str, scope: Scope[Node]) -> None:
+        field = node.child_by_field_name
+        if kind == "import_statement":
+            self._import(node, scope)
+        elif kind == "variable_declarator" and (target := field("name")):
+            value = field("value")
+            self._declare(target, self._alias(value) if value else ("",), scope)
+            if value and target.type == "identifier":
+                scope.add((self._text(target),), None, value)
+        elif kind in ("field_definition", "public_field_definition") and (value := field("value")):
+            self._assign(("this", self._key(field("property") or field("name"))), value, scope)
+        elif kind in ("assignment_expression", "augmented_assignment_expression"):
+            target, value = field("left"), field("right")
+            if target and value and (name := self.reference(target)):
+                self._assign(name, value, scope)
+
+    def _alias(self, value: Node) -> Name:
+        name = self.name(value)
+        return self.reference(value) or (name[:-1] if name[-1] == "bind" else (*name, RESULT))
+
+    def _assign(self, name: Name, value: Node, scope: Scope[Node]) -> None:
+        (scope.find(name) or scope.declare(name)).aliases.append(self._alias(value))
+        own = 2 if name[0] == "this" else 1
+        scope.add(name[:own], ".".join(name[own:]) or None, value)
+
+    def _declare(self, pattern: Node, alias: Name, scope: Scope[Node]) -> None:
+        waiting = [(pattern, alias)]
+        while waiting:
+            node, alias = waiting.pop()
+            field = node.child_by_field_name
+            if node.type in WORDS:
+                word = self._text(node)
+                scope.declare((word,)).aliases.append(alias if node.type == "identifier" else (*alias, word))
+            elif node.type == "pair_pattern" and (value := field("value")):
+                waiting.append((value, (*alias[-9:], self._key(field("key")))))
+            elif left := field("left"):
+                waiting.append((left, alias))
+            else:
+                waiting += [(child, alias if node.type == "object_pattern" else ("",)) for child in _children(node)]
+
+    def _import(self, node: Node, scope: Scope[Node]) -> None:
+        module = self._key(node.child_by_field_name("source"))
+        waiting = _children(node)
+        while waiting:
+            part = waiting.pop()
+            if part.type == "import_specifier":
+                name = part.child_by_field_name("name")
+                local = self._text(part.child_by_field_name("alias") or name)
+                scope.declare((local,)).aliases.append((module, self._key(name)))
+            elif part.type == "identifier":
+                scope.declare((self._text(part),)).aliases.append((module,))
+            else:
+                waiting += _children(part)
+
+    def comments(self) -> Iterator[Comment]:
+        for node in self._comments:
+            yield Comment(self._line(node.start_byte), self._line(node.end_byte), self._text(node))
+
+    def name(self, node: Node) -> Name:
+        parts: list[str] = []
+        while (node := _bare(node)).type not in WORDS:
+            field = node.child_by_field_name
+            inner = field(CALLEES.get(node.type, "object"))
+            if inner is None:
+                return ("", *reversed(parts))
+            if node.type == "member_expression":
+                parts.append(self._text(field("property")))
+            elif (index := field("index")) and (key := self.literal(index)):
+                parts.append(key)
+            elif inner.child_count < 2 and self._text(inner) in LOADERS and (given := self._arguments(node)):
+                return (self.literal(given[0]) or "", *reversed(parts))
+            node = inner
+        return (self._text(node), *reversed(parts))
+
+    def reference(self, node: Node) -> Name | None:
+        kind = _bare(node).type
+        return self.name(node) if kind in WORDS or kind in ("member_expression", "subscript_expression") else None
+
+    def parts(self, node: Node) -> Iterator[tuple[str | None, Node]]:
+        node = _bare(node)
+        field = node.child_by_field_name
+        if node.type == "pair" and (value := field("value")):
+            yield self._key(field("key")), value
+        elif node.type == "object":
+            for part in _children(node):
+                yield self._text(part) if part.type in WORDS else None, part
+        elif node.type in CALLEES:
+            yield from ((None, argument) for argument in self._arguments(node))
+        elif node.type == "ternary_expression":
+            yield from ((None, branch) for branch in _children(node)[1:])
+        elif node.type not in FUNCTIONS:
+            yield from ((None, child) for child in _children(node))
+
+    def is_nothing(self, node: Node) -> bool:
+        return _bare(node).type in ("null", "undefined") or self.literal(node) == ""
+
+    def literal(self, node: Node) -> str | None:
+        node, before = _bare(node), ""
+        if node.type == "binary_expression" and (right := node.child_by_field_name("right")):
+            node, before = right, "{}"
+        if node.type not in ("string", "template_string"):
+            return None
+        return before + "".join(
+            "{}" if part.type == "template_substitution" else self._text(part) for part in node.named_children
+        )
