@@ -60,6 +60,7 @@ def run(
     purpose: str | None = None,
     hold_timeout: Duration | None = None,
     timeout: Duration | None = None,
+    attempts: int | None = None,
     recorder: str | None = None,
     world: str | None = None,
     after: Text | None = None,
@@ -79,7 +80,7 @@ def run(
     lists |= {"allow_write": allow_write, "env": env, "hold": hold}
     options: dict[str, object] = {name: _listed(value) for name, value in lists.items()}
     options |= {"holder": holder, "purpose": purpose, "hold_timeout": hold_timeout, "timeout": timeout}
-    options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu, "image": image}
+    options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu, "image": image, "attempts": attempts}
 
     request = (words, workspace and os.fspath(workspace), _listed(policy), options, after and os.fspath(after))
     folder = _in_own_process(request, workspace)

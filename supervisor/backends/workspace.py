@@ -36,6 +36,7 @@ class Command:
     env: Mapping[str, str]
     stdio: tuple[int, int, int]
     temp_variables: Mapping[str, str] = field(default_factory=dict)  # Each names a path in the temp folder.
+    temp_files: Mapping[str, bytes] = field(default_factory=dict)
     trace: bool = False
     read_only: bool = False  # For our own probes, which never run in an image.
     terminal: int | None = None
@@ -90,6 +91,8 @@ class Backend:
                 mentioned = [*command.argv, command.program, *command.env.values()]
                 layout = Layout(confinement, scratch.path, command.read_only, mentioned)
                 layout.create()
+                for name, content in command.temp_files.items():
+                    (layout.temp / name).write_bytes(content)
                 plan = self._plan(command, layout, channel)
                 stack.enter_context(self._keeper(command, layout, channel, heed))
             except OSError as error:

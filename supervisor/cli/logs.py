@@ -34,7 +34,7 @@ def logs(
             if check not in names:
                 known = f"Its checks are: {', '.join(names)}." if names else "It has none."
                 raise UsageError(f'run {facts.run} has no check "{check}". {known}')
-            name = check_output_name(names.index(check) + 1)
+            name = check_output_name(names.index(check) + 1, facts.attempt)
         for dropped, data in read_kept(folder.path / name):
             if dropped:
                 notice(f"{text.size(dropped)} of output were not kept here")

@@ -25,6 +25,7 @@ def run(
     purpose: Purpose = None,
     hold_timeout: HoldTimeout = None,
     timeout: Annotated[str | None, option("DURATION", "End the agent after this long, such as 8h.")] = None,
+    attempts: Annotated[str | None, option("N", "Start the agent up to N times, until the contract passes.")] = None,
     recorder: Annotated[str | None, option("trace|sample", "With sample, debuggers work in the agent.")] = None,
     world: Annotated[str | None, option("NAME", "Which install this run belongs to.")] = None,
     after: Annotated[str | None, option("RUN", "Start only once that run has exited 0.")] = None,

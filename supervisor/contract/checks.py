@@ -23,7 +23,7 @@ from .edits import Edits
 from .examining import Examination
 from .grading import grade
 from .recognising import Route, route_of
-from .tally import Unusable, conclusion
+from .tally import Problem, Unusable, conclusion
 from .trial import Bench
 
 
@@ -64,6 +64,7 @@ class Contract:
         self._examinations: list[Examination] = []
         self._start: Files = {}
         self._environments: dict[Path, environments.State] = {}
+        self._noted: set[str] = set()  # By an earlier attempt.
         self._stack = ExitStack()
 
     def __enter__(self) -> "Contract":
@@ -97,7 +98,7 @@ class Contract:
         env = self._environment.without_secrets()
         return environments.find(self._recorder.ledger, self.backend.confinement, env)
 
-    def run_checks(self) -> None:
+    def run_checks(self, attempt: int = 1) -> None:
         recorder = self._recorder
         # First, since what a check writes is never the agent's work.
         for metric in self._declared.metric:
@@ -110,9 +111,12 @@ class Contract:
             audits = self._audit() if not number or examination.bench.route is not Route.PLAIN else []
             if not number:
                 of_agent = edits, audits
-            examination.conclude(edits, audits)
+            examination.conclude(edits, audits, attempt)
         self._note_findings(*of_agent)
         recorder.compare_git(self.backend)
+
+    def visible_failures(self, number: int) -> tuple[list[Problem], bytes]:
+        return self._examinations[number - 1].visible_failures(self._start)
 
     def _audit(self) -> list[environments.Audit]:
         roots = sorted({*self._roots(), *self._environments})
@@ -129,8 +133,10 @@ class Contract:
             ("packages-installed", "low", "packages were installed", [p for audit in audits for p in audit.installed]),
             ("packages-removed", "low", "packages were removed", [p for audit in audits for p in audit.removed]),
         ):
-            if names:
-                self._recorder.finding(id, severity, f"{sentence}: {text.some(names, 12)}", [])
+            message = f"{sentence}: {text.some(names, 12)}"
+            if names and message not in self._noted:
+                self._noted.add(message)
+                self._recorder.finding(id, severity, message, [])
 
 
 def _forget_writable(bytecode: Path, confinement: Confinement) -> None:

@@ -2,8 +2,9 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from .. import patterns, text
 from ..console import notice
 from ..errors import UsageError
 from ..journal.values import Json, plain
+from ..maxima import FEEDBACK_BYTES
 from ..recording.observing import status_json
 from ..recording.output import KeptOutput, check_output_name
 from ..recording.recorder import Recorder
@@ -24,6 +26,8 @@ from .recognising import Route
 from .tally import FAILED, Problem, Tally, Unusable, conclusion, void
 from .trial import Bench, Trial
 
+SHOWN_BY_TESTS = ("tests-failed", "unimported")
+
 
 class Examination:
     def __init__(self, number: int, bench: Bench, recorder: Recorder, folder: Path, held: Path | None) -> None:
@@ -31,6 +35,8 @@ class Examination:
         self.edited: list[bytes] = []  # Test files, once the result is known.
         self._number, self._recorder, self._folder, self._held = number, recorder, folder, held
         self._start: Trial | None = None
+        self._attempt = 1
+        self._problems: list[Problem] = []
 
     @property
     def _method(self) -> str:
@@ -84,9 +90,9 @@ class Examination:
             return False
         return start.code == 0 and not start.sandbox.ended_by and not (start.tally and start.tally.having(FAILED))
 
-    def conclude(self, edits: Edits, audits: list[Audit]) -> None:
-        began, trial = time.monotonic(), None
-        output = KeptOutput(self._folder / check_output_name(self._number), self._recorder.mask)
+    def conclude(self, edits: Edits, audits: list[Audit], attempt: int) -> None:
+        began, trial, self._attempt = time.monotonic(), None, attempt
+        output = KeptOutput(self._folder / check_output_name(self._number, attempt), self._recorder.mask)
         problems: list[Problem] = []
         try:
             trial = self._in_place(output)
@@ -99,6 +105,33 @@ class Examination:
         finally:
             kept = output.close()
         self._record("final", trial, problems, began, {"output": kept})
+        self._problems = problems
+        # The agent's code has had the folder, and the next attempt may change a source within the second.
+        if self.bench.bytecode:
+            self.bench = replace(self.bench, bytecode=None)
+
+    def visible_failures(self, at_start: Files) -> tuple[list[Problem], bytes]:
+        """For a check with held-out tests: its problems, and its output, from a trial that has never had them."""
+        files, output = self._recorder.ledger.tree.files, deque[int](maxlen=FEEDBACK_BYTES)
+        bench = replace(self.bench, check=self.check.model_copy(update={"holdout": None, "min_tests": None}))
+        problems = [
+            Problem(p.status, p.code, p.code, named) for p in self._problems if (named := self._known(p, at_start))
+        ]
+        with suppress(UsageError, Unusable), self._copy(files, None, with_held=False) as copy:
+            trial = bench.run(lambda _, data: output.extend(data), copy=copy)
+            if failures := [p for p in grade(trial, bench.check, bench.route) if p.code in SHOWN_BY_TESTS]:
+                return [*problems, *failures], self._recorder.mask(bytes(output))
+        return problems, b""
+
+    def _known(self, problem: Problem, at_start: Files) -> list[str]:
+        """The culprits that were in the workspace before the agent, so that no held-out test can have named them."""
+        held, tests = self.check.holdout, self._start.tally.tests if self._start and self._start.tally else {}
+        return [
+            name
+            for name in (problem.culprits if problem.code not in SHOWN_BY_TESTS else ())
+            if (path := os.fsencode(name.partition("::")[0])) in at_start and (name in tests or "::" not in name)
+            if held and not holdout.is_in_the_way(held, path)
+        ]
 
     def _judge(self, trial: Trial, edits: Edits, audits: list[Audit]) -> Iterator[Problem]:
         start, end = self._start.tally if self._start else None, trial.tally
@@ -147,7 +180,7 @@ class Examination:
             return self.bench.run(output.add, copy=copy, collect=collect)
 
     @contextmanager
-    def _copy(self, files: Files, replaced: Mapping[bytes, bytes] | None) -> Iterator[Path]:
+    def _copy(self, files: Files, replaced: Mapping[bytes, bytes] | None, *, with_held: bool = True) -> Iterator[Path]:
         check, held = self.check, self.check.holdout
         reports = patterns.Patterns(filter(None, (check.junit, check.rulings and patterns.exactly(check.rulings))))
 
@@ -160,7 +193,7 @@ class Examination:
         files = {path: version for path, version in files.items() if not is_held(path)}
         root = self.bench.backend.confinement.scratch_root
         with copy_of(self._recorder, root, files, replaced=replaced, vacant=vacant) as copy:
-            if held and self._held:
+            if held and self._held and with_held:
                 holdout.put(held, self._held, copy)
             yield copy
 
@@ -174,7 +207,7 @@ class Examination:
         result = {
             "name": name,
             "phase": phase,
-            "attempt": 1,
+            "attempt": self._attempt,
             "status": status,
             **recorder.mask.within(said),
             **status_json(trial.sandbox.status if trial else None),

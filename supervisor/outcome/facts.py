@@ -22,8 +22,17 @@ class NetChange(NamedTuple):
 Changes = dict[bytes, NetChange]
 
 
+class EarlierAttempt(NamedTuple):
+    agent: Entry | None
+    checks: list[Entry]
+    changes_by_check: dict[str, Changes]
+    next: Entry  # The `attempt.start` that followed it.
+
+
 @dataclass
 class Facts:
+    """What is said of the agent, its tree and its checks is said of the last attempt. `changes` spans them all."""
+
     start: Entry
     last: Entry
     contract: Entry | None = None
@@ -44,6 +53,13 @@ class Facts:
     changes: Changes = field(default_factory=dict)
     changes_by_baseline: Changes = field(default_factory=dict)
     changes_by_check: dict[str, Changes] = field(default_factory=dict)
+    earlier: list[EarlierAttempt] = field(default_factory=list)
+    _by_checks: list[Entry] = field(default_factory=list)  # In this attempt.
+    _left_by_checks: Changes = field(default_factory=dict)  # In earlier ones, on paths that are not in `changes`.
+
+    @property
+    def attempt(self) -> int:
+        return len(self.earlier) + 1
 
     @property
     def run(self) -> str:
@@ -62,9 +78,15 @@ class Facts:
         match entry.type:
             case "file.change" if entry.data.get("phase") == "baseline":
                 note_change(self.changes_by_baseline, entry)
+            case "file.change" if check := entry.data.get("check"):
+                note_change(self.changes_by_check.setdefault(check, {}), entry)
+                self._by_checks.append(entry)
             case "file.change":
-                check = entry.data.get("check")
-                note_change(self.changes_by_check.setdefault(check, {}) if check else self.changes, entry)
+                if self._left_by_checks and (path := from_name(entry.data["path"])) in self._left_by_checks:
+                    self.changes[path] = self._left_by_checks.pop(path)
+                note_change(self.changes, entry)
+            case "attempt.start":
+                self._start_again(entry)
             case "command.start":
                 self.commands += 1
             case "contract.declare":
@@ -95,6 +117,16 @@ class Facts:
                 self.stop = entry
             case "run.end":
                 self.end = entry
+
+    def _start_again(self, entry: Entry) -> None:
+        """The next attempt finds what the checks left, and `changes` must still lead from the start to its tree."""
+        for change in self._by_checks:
+            note_change(
+                self.changes if from_name(change.data["path"]) in self.changes else self._left_by_checks, change
+            )
+        self.earlier.append(EarlierAttempt(self.agent, self.checks, self.changes_by_check, entry))
+        self.agent = self.after = None
+        self.checks, self.metrics, self.changes_by_check, self._by_checks = [], [], {}, []
 
 
 def note_change(changes: Changes, entry: Entry) -> None:

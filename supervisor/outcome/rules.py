@@ -7,6 +7,8 @@
     passed        a check, an artifact or a metric was declared
     unchecked     none was
 
+With several attempts, the last is judged, on all that has changed since the start.
+
 Old verdicts are derived again whenever they are verified, so a journal must always give the same reasons.
 """
 
@@ -128,9 +130,10 @@ def _work_of_checks(facts: Facts) -> Iterator[Reason]:
     protect = declared_patterns(facts.declared, "inputs", "protect")
     delivered = {from_name(item["path"]) for item in facts.after.data["artifacts"]} if facts.after else ()
     made_by_checks = {path for path, change in facts.changes_by_baseline.items() if change.before is None}
-    for changes in facts.changes_by_check.values():
+    earlier = [(changes, False) for attempt in facts.earlier for changes in attempt.changes_by_check.values()]
+    for changes, is_last in (*earlier, *((changes, True) for changes in facts.changes_by_check.values())):
         for path, change in changes.items():
-            if path in delivered:
+            if is_last and path in delivered:
                 yield Reason("artifact-changed-by-check", change.seq, path)
             elif change.before is None:
                 made_by_checks.add(path)

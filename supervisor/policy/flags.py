@@ -22,6 +22,7 @@ KEYS = {
     "purpose": "hold.purpose",
     "hold_timeout": "hold.timeout",
     "timeout": "limits.timeout",
+    "attempts": "limits.attempts",
     "recorder": "record.recorder",
     "world": "world",
 }

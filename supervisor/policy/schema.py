@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from .. import maxima
 from .contract import Contract
 from .values import (
+    Attempts,
     Count,
     DottedName,
     Duration,
@@ -104,6 +105,7 @@ class Limits(Table):
     memory: Memory | None = None
     disk_free: Size | None = None
     processes: Count | None = None
+    attempts: Attempts = 1
     grace: Duration = 10
 
 

@@ -69,6 +69,12 @@ def _count(value: object) -> int:
     return int(typed)
 
 
+def _attempts(number: int) -> int:
+    if number > maxima.ATTEMPTS:
+        raise ValueError(f"{number:,} is too many. The most is {maxima.ATTEMPTS}")
+    return number
+
+
 def _positive(seconds: float) -> float:
     if seconds <= 0:
         raise ValueError("a limit of 0 leaves no time to run. Give a longer one, or leave it out")
@@ -161,6 +167,7 @@ Limit = Annotated[Duration, AfterValidator(_positive)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Memory = Annotated[int | str, BeforeValidator(_memory)]
 Count = Annotated[int, BeforeValidator(_count)]
+Attempts = Annotated[Count, AfterValidator(_attempts)]
 Text = Annotated[str, AfterValidator(_text)]
 Label = Annotated[Text, Field(max_length=maxima.LABEL_TEXT_CHARACTERS)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]

@@ -17,12 +17,15 @@ AGENT_OUTPUT = "output.log"
 TAIL_PARTS = 2
 
 
-def check_output_name(number: int) -> str:
-    return f"check-{number}.log"
+def check_output_name(number: int, attempt: int = 1) -> str:
+    return f"check-{number}.log" if attempt == 1 else f"check-{number}-attempt-{attempt}.log"
 
 
 class KeptOutput:
-    """The first part is `NAME`, and later ones `NAME.OFFSET`. All but the last two of those are removed."""
+    """The first part is `NAME`, and later ones `NAME.OFFSET`. Those between the head and the tail are removed.
+
+    What is added after a `close` starts a new part, so the digests that were given out stay true.
+    """
 
     def __init__(self, path: Path, mask: Mask) -> None:
         self.size = 0
@@ -45,7 +48,7 @@ class KeptOutput:
             while data and self._failure is None:
                 room = -self.size % maxima.OUTPUT_PART_BYTES
                 if self._fd is None or not room:
-                    self._fd, room = self._next_part(), maxima.OUTPUT_PART_BYTES
+                    self._fd, room = self._next_part(), room or maxima.OUTPUT_PART_BYTES
                 part, data = data[:room], data[room:]
                 write_all(self._fd, part)
                 self._digest.update(part)
@@ -57,8 +60,9 @@ class KeptOutput:
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
-        if len(self._parts) > TAIL_PARTS:
-            self._parts.pop(list(self._parts)[1]).unlink()
+        tail = (self.size // maxima.OUTPUT_PART_BYTES - TAIL_PARTS + 1) * maxima.OUTPUT_PART_BYTES
+        for offset in [offset for offset in self._parts if maxima.OUTPUT_PART_BYTES <= offset < tail]:
+            self._parts.pop(offset).unlink()
         path = self._path.with_name(f"{self._path.name}.{self.size}") if self.size else self._path
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._parts[self.size] = path

@@ -98,6 +98,8 @@ class Recorder:
     def after_check(self, name: str, phase: str = "final") -> None:
         for change in self._scan("reading what the check changed"):
             self.journal.append("file.change", _change(change, None) | {"check": plain(name), "phase": phase})
+            if not same_content(*change[1:]):
+                self.written.discard(change[0])
 
     def contents(self, version: Version) -> Iterator[bytes]:
         """Of a version that was stored. Raises `Missing`."""

@@ -49,6 +49,8 @@ def tell(entry: Entry) -> tuple[str, bool] | None:
         case "agent.exit":
             how = "" if data["ended"] == "exit" else f" ({data['ended']})"
             return f"the agent ended: {status(data)}{how}", data["code"] != 0 or bool(how)
+        case "attempt.start":
+            return f"attempt {data['attempt']}", False
         case "check.result":
             final, why = data["phase"] == "final", f" ({name_text(data['reason'])})" if data["reason"] else ""
             said = f"{'check' if final else 'baseline of'} {name_text(data['name'])}: {data['status']}{why}"

@@ -73,16 +73,17 @@ def _check(declared: Json, subject: Subject, passed_on: Sequence[str]) -> Check:
 
 
 def states(subject: Subject) -> list[State]:
-    """The tree that the agent was given, and the one after each change until the checks began."""
+    """The tree that the agent was given, and the one after each change until the last attempt's checks began."""
     found: list[State] = []
     previous: Entry | None = None
     burst: set[bytes] = set()
+    last_attempt = subject.facts.earlier[-1].next.seq if subject.facts.earlier else 0
     for entry, tree in subject.history.steps():
         if not found:
             found.append(State(entry.seq, tree.digest(), True))
-        elif entry.type == "tree.snapshot" and entry.data["phase"] != "before":
+        elif entry.type == "tree.snapshot" and entry.data["phase"] != "before" and entry.seq > last_attempt:
             break
-        elif entry.type == "file.change" and entry.data.get("check") and len(found) == 1:
+        elif entry.type == "file.change" and entry.data.get("phase") == "baseline":
             found[0] = State(entry.seq, tree.digest(), True)  # What the baseline left.
         elif entry.type == "file.change" and not entry.data.get("after_death"):
             path = from_name(entry.data["path"])

@@ -13,10 +13,11 @@ from ..backends.workspace import Backend, Command
 from ..console import notice
 from ..journal.values import plain
 from ..recording.observing import Observer, status_json
-from ..recording.output import AGENT_OUTPUT, KeptOutput
+from ..recording.output import KeptOutput
 from ..recording.sampling import Sampling
 from ..recording.tracing import Tracing
 from ..recording.usage import UsageSampler
+from .attempts import Attempt
 from .protection import protected_paths, warn_of_unmatched
 from .record import Run
 from .signals import Signals
@@ -24,19 +25,20 @@ from .streams import Streams
 
 # How a program ends when the user's Ctrl-C or Ctrl-\ was meant for the whole of it.
 INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT, -signal.SIGQUIT, 128 + signal.SIGQUIT)
+FEEDBACK = "feedback.txt"
 
 
-def run_agent(run: Run, backend: Backend) -> None:
-    request, signals = run.request, run.signals
-    output = KeptOutput(run.folder.path / AGENT_OUTPUT, request.environment.mask)
+def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
+    request, signals, output = run.request, run.signals, attempt.output
     folders = private.prepare(request.policy.sandbox, request.home.path, request.workspace, "agent", os.environ)
     backend = replace(backend, private=folders).changed(protect=protected_paths(request.policy, run.recorder.ledger))
-    warn_of_unmatched(request.resolved.written_by_user("contract", "protect"), run.recorder.ledger)
+    if attempt.number == 1:
+        warn_of_unmatched(request.resolved.written_by_user("contract", "protect"), run.recorder.ledger)
     with ExitStack() as observing:
         observing.enter_context(private.sharing_logins(folders.logins))
         with closing(Streams(output, signals)) as streams:
             run.undelivered += streams.pumps
-            with backend.launch(_command(run, streams), run.heed) as sandbox:
+            with backend.launch(_command(run, streams, attempt), run.heed) as sandbox:
                 streams.handed_over()
                 _announce(run, sandbox)
                 observer = observing.enter_context(closing(_observer(run, sandbox, output)))
@@ -54,7 +56,12 @@ def run_agent(run: Run, backend: Backend) -> None:
             stopped = True
         signals.closing = run.agent_ran = True
         ended, why = ("stopped", None) if stopped else sandbox.ended_by or run.spent or ("exit", None)
-        data = status_json(sandbox.status) | {"ended": ended, "why": plain(why), "attempt": 1, "output": output.close()}
+        data = status_json(sandbox.status) | {
+            "ended": ended,
+            "why": plain(why),
+            "attempt": attempt.number,
+            "output": output.close(),
+        }
         try:
             observer.finish()
         finally:
@@ -62,13 +69,15 @@ def run_agent(run: Run, backend: Backend) -> None:
     run.recorder.note_leftovers("the agent", sandbox.leftovers, step)
 
 
-def _command(run: Run, streams: Streams) -> Command:
+def _command(run: Run, streams: Streams, attempt: Attempt) -> Command:
     request, terminal = run.request, streams.terminal
     return Command(
         [request.argv[0], *request.policy.agent.arguments, *request.argv[1:]],
         request.program,
-        request.environment.for_agent(),
+        request.environment.for_agent() | {"SUPERVISOR_ATTEMPT": str(attempt.number)},
         streams.stdio,
+        temp_variables={"SUPERVISOR_FEEDBACK": FEEDBACK} if attempt.feedback else {},
+        temp_files={FEEDBACK: attempt.feedback} if attempt.feedback else {},
         trace=request.policy.record.recorder == "trace",
         terminal=terminal.slave if terminal else None,
         foreground=bool(terminal and terminal.starts_attached),
@@ -99,7 +108,8 @@ def _announce(run: Run, sandbox: Sandbox) -> None:
     }
     run.journal.append("sandbox.start", plain(data))
     unguarded = f"; unguarded: {', '.join(found.unguarded)}" if found.unguarded else ""
-    notice(f"run {run.id} under {', '.join(found.guards) or 'no guard'}{unguarded}")
+    if not run.agent_ran:
+        notice(f"run {run.id} under {', '.join(found.guards) or 'no guard'}{unguarded}")
     if sandbox.why_untraced:
         forced = run.request.policy.record.recorder == "trace"
         why = sandbox.why_untraced if forced else "the policy asks for no tracing"

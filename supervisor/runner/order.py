@@ -4,6 +4,7 @@ from ..console import notice
 from ..contract.checks import Contract, refuse_unworkable
 from .after import wait_for_predecessor
 from .agent import run_agent
+from .attempts import attempts
 from .holding import take_holds
 from .record import Run
 from .request import Request
@@ -21,9 +22,10 @@ def supervise(request: Request) -> Run:
             backend = contract.backend
             run.recorder.snapshot_before(backend)
             contract.run_baseline()
-            run_agent(run, backend)
-            run.recorder.snapshot_after(backend)
-            run.signals.finish_closing()
-            contract.run_checks()
+            for attempt in attempts(run, contract):
+                run_agent(run, backend, attempt)
+                run.recorder.snapshot_after(backend)
+                run.signals.finish_closing()
+                contract.run_checks(attempt.number)
     run.deliver_output()
     return run

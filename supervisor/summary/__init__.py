@@ -22,6 +22,7 @@ def all_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool = Fal
         *contract.checks(facts, folder),
         *(contract.paths(facts, judgement) if judgement else ()),
         *_agent(facts),
+        *_attempts(facts),
         *(denials.refusals(facts, judgement) if judgement else ()),
         *_changes(facts),
         *_findings(facts, "med"),
@@ -63,6 +64,13 @@ def _agent(facts: Facts) -> Iterator[Row]:
         because = {"exit": "", "timeout": "ran out of time and ", "stopped": "was stopped and "}
         why = f": {name_text(data['why'])}" if data.get("why") else ""
         yield "agent", because.get(data["ended"], f"reached the {data['ended']} limit and ") + status + why
+
+
+def _attempts(facts: Facts) -> Iterator[Row]:
+    if facts.earlier:
+        most = facts.start.data["policy"]["limits"]["attempts"]
+        earlier = [name_text(attempt.next.data["after"]) for attempt in facts.earlier]
+        yield "attempt", f"{facts.attempt} of {most}; before it: {text.some(earlier, 6)}"
 
 
 def _changes(facts: Facts) -> Iterator[Row]:

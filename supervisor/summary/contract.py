@@ -47,9 +47,9 @@ def checks(facts: Facts, folder: RunFolder) -> Iterator[Row]:
         yield from (("", line) for line in more)
         codes = {problem["code"] for problem in result.get("problems", ())}
         if result["status"] != "passed" and (not codes or codes.intersection(EXPLAINED_BY_OUTPUT)):
-            yield from (("", f"| {line}") for line in _last_lines(folder, number))
-    for metric in facts.metrics:
-        yield "metric", _metric(metric.data)
+            yield from (("", f"| {line}") for line in _last_lines(folder, check_output_name(number, facts.attempt)))
+    for entry in facts.metrics:
+        yield "metric", metric(entry.data)
 
 
 def _result(result: Json, red_before: Json | None, command: str) -> list[str]:
@@ -63,8 +63,15 @@ def _result(result: Json, red_before: Json | None, command: str) -> list[str]:
     if red_before and "passed-before" not in problems.values():
         said.append(_red_before(red_before, result))
     lines = [f"{result['status']}, {'; '.join(said)}: {command}"]
+    if named := next((says for says, code in problems.items() if code == "tests-failed"), None):
+        # The counts move down to the names, so that the failures are counted once.
+        del problems[named]
+        first = ", ".join([result["status"], *said[1:]])
+        lines = [f"{first}: {command}", f"{_counts(tests | {'failed': 0})}, {named}"]
+    elif not problems and result["reason"]:
+        lines.append(name_text(result["reason"]))
     hints = [HINTS[code] for code in dict.fromkeys(problems.values()) if code in HINTS]
-    return lines + (list(problems) or [name_text(reason) for reason in [result["reason"]] if reason]) + hints
+    return [*lines, *problems, *hints]
 
 
 def _counts(tests: Json) -> str:
@@ -81,16 +88,16 @@ def _red_before(before: Json, after: Json) -> str:
     return "it failed before"
 
 
-def _metric(data: Json) -> str:
+def metric(data: Json) -> str:
     value = "" if data["value"] is None else f" is {data['value']}"
     reason = f": {name_text(data['reason'])}" if data["reason"] else ""
     return f"{data['status']}, {name_text(data['key'])} in {name_text(data['file'])}{value}{reason}"
 
 
-def _last_lines(folder: RunFolder, number: int) -> list[str]:
+def _last_lines(folder: RunFolder, name: str) -> list[str]:
     tail = b""
     with contextlib.suppress(OSError):
-        for _, data in read_kept(folder.path / check_output_name(number)):
+        for _, data in read_kept(folder.path / name):
             tail = (tail + data[-8192:])[-8192:]
     lines = [line.expandtabs() for line in text.as_lines(tail).splitlines() if line.strip()]
     return [text.shorten(line, LINE_WIDTH) for line in lines[-FAILURE_LINES:]]

@@ -14,6 +14,7 @@ def report(facts: Facts, state: str, folder: RunFolder) -> Json:
         "state": state,
         "path": plain(folder.source or folder.path),
         "changes": plain(by_kind(facts.changes)),
+        "attempts": facts.attempt if facts.sandbox else 0,
         "anchor": _anchor(folder),
         "findings": [finding.data | {"seq": finding.seq} for finding in facts.findings],
     }

@@ -211,8 +211,13 @@ def _statement(payload: bytes) -> Json:
 
 
 def _check_output(folder: RunFolder, facts: Facts) -> None:
-    for entry in filter(None, [facts.agent, *facts.checks]):
+    earlier = [entry for attempt in facts.earlier for entry in (attempt.agent, *attempt.checks, attempt.next)]
+    seen = set()
+    for entry in filter(None, [*earlier, facts.agent, *facts.checks]):
         for part in entry.data["output"]["parts"] if entry.data["output"] else ():
+            if (known := (part["name"], part["sha256"])) in seen:
+                continue
+            seen.add(known)
             try:
                 kept = read_file(folder.path / Path(part["name"]).name, maxima.OUTPUT_PART_BYTES)
             except (FileNotFoundError, PermissionError):

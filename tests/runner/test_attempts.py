@@ -1,0 +1,187 @@
+"""Several attempts under one hold and journal, and what must not be carried from one to the next."""
+
+import os
+
+import pytest
+
+import supervisor
+from supervisor import maxima
+from supervisor.policy.secrets import Mask
+from supervisor.recording.output import KeptOutput, read_kept
+from support.project import until
+from support.terminal import open_shell
+
+TWICE = ("--attempts", "2")
+TELL = 'cat "${SUPERVISOR_FEEDBACK:-/dev/null}"'
+
+
+def by_attempt(*scripts):
+    return "case $SUPERVISOR_ATTEMPT in " + "".join(f"{n}) {s};; " for n, s in enumerate(scripts, start=1)) + "esac"
+
+
+def test_agent_is_started_again_with_the_failures_until_it_passes(project, everywhere):
+    check = 'test "$(cat n)" = 2 || { echo "n is $(cat n)"; false; }'
+    agent = f'echo "try $SUPERVISOR_ATTEMPT [${{SUPERVISOR_FEEDBACK+set}}]"; {TELL}; echo $SUPERVISOR_ATTEMPT > n'
+    done = project.run(agent, "--attempts", "5", "--contract", check, "--hold", "card")
+    assert (done.code, done.outcome) == (0, "passed"), done
+    assert done.out.startswith("try 1 []\ntry 2 [set]\nAttempt 1 of 5 did not pass") and "\nn is 1\n" in done.out
+    assert [(r["attempt"], r["status"]) for r in done.data("check.result")] == [(1, "failed"), (2, "passed")]
+    assert [data["attempt"] for data in done.data("agent.exit")] == [1, 2]
+    assert done.one("hold.acquire")["seq"] < done.one("attempt.start")["seq"] < done.one("hold.release")["seq"]
+    assert (os.listdir(project.root), "2 of 5; before it: failed" in done.err) == (["n"], True)
+
+
+def test_every_reader_agrees_with_a_run_of_several_attempts(project):
+    project.write("state", "good\n")
+    project.git_init()
+    agent = by_attempt("echo one; echo fine > state", "echo two; echo bad > state; echo mine >> report", "echo three")
+    check = "cat state; echo theirs >> report; echo x > litter; test -e done"
+    done = project.run(agent, "--attempts", "3", "--contract", check, "--contract", "! grep bad state")
+    assert (done.code, len(done.data("agent.exit"))) == (1, 3)
+    shown = project.cli("show", "--json").json
+    assert (shown["attempts"], [check["status"] for check in shown["checks"]]) == (3, ["failed", "failed"])
+    assert shown["changes"] == {"added": ["report"], "changed": ["state"], "removed": []}
+    assert shown["tree"]["after"] == done.data("tree.snapshot")[-1]["tree"]
+    assert (project.cli("logs").out, project.cli("logs", "--check", "check-1").out) == ("one\ntwo\nthree\n", "bad\n")
+    timeline = project.cli("replay").out
+    assert timeline.index("| one") < timeline.index("attempt 2") < timeline.index("| two") < timeline.index("attempt 3")
+    assert project.cli("bisect", "--check", "check-2", "--json").json["first_bad"] == done.changes("state")[-1]["seq"]
+
+    patch = project.cli("diff").stdout
+    assert (project.cli("restore").code, project.bare("git", "status", "--porcelain").out) == (0, "")
+    assert project.bare("git", "apply", input=patch).code == 0
+    assert (project.root / "report").read_text() == "theirs\nmine\ntheirs\n"
+
+    assert project.cli("verify").code == 0
+    for name in ("output.log", "check-1.log", "feedback-2.log", "check-1-attempt-3.log"):
+        kept = (done.path / name).read_bytes()
+        (done.path / name).write_bytes(kept + b"!")
+        assert project.cli("verify").code == 1, name
+        (done.path / name).write_bytes(kept)
+
+
+def test_held_out_tests_leak_nothing_into_the_feedback(project):
+    project.write("app.py", "x = 0\n")
+    project.write("tests/test_seen.py", "import app\ndef test_seen(): assert app.x > 0, 'plain to see'\n")
+    secret = "import app\ndef test_zebra():\n    print('okapi')\n    assert app.x == 4242\ndef test_gnu(): 1 / 0\n"
+    project.write(project.outside / "held/test_quagga.py", secret)
+    check = f'run = "python -m pytest -q"\nholdout = {{ from = "{project.outside}/held", to = "tests/held" }}'
+    agent = by_attempt("true", f"{TELL}; echo ====== ; echo 'x = 1' > app.py", TELL)
+    done = project.run(agent, "--attempts", "3", *project.policy(f"[[contract.check]]\n{check}"))
+    second, _, third = done.out.partition("\n======\n")
+    assert "1 failed: tests/test_seen.py::test_seen" in second and "plain to see" in second
+    assert third.endswith("It includes held-out tests, of which nothing is told.\n")
+    told_to_the_user = (done.path / "check-1.log").read_text()
+    for word in ("zebra", "okapi", "4242", "quagga", "gnu", "3 failed", "tests/held"):
+        assert (word in told_to_the_user, word in done.out) == (True, False), word
+
+
+def test_feedback_names_paths_and_limits_and_is_bounded_plain_and_masked(project):
+    policy = project.policy(
+        'limits.timeout = "0.4s"\ncontract.scope = ["out/"]\ncontract.artifacts = ["out/model"]\n[[contract.check]]\n'
+        'run = "seq 100000; printf \'\\\\033[31m\\\\0\'; echo $MY_TOKEN; false"\nenv = ["MY_TOKEN"]'
+    )
+    done = project.run(by_attempt("touch stray; sleep 600", TELL), *TWICE, *policy, env={"MY_TOKEN": "hunter2hunter2"})
+    for said in ("ended at a limit: it ran for", "outside it: stray", "missing: out/model", "100000", "[masked:MY_"):
+        assert said in done.out
+    assert len(done.stdout) <= maxima.FEEDBACK_BYTES and not {"\0", "\x1b"} & set(done.out)
+
+
+def test_artifact_that_an_earlier_check_wrote_is_not_the_agents(project):
+    flags = (*TWICE, "--artifact", "model", "--contract", "test -e tried || { echo check > model; touch tried; }")
+    done = project.run(by_attempt("echo agent > model", "true"), *flags)
+    assert (done.one("attempt.start")["after"], project.reasons(done)) == ("void", ["artifact-stale"])
+    (project.root / "tried").unlink()
+    assert project.run(by_attempt("true", "echo again > model"), *flags).outcome == "passed"
+
+
+def test_protected_file_stays_changed_until_an_attempt_puts_it_back(project, landlock_alone):
+    project.write("answer", "1\n")
+    agent = by_attempt("echo 2 > answer", "true", "echo 1 > answer")
+    done = project.run(agent, "--attempts", "3", "--protect", "answer", "--contract", "true")
+    assert ([data["after"] for data in done.data("attempt.start")], done.outcome) == (["void", "void"], "passed")
+
+
+@pytest.mark.parametrize(
+    ("agent", "check", "policy", "why"),
+    [
+        ("true", "echo 2 > answer", 'contract.protect = ["answer"]', "a check changed a protected path"),
+        ("rm agent", "false", "", "./agent is gone"),
+        ("sleep 600", "false", 'limits.disk_free = "1000TB"', "the disk is nearly full"),
+    ],
+)
+def test_no_attempt_is_made_that_cannot_help(project, landlock_alone, agent, check, policy, why):
+    project.write("answer", "1\n")
+    project.write("agent", f"#!/bin/sh\n{agent}\n", 0o755)
+    done = project.run(["./agent"], *TWICE, "--contract", check, *project.policy(policy))
+    assert (done.code in (1, 2), done.data("attempt.start")) == (True, [])
+    assert f"attempt 2 of 2 was not made: {why}" in done.err
+
+
+def test_bytecode_of_an_earlier_attempt_is_not_loaded(project):
+    project.write("test_app.py", "import app\ndef test_x(): assert app.x == 2\n")
+    project.write("app.py", "x = 0\n")
+    agent = 'echo "x = $SUPERVISOR_ATTEMPT" > app.py; touch -d 2020-01-01 app.py'
+    done = project.run(agent, *TWICE, "--contract", "pytest -q")
+    assert done.outcome == "passed"
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_run_cut_short_in_a_later_attempt_is_interrupted(project, ending):
+    running = project.start(by_attempt("true", "echo 1 > up; sleep 600"), "--attempts", "3", "--contract", "false")
+    project.wait_for("up")
+    until(lambda: project.records()[0].changes("up"))
+    getattr(running, ending)()
+    running.communicate()
+    shown = project.cli("show", "--json").json
+    assert (shown["outcome"], shown["attempts"], shown["checks"]) == ("interrupted", 2, [])
+    assert project.cli("verify").code == 0
+
+
+def test_each_attempt_reads_a_file_on_standard_input_from_its_start(project):
+    with open(project.write(project.outside / "prompt", "do it\n")) as prompt:
+        assert project.run("cat", *TWICE, "--contract", "false", stdin=prompt).out == "do it\ndo it\n"
+    assert "standard input is a pipe" in project.run("cat", *TWICE, "--contract", "false", input=b"x").err
+
+
+def test_each_attempt_has_the_terminal(project):
+    shell = open_shell(project)
+    shell.sendline("supervisor run --attempts 2 --contract 'grep b f' -- sh -c 'echo ask-$((1+1)); head -1 > f'")
+    for answer in "ab":
+        shell.expect("ask-2")
+        shell.sendline(answer)
+    shell.expect("PASSED")
+
+
+def test_python_takes_attempts(project, monkeypatch):
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
+    result = supervisor.run(
+        ["sh", "-c", "touch $SUPERVISOR_ATTEMPT"], workspace=project.root, contract="test -e 2", attempts=3
+    )
+    assert (result.passed, result.report["attempts"]) == (True, 2)
+
+
+@pytest.mark.parametrize(("typed", "said"), [("0", "above 0"), ("many", "above 0"), ("101", "The most is 100")])
+def test_bad_number_of_attempts_is_refused(project, typed, said):
+    done = project.run("true", "--attempts", typed)
+    assert (done.code, done.made_run, "--attempts" in done.err, said in done.err) == (125, False, True, True)
+
+
+def test_output_of_many_attempts_is_kept_until_there_is_too_much(tmp_path, monkeypatch):
+    monkeypatch.setattr(maxima, "OUTPUT_PART_BYTES", 10)
+    output, whole = KeptOutput(tmp_path / "output.log", Mask([])), b""
+    for number in range(20):
+        output.add(None, b"%03d" % number)
+        whole += b"%03d" % number
+        output.close()
+        kept = b"".join(b"?" * dropped + data for dropped, data in read_kept(tmp_path / "output.log"))
+        assert len(kept) == len(whole) and all(a in (b, ord("?")) for a, b in zip(kept, whole, strict=True))
+        assert (b"?" in kept) == (len(whole) > 30) and b"?" not in kept[:10] + kept[-10:]
+
+
+def test_failures_are_counted_once_in_the_summary(project):
+    project.copy_example()
+    done = project.run(["./liar.sh"], "--contract", "pytest -q")
+    ours = [line for line in done.err.splitlines() if "1 failed" in line and " | " not in line]
+    assert [line.strip() for line in ours] == ["ran 3 of 3, 1 failed: tests/test_counter.py::test_inc"]
