@@ -96,7 +96,9 @@ def _checks(facts: Facts, folder: RunFolder) -> Iterator[Json]:
             "tests_before": _counts(before.get("tests")),
             "rulings": _counts(data.get("rulings")),
             "problems": [shown(problem) for problem in problems if problem],
-            "output": Output(folder.path / check_output_name(number)).last_lines(CHECK_LINES) if entry else [],
+            "output": Output(folder.path / check_output_name(number, facts.attempt)).last_lines(CHECK_LINES)
+            if entry
+            else [],
         }
 
 
