@@ -2,6 +2,8 @@
 
 before TID COMMAND ACT PATH...   the tracee waits until the host has read what the act may destroy
 after TID OK                     that act has returned
+creating TID COMMAND PATH        a new file is about to be opened for writing; the call's return is not awaited
+created TID                      ... and has returned by now
 opened COMMAND PATH              a file is open for writing
 mapped COMMAND PATH              ... and can now change without its times changing
 blind TID COMMAND                like `before`, for a call whose paths we cannot read
@@ -17,7 +19,7 @@ from collections.abc import Callable
 
 from . import ptrace
 from .kernel import NR
-from .paths import AT_FDCWD, Paths, as_seen_by, spelt_out
+from .paths import AT_FDCWD, Paths, as_seen_by, spelt_out, vacant
 from .reads import Reads
 from .seccomp import O_CHANGES
 from .wire import Events
@@ -54,6 +56,7 @@ ON_NAMES: dict[str, tuple[bytes, list[Place]]] = {
     "mknod": (b"create", [(None, 1)]),
     "mknodat": (b"create", [(1, 2)]),
 }
+MOST_FOLDERS = 50_000
 NAME = {number: name for name, number in NR.items()}
 
 
@@ -63,6 +66,11 @@ class Calls:
         self._paths = paths
         self._events = events
         self._aimed_at: dict[int, list[bytes]] = {}
+        # A second stop doubles a call's cost. Where one file has been made, the next will not be refused.
+        self._open_to_new: set[bytes] = set()
+        self._new_in: dict[int, bytes] = {}
+        self._changing: set[int] = set()
+        self.creating: dict[int, bytes] = {}
         self.dirty = False  # Whether the workspace may differ from what the host has recorded.
 
     def enter(self, tid: int, command: bytes) -> int:
@@ -93,12 +101,16 @@ class Calls:
 
     def leave(self, tid: int, command: bytes, todo: int, result: int) -> None:
         aimed_at = self._aimed_at.pop(tid, [])
+        if (folder := self._new_in.pop(tid, None)) and result >= 0:
+            if len(self._open_to_new) >= MOST_FOLDERS:
+                self._open_to_new.clear()
+            self._open_to_new.add(folder)
         if result in REFUSALS:
             with contextlib.suppress(OSError):
                 for seen in aimed_at:
                     self.denied(command, b"write", spelt_out(seen))
         if todo & AFTER:
-            self._tell(b"after", b"%d" % tid, b"%d" % (result >= 0))
+            self._after(tid, result >= 0)
         if todo & READ and self._reads:
             self._reads.opened(tid, command, result)
         if todo & OPENED and result >= 0:
@@ -123,12 +135,30 @@ class Calls:
         seen = _seen(tid, call, OPENS[name])
         if seen == b"/proc/%d/root/dev/null" % tid:
             return 0
+        if flags & os.O_CREAT and (place := vacant(seen)):
+            return self._enter_creating(tid, command, seen, *place)
         path = self._paths.target(seen)
         self._aim(tid, seen)
         if not path:
             return OPENED
         act = b"replace" if flags & os.O_TRUNC else b"open"
         return OPENED | (READ if reads else 0) | self._before(tid, command, act, path)
+
+    def _enter_creating(self, tid: int, command: bytes, seen: bytes, folder: bytes, name: bytes) -> int:
+        path = self._paths.inside(folder + b"/" + name)
+        # While another call is under way, it may move this folder or take this name.
+        if folder not in self._open_to_new or (path and (self._changing or path in self.creating.values())):
+            self._new_in[tid] = folder
+            return self._aim(tid, seen) | OPENED
+        if path:
+            self.creating[tid] = path
+            self._tell(b"creating", b"%d" % tid, command, path)
+        return 0
+
+    def created(self, tid: int) -> None:
+        """At the next stop of a task that was creating."""
+        del self.creating[tid]
+        self._events.tell_with_next(b"created", b"%d" % tid)
 
     def _enter_naming(self, tid: int, command: bytes, name: str, call: tuple[int, ...]) -> int:
         act, places = ON_NAMES[name]
@@ -155,12 +185,17 @@ class Calls:
             try:
                 return call()
             finally:
-                self._tell(b"after", b"%d" % tid, b"1")
+                self._after(tid, True)
 
     def _before(self, tid: int, command: bytes, act: bytes, *paths: bytes) -> int:
         self.dirty = True
+        self._changing.add(tid)
         self._events.ask(b"before", b"%d" % tid, command, act, *paths)
         return AFTER
+
+    def _after(self, tid: int, succeeded: bool) -> None:
+        self._changing.discard(tid)
+        self._tell(b"after", b"%d" % tid, b"%d" % succeeded)
 
     def _tell(self, *fields: bytes) -> None:
         self.dirty = True

@@ -85,6 +85,8 @@ class Following:
         if report is None:
             return
         tid, _, _, status, code = report
+        if tid in self._calls.creating:
+            self._calls.created(tid)
         if code != os.CLD_TRAPPED:
             self._exited(tid, status if code == os.CLD_EXITED else -status)
             return

@@ -94,6 +94,20 @@ class Paths:
         return b"" if name in (b".", b"..") else self.inside(real + b"/" + name)
 
 
+def vacant(seen: bytes) -> tuple[bytes, bytes] | None:
+    """The real folder and the name of a path, if the folder is there and nothing in it has that name."""
+    folder, _, name = seen.rpartition(b"/")
+    fd = open_path(folder)
+    if fd is None:
+        return None
+    try:
+        if not name or os.access(name, os.F_OK, dir_fd=fd, follow_symlinks=False):
+            return None
+        return os.readlink(b"/proc/self/fd/%d" % fd), name
+    finally:
+        os.close(fd)
+
+
 def open_path(path: bytes) -> int | None:
     try:
         return os.open(path, os.O_PATH)

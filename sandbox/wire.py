@@ -29,6 +29,11 @@ def receive(fd: int) -> list[bytes]:
     return _read(fd, int.from_bytes(_read(fd, 4), "little")).split(b"\0")
 
 
+def _message(fields: tuple[bytes, ...]) -> bytes:
+    body = b"\0".join(fields)
+    return len(body).to_bytes(4, "little") + body
+
+
 class Events:
     """The tracer's line to the host: a pipe of events, and a bell for those that cannot wait."""
 
@@ -36,20 +41,25 @@ class Events:
         self._pipe = pipe
         self._bell = bell
         self._unheard = 0
+        self._kept = b""
         self.lock = RLock()  # The listener's thread speaks too.
 
     def tell(self, *fields: bytes) -> None:
-        body = b"\0".join(fields)
-        data = len(body).to_bytes(4, "little") + body
-        self._unheard += len(data)
-        if self._unheard > RING_AFTER_BYTES:
-            self.ring()
-        try:
-            with self.lock:
+        with self.lock:
+            data, self._kept = self._kept + _message(fields), b""
+            self._unheard += len(data)
+            if self._unheard > RING_AFTER_BYTES:
+                self.ring()
+            try:
                 while data:
                     data = data[os.write(self._pipe, data) :]
-        except OSError as error:
-            raise HostGone from error
+            except OSError as error:
+                raise HostGone from error
+
+    def tell_with_next(self, *fields: bytes) -> None:
+        """For what only ever saves the host some work."""
+        with self.lock:
+            self._kept += _message(fields)
 
     def ring(self) -> None:
         self._unheard = 0

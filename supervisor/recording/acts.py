@@ -11,7 +11,7 @@ from .. import maxima
 from ..tree.disk import is_recorded_kind
 from ..tree.ledger import above
 from .recorder import Recorder
-from .suspects import Suspects
+from .suspects import Suspect, Suspects
 
 # These leave nothing of the old content, so the file counts as written even if the new content is equal.
 REWRITES = (b"replace", b"remove", b"rename")
@@ -33,6 +33,7 @@ class Acts:
         self._suspects = suspects
         self._gap = recorder.gap
         self._under_way: dict[bytes, Act] = {}
+        self._creating: dict[bytes, Suspect] = {}
         self._blind: int | None = None
 
     def __contains__(self, path: object) -> bool:
@@ -96,6 +97,17 @@ class Acts:
             self.ignored_writes[command] += 1
         else:
             self._suspects.add(path, command)
+
+    def creating(self, task: bytes, command: int | None, path: bytes) -> None:
+        if self._ledger.ignoring.file(path):
+            self.ignored_writes[command] += 1
+        else:
+            suspect = self._creating[task] = self._suspects.add(path, command)
+            suspect.opening = True
+
+    def created(self, task: bytes) -> None:
+        if suspect := self._creating.pop(task, None):
+            suspect.opening, suspect.due = False, 0
 
     def mapped(self, command: int | None, path: bytes) -> None:
         for name in self._names(path, self._status(path), content=True):

@@ -32,6 +32,7 @@ class Suspect:
     due: float = 0.0
     is_open: bool = False  # It had a writer when we last asked.
     read_open: bool = False  # ... and was read so, perhaps in the middle of a write.
+    opening: bool = False  # The call that makes it may not have returned, so "no writer" would prove nothing.
     mapped: bool = False
     closed: bool = False  # Known to have no writer, on a file system that cannot say so itself.
     last_status: bytes = b""
@@ -83,6 +84,12 @@ class Suspects:
         """Whether the journal now has the path as it is."""
         ledger = self._ledger
         try:
+            if suspect.opening:
+                status = ledger.look(path)
+                suspect.opening = status is None or not status.st_size
+                if status is None:
+                    self._record(ledger.update(path, None), suspect.command)
+                    return True
             if urgent and suspect.is_open and not suspect.mapped:
                 status = ledger.look(path)
                 if status and ledger.is_unchanged(path, status):
@@ -90,7 +97,9 @@ class Suspects:
             # Asked first: with no writer left, what we read next is final. Only a traced process is sure
             # to tell us before it opens the file again, and so never to meet our lease.
             was_open = suspect.is_open
-            suspect.is_open = bool(suspect.command) and not suspect.closed and may_have_writer(ledger.disk, path)
+            suspect.is_open = suspect.opening or (
+                bool(suspect.command) and not suspect.closed and may_have_writer(ledger.disk, path)
+            )
             status = ledger.look(path)
             suspect.due = now + OPEN_FILE_SECONDS
             if status is None or stat.S_ISLNK(status.st_mode):
@@ -144,6 +153,8 @@ class Suspects:
     def finish(self, heed: Callable[[], None]) -> dict[bytes, int | None]:
         """Once no process is left. Returns who wrote the files that remain for the closing scan to read."""
         self._hasher.finish(heed)
+        for suspect in self.paths.values():
+            suspect.opening = False
         self.read_all(())
         for path in self.paths:
             self._ledger.doubt(path)

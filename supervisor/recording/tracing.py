@@ -26,7 +26,11 @@ class Tracing(Observer):
     def handle(self, events: list[Event]) -> None:
         acts, step, answer = self._acts, self._steps.get, self._sandbox.channel.answer
         for kind, *fields in events:
-            if kind == b"opened":
+            if kind == b"creating":
+                acts.creating(fields[0], step(fields[1]), fields[2])
+            elif kind == b"created":
+                acts.created(fields[0])
+            elif kind == b"opened":
                 acts.opened(step(fields[0]), fields[1])
             elif kind == b"exec":
                 self._exec(*fields)
