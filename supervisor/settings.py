@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from .errors import UsageError
 
@@ -19,10 +18,9 @@ def _absolute(path: str) -> str:
     return path
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="SUPERVISOR_", env_ignore_empty=True, validate_default=True, frozen=True
-    )
+# Not pydantic-settings: importing that would be a tenth of a run's start-up.
+class Settings(BaseModel):
+    model_config = ConfigDict(validate_default=True, frozen=True)
 
     home: Folder = Path("~/.local/state/supervisor")
     lock_dir: Annotated[Folder, BeforeValidator(_absolute)] | None = None
@@ -32,8 +30,11 @@ class Settings(BaseSettings):
 
 
 def load_settings() -> Settings:
+    given = {name.lower(): value for name, value in os.environ.items() if value}
     try:
-        return Settings()
+        return Settings.model_validate(
+            {name: given[key] for name in Settings.model_fields if (key := f"supervisor_{name}") in given}
+        )
     except ValidationError as error:
         first = error.errors()[0]
         name = f"SUPERVISOR_{str(first['loc'][0]).upper()}"

@@ -1,5 +1,7 @@
 """Where `sandbox/` and `policies/` are: inside the package in a wheel, beside it in a checkout."""
 
+import os
+import sys
 from pathlib import Path
 
 VERSION = "0.1.0"
@@ -9,3 +11,12 @@ _BASE = PACKAGE if (PACKAGE / "sandbox").is_dir() else PACKAGE.parent
 
 SANDBOX = _BASE / "sandbox"
 POLICIES = _BASE / "policies"
+
+
+def compile_sandbox() -> None:
+    """Some installers leave that to the first import, but in the sandbox this folder is read-only."""
+    compiled = SANDBOX / "__pycache__" / f"keeper.{sys.implementation.cache_tag}.pyc"
+    if not (sys.dont_write_bytecode or sys.pycache_prefix or compiled.exists()) and os.access(SANDBOX, os.W_OK):
+        import compileall
+
+        compileall.compile_dir(SANDBOX, maxlevels=0, quiet=2)

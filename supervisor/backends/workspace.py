@@ -141,6 +141,7 @@ class Backend:
             with in_container(container, layout.mounts(image=True), own_network, uuids, start, layout.temp, heed):
                 yield
             return
+        shipped.compile_sandbox()
         prefix = container.prefix(layout.mounts(image=False), own_network) if container else []
         with subprocess.Popen(
             [*prefix, os.path.realpath(sys.executable), "-IS", str(shipped.SANDBOX), str(start.control)],

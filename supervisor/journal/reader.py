@@ -61,12 +61,13 @@ class Reader:
                 raise ValueError
         except (ValueError, TypeError, KeyError, AttributeError):
             raise self._altered("is not an entry") from None
-        fingerprint = chain.fingerprint(salt, encoded)
-        hash = chain.link(fingerprint, self.head, self.entries, time, type)
-        if line != chain.line(encoded, hash, salt, self.entries, time, type):
+        fingerprint, hash, expected = chain.chained(encoded, salt, self.head, self.entries, time, type)
+        if line != expected:
+            hash = chain.link(fingerprint, self.head, self.entries, time, type)
             if line.endswith(b"\r\n"):
                 raise self._altered("ends in CRLF; copy the journal again as a binary file")
-            raise self._altered("does not match its hash or its place in the chain")
+            if line != chain.line(encoded, hash, salt, self.entries, time, type):
+                raise self._altered("does not match its hash or its place in the chain")
         self.salt = salt
         return Entry(self.entries, time, type, data, fingerprint, hash)
 

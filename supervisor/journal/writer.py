@@ -15,6 +15,7 @@ from .reader import Reader
 from .values import Json, canonical, timestamp
 
 SYNC_SECONDS = 0.4
+SALTS_AT_ONCE = 256
 RESERVE = "reserve"
 RESERVE_BYTES = 256 * 1024
 
@@ -32,6 +33,7 @@ class Journal:
         self.entries = resume.entries if resume else 0
         self._sync_contents = sync_contents
         self._lines: list[bytes] = []
+        self._salts: list[str] = []
         self._latest = 0
         self._failure: RecordingFailed | None = None
         self._appending = threading.Lock()
@@ -53,13 +55,12 @@ class Journal:
     def append(self, type: str, data: Json, observed: int | None = None) -> int:
         """Returns the entry's step. `observed` is when it happened, in nanoseconds, if that was earlier."""
         encoded = canonical(data)
-        salt = os.urandom(16).hex()
-        fingerprint = chain.fingerprint(salt, encoded)
         with self._appending:
+            self._salts = self._salts or os.urandom(16 * SALTS_AT_ONCE).hex(" ", 16).split()
             self._latest = time.time_ns() if observed is None else max(observed, self._latest)
             seq, stamp = self.entries, timestamp(self._latest)
-            self.head = chain.link(fingerprint, self.head, seq, stamp, type)
-            self._lines.append(chain.line(encoded, self.head, salt, seq, stamp, type))
+            _, self.head, line = chain.chained(encoded, self._salts.pop(), self.head, seq, stamp, type)
+            self._lines.append(line)
             self.entries += 1
         return seq
 

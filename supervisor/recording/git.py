@@ -68,7 +68,9 @@ def in_repository(backend: Backend) -> bool:
     return closed or any(os.path.lexists(folder / ".git") for folder in (workspace, *workspace.parents))
 
 
-def read_git(backend: Backend, env: Mapping[str, str], heed: Callable[[], None]) -> GitState | None:
+def read_git(
+    backend: Backend, env: Mapping[str, str], heed: Callable[[], None], when_ready: Callable[[], None] = lambda: None
+) -> GitState | None:
     """None if git is not installed, or cannot read the repository."""
     path = backend.trusted_search_path("PATH") + ":/usr/bin:/bin"
     if not shutil.which("git", path=path):
@@ -81,7 +83,7 @@ def read_git(backend: Backend, env: Mapping[str, str], heed: Callable[[], None])
     kept = {name: env[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in env}
     ours = {"PATH": path.lstrip(":"), "MARK": mark, "GIT_OPTIONAL_LOCKS": "0"}
     with contextlib.suppress(UsageError):
-        run_shell(backend, SCRIPT, kept | ours, maxima.GIT_SECONDS, keep, heed, read_only=True)
+        run_shell(backend, SCRIPT, kept | ours, maxima.GIT_SECONDS, keep, heed, read_only=True, when_ready=when_ready)
     parts = bytes(output).split(b"\0%s\0" % mark.encode(), 3)
     if len(parts) < 4:
         return None

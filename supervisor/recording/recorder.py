@@ -22,6 +22,7 @@ from ..tree.ignoring import Ignoring
 from ..tree.ledger import Change, Ledger
 from ..tree.version import Version, same_content
 from . import git
+from .asking import Question
 
 MOST_GAPS_OF_A_KIND = 100
 PLANTED = {
@@ -45,6 +46,7 @@ class Recorder:
         self.heed = heed
         self.sampled = False
         self.changes = 0
+        self.at_start: Mapping[bytes, Version] | None = None
         self.written: set[bytes] = set()  # Paths whose present content is the agent's work.
         self.authors: Mapping[bytes, int | None] = {}  # Of changes that the closing scan has yet to find.
 
@@ -58,24 +60,58 @@ class Recorder:
         self._env = environment.without_secrets()
         self._git: git.GitState | None = None
         self._git_known = True
+        self._backend: Backend | None = None
+        self._question: Question | None = None
+        self._listed = (-1, "")
+        self._may_wait = bool(policy.hold.gpus or policy.hold.gpu or policy.hold.resources)
+        self._may_be_short = not policy.contract.check
         self._gaps: dict[str, int] = {}
 
     def warm_up(self) -> None:
-        """The slow first reading, which needs no hold."""
+        """The slow first reading, so that no hold is idle for it."""
+        if self._may_wait:
+            self._read_workspace()
+
+    def _read_workspace(self) -> None:
         for _ in self._scan("reading the workspace", at_start=True):
             pass
 
     def snapshot_before(self, backend: Backend) -> None:
-        self.warm_up()
-        if git.in_repository(backend):
-            self._git = git.read_git(backend, self._env, self.heed)
+        self._backend = backend
+        self._ask_git(backend)
+        self._read_workspace()
+        self.ledger.tree.digest()
+        if self._question:
+            self._git = self._answer_of_git(backend)
             if self._git is None:
                 self._git_known = False
                 self.gap("git", "git is missing or cannot read this repository, so new hooks are not noticed")
+            elif self._may_be_short:
+                self._question = Question(backend, self._env, self.heed, asked=False)
         self._snapshot("before", {"environments": plain(sorted(self.ledger.ignoring.environments))})
+        self.at_start = dict(self.ledger.tree.files)
+
+    def _ask_git(self, backend: Backend) -> None:
+        wanted = self._git_known and git.in_repository(backend)
+        if not (wanted and self._question and self._question.ask()):
+            self.dismiss_git()
+            self._question = Question(backend, self._env, self.heed, asked=True) if wanted else None
+
+    def _answer_of_git(self, backend: Backend) -> git.GitState | None:
+        self._ask_git(backend)
+        question, self._question = self._question, None
+        return question.answer() if question else None
+
+    def dismiss_git(self) -> None:
+        """Its sandbox shares the holds."""
+        if self._question:
+            self._question.close()
+            self._question = None
 
     def catch_up(self) -> None:
         """The closing scan."""
+        if self._backend:
+            self._ask_git(self._backend)
         for change in self._scan("reading what changed"):
             self.record([change], self.authors.get(change[0]))
 
@@ -129,7 +165,7 @@ class Recorder:
         if not self._git_known or not git.in_repository(backend):
             self._git = None
             return
-        before, self._git = self._git, git.read_git(backend, self._env, self.heed)
+        before, self._git = self._git, self._answer_of_git(backend)
         if self._git is not None:
             for id, subject in git.planted(before, self._git):
                 self.finding(id, "high", PLANTED[id].format(os.fsdecode(subject)), [])
@@ -155,15 +191,17 @@ class Recorder:
             {"path": to_name(path), "folder": path in ledger.folders, "why": why}
             for path, why in sorted(ledger.unreadable.items())
         ]
+        if self._listed[0] != ledger.tree.edits:
+            self._listed = ledger.tree.edits, self._store.put(manifest.encode(ledger.tree.files), always=True)[0]
         unread = {*ledger.unreadable, *(path for top in ledger.unreadable for path in ledger.tree.below(top))}
-        read = len(ledger.tree.files.keys() - unread)
+        read = len(ledger.tree.files) - len(unread & ledger.tree.files.keys())
         data = {
             "phase": phase,
             "tree": ledger.tree.digest(),
             "read": read,
             "found": read + len(unread),
             "unreadable": unreadable,
-            "manifest": self._store.put(manifest.encode(ledger.tree.files), always=True)[0],
+            "manifest": self._listed[1],
             "git": self._git.to_json() if self._git else None,
         }
         self.journal.append("tree.snapshot", data | more)

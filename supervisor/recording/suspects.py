@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from .. import maxima
 from ..tree.disk import signature
 from ..tree.ledger import Change, Ledger
-from ..tree.reading import may_have_writer
+from ..tree.reading import may_have_writer, read_if_finished
 from .hasher import Hasher
 
 OPEN_FILE_SECONDS = 0.4
@@ -83,6 +83,12 @@ class Suspects:
     def _settle(self, path: bytes, suspect: Suspect, now: float, *, urgent: bool) -> bool:
         """Whether the journal now has the path as it is."""
         ledger = self._ledger
+        # By far the most common: a small file, written and closed.
+        may_be_finished = suspect.command and not (suspect.opening or suspect.is_open)
+        if may_be_finished and (reading := read_if_finished(ledger.disk, path, ledger.store_for)):
+            self._record(ledger.accept(path, reading), suspect.command)
+            del self.paths[path]
+            return True
         try:
             if suspect.opening:
                 status = ledger.look(path)

@@ -22,6 +22,7 @@ def run_shell(
     read_only: bool = False,
     bytecode: Path | None = None,
     keep_errors: Keep | None = None,
+    when_ready: Callable[[], None] = lambda: None,
 ) -> Sandbox:
     """Returns the finished sandbox. `bytecode` is a writable folder that the agent has never had."""
     with ExitStack() as stack:
@@ -45,6 +46,7 @@ def run_shell(
             read_only=read_only,
         )
         sandbox = stack.enter_context(backend.launch(command, heed))
+        when_ready()
         sandbox.go(timeout)
         sandbox.wait(heed)
     return sandbox

@@ -35,6 +35,7 @@ def take_holds(run: Run) -> Iterator[Backend]:
             with sharing_the_workspace(run), watching_hooks(request.policy, run.recorder):
                 yield _backend(run, held)
         finally:
+            run.recorder.dismiss_git()
             _note(run, "hold.release", held)
 
 

@@ -11,7 +11,7 @@ from ..patterns import Patterns
 from ..policy.schema import Policy
 from ..recording.recorder import Recorder
 from ..tree.ledger import Ledger, above
-from ..tree.version import Version, same
+from ..tree.version import same
 
 
 def protected_paths(policy: Policy, ledger: Ledger) -> list[Path]:
@@ -39,16 +39,13 @@ def watching_hooks(policy: Policy, recorder: Recorder) -> Iterator[None]:
     spellings = {spelling(root / path) for path in policy.sandbox.hooks for spelling in (os.path.normpath, real)}
     places = [os.fsencode(Path(path).relative_to(root)) for path in spellings if Path(path).is_relative_to(root)]
 
-    def versions() -> dict[bytes, Version]:
-        # A link in place of a folder above one counts too.
-        paths = {path for place in places for path in (place, *above(place), *tree.below(place))}
-        return {path: tree.files[path] for path in paths if path in tree.files}
-
-    before = versions()
     try:
         yield
     finally:
-        for path, version in sorted(versions().items()):
-            if not same(before.get(path), version):
+        before = recorder.at_start
+        # A link in place of a folder above one counts too.
+        paths = {path for place in places for path in (place, *above(place), *tree.below(place))}
+        for path in sorted(paths & tree.files.keys()):
+            if before is not None and not same(before.get(path), tree.files[path]):
                 message = f"{os.fsdecode(path)} was written, and can run commands outside the sandbox. Read it first."
                 recorder.finding("hook-setting", "high", message, [])

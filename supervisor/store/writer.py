@@ -17,6 +17,7 @@ from .reader import CHUNK_BYTES
 
 BUFFER_BYTES = 1024 * 1024
 SMALLEST_TO_COMPRESS = 256
+FLOOD = 64
 MOST_UNINDEXED = 100_000
 
 
@@ -38,6 +39,7 @@ class StoreWriter:
         self._name = f"{os.urandom(12).hex()}.pack"
         self._pins = Pins(folder, self._name)
         self._pinned: set[bytes] = set()
+        self._new_in_a_row = 0
         self._fd: int | None = None
         self._lock = threading.Lock()
         self._buffer = bytearray(pack.MAGIC)
@@ -77,8 +79,14 @@ class StoreWriter:
         return True
 
     def _put_blob(self, digest: bytes, data: bytes, always: bool) -> bool:
-        if self._has(digest):
+        # Asking the index takes longer than writing a tiny object. In a flood of new ones, ask only now and then.
+        in_flood = len(data) < SMALLEST_TO_COMPRESS and self._new_in_a_row > FLOOD and self._new_in_a_row % FLOOD
+        if digest in self._unindexed:
             return True
+        if not in_flood and self._has(digest):
+            self._new_in_a_row = 0
+            return True
+        self._new_in_a_row += 1
         if not always:
             if len(data) > self._budget:
                 self.over_budget = True

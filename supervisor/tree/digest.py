@@ -21,6 +21,7 @@ class Tree:
         self.files: dict[bytes, Version] = {}
         self._folders = {b"": _Folder()}
         self._digest: str | None = None
+        self.edits = 0
 
     def set(self, path: bytes, version: Version | None) -> None:
         if version is None:
@@ -28,6 +29,7 @@ class Tree:
         else:
             self.files[path] = version
         self._digest = None
+        self.edits += 1
         while path:
             path, _, name = path.rpartition(b"/")
             folder = self._folders.get(path) or self._folders.setdefault(path, _Folder())
@@ -57,6 +59,10 @@ class Tree:
         names, lines = folder.names, folder.lines
         for name in sorted(folder.stale):
             line = self._line(path + b"/" + name if path else name, name)
+            if line and (not names or names[-1] < name):
+                names.append(name)
+                lines.append(line)
+                continue
             at = bisect_left(names, name)
             end = at + (at < len(names) and names[at] == name)
             names[at:end], lines[at:end] = ([name], [line]) if line else ([], [])

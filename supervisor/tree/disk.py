@@ -40,6 +40,8 @@ class Disk:
 
     def enter(self, path: bytes) -> tuple[int, bytes]:
         """The folder that a path lies in, and its last name. Pass the folder to `leave`."""
+        if b"/" not in path:
+            return self._root, path
         *folders, name = path.split(b"/")
         if len(folders) > maxima.FOLDER_DEPTH:
             raise OSError(errno.ENAMETOOLONG, f"it lies more than {maxima.FOLDER_DEPTH} folders deep")
@@ -100,9 +102,12 @@ class Disk:
             if at_start and folder and b"pyvenv.cfg" in entries:
                 ignoring.add_environment(folder)
             prefix = folder + b"/" if folder else b""
+            plain = ignoring.no_file_in(folder)
             for name, status in entries.items():
                 path = prefix + name
-                if stat.S_ISDIR(status.st_mode):
+                if plain and stat.S_ISREG(status.st_mode) and name != b".git":
+                    yield path, status
+                elif stat.S_ISDIR(status.st_mode):
                     if not ignoring.folder(path):
                         folders.append(path)
                         yield path, status
@@ -115,7 +120,7 @@ class Disk:
         fd = self.open(folder or b".", os.O_DIRECTORY)
         try:
             entries = {}
-            for name in map(os.fsencode, os.listdir(fd)):
+            for name in os.fsencode("/".join(os.listdir(fd))).split(b"/"):
                 try:
                     entries[name] = os.lstat(name, dir_fd=fd)
                 except FileNotFoundError:

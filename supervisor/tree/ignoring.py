@@ -35,6 +35,10 @@ class Ignoring:
         """Whether nothing at all in this folder is recorded."""
         return self._state(path) == IGNORED
 
+    def no_file_in(self, folder: bytes) -> bool:
+        """Whether no file directly in this folder needs asking about, but for one named .git."""
+        return not self._ignore and self._state(folder) == RECORDED
+
     def file(self, path: bytes) -> bool:
         above, _, name = path.rpartition(b"/")
         state = self._state(above)

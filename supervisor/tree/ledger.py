@@ -46,7 +46,10 @@ class Ledger:
         return self._names.get(inode, set())
 
     def should_store(self, path: bytes, size: int) -> bool:
-        return size <= self.keep and not self._inputs.match(path)
+        return size <= self.keep and not (self._inputs.lines and self._inputs.match(path))
+
+    def store_for(self, path: bytes, size: int) -> StoreWriter | None:
+        return self._store if self.should_store(path, size) else None
 
     def look(self, path: bytes) -> os.stat_result | None:
         """The status of the file or link at a path. Raises OSError, noting it, if that cannot be known."""
@@ -66,7 +69,7 @@ class Ledger:
                 if status is None:
                     return self._remove(path)
                 try:
-                    store = self._store if self.should_store(path, status.st_size) else None
+                    store = self.store_for(path, status.st_size)
                     return self.accept(path, read(self.disk, path, status, store, advance))
                 except Replaced:
                     status = self.look(path)
@@ -82,7 +85,7 @@ class Ledger:
     def accept(self, path: bytes, reading: Reading) -> list[Change]:
         version, status, settled = reading
         self._learned = True
-        self._note(path, status)
+        self._note(path, status, signature(status))
         (self._unsure.discard if settled else self._unsure.add)(path)
         before = self.tree.files.get(path)
         if same(before, version):
@@ -91,8 +94,8 @@ class Ledger:
         self.tree.set(path, version)
         return [*changes, (path, before, version)]
 
-    def _note(self, path: bytes, status: os.stat_result) -> None:
-        self._signatures[path] = signature(status)
+    def _note(self, path: bytes, status: os.stat_result, signed: bytes) -> None:
+        self._signatures[path] = signed
         self.unreadable.pop(path, None)
         if status.st_nlink > 1:
             self._names.setdefault(status.st_ino, set()).add(path)
@@ -100,6 +103,8 @@ class Ledger:
     def _in_the_way(self, path: bytes) -> list[bytes]:
         """Files that must have gone for a new one to be here, so that no step has a file inside a file."""
         gone = sorted(self.tree.below(path)) if self.tree.may_be_folder(path) else []
+        if b"/" not in path:
+            return gone
         return gone + [folder for folder in above(path) if folder in self.tree.files]
 
     def _remove(self, path: bytes) -> list[Change]:
@@ -118,7 +123,7 @@ class Ledger:
         first = at_start and not self.tree.files
         remembered = memory.recall(self._store.folder, self.disk.root) if first else {}
         self.unreadable, self.folders = {}, {b""}
-        unseen, suspect = set(self.tree.files), []
+        unseen, suspect, known = set(self.tree.files), [], self._signatures
         for path, status in self.disk.walk(self.ignoring, at_start=at_start):
             if isinstance(status, OSError):
                 self.cannot_read(path, status)
@@ -127,18 +132,19 @@ class Ledger:
                 self.folders.add(path)
             else:
                 unseen.discard(path)
-                if not (self.is_unchanged(path, status) or self._recall(path, status, remembered)):
+                signed = signature(status)
+                if known.get(path) == signed and path not in self._unsure:
+                    continue
+                was = remembered.get(path)
+                if not (was and was[0] == signed and self._recall(path, status, *was)):
                     suspect.append((path, status))
         return sorted(unseen), sorted(suspect, key=lambda found: found[0])
 
-    def _recall(self, path: bytes, status: os.stat_result, remembered: memory.Remembered) -> bool:
-        known, version = remembered.get(path, (None, None))
-        if version is None or known != signature(status):
-            return False
+    def _recall(self, path: bytes, status: os.stat_result, signed: bytes, version: Version) -> bool:
         wanted = self.should_store(path, version.size)
         if wanted and not version.stored:
             return False
-        self._note(path, status)
+        self._note(path, status, signed)
         self.tree.set(path, version if wanted else version._replace(stored=False))
         return True
 

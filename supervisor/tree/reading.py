@@ -59,6 +59,10 @@ def read(
         digest, size, stored = _contents(fd, found, store, advance)
     finally:
         os.close(fd)
+    return _of_file(digest, size, stored, found, tick)
+
+
+def _of_file(digest: str, size: int, stored: bool, found: os.stat_result, tick: int) -> Reading:
     kind = "exec" if found.st_mode & stat.S_IXUSR else "file"
     return Reading(Version(digest, size, kind, found.st_mode & 0o7777, stored), found, _settled(found, tick))
 
@@ -111,6 +115,35 @@ def _holes(fd: int, status: os.stat_result) -> int:
     return status.st_size - data
 
 
+def read_if_finished(disk: Disk, path: bytes, store: Callable[[bytes, int], StoreWriter | None]) -> Reading | None:
+    """A small file that nobody is writing, with one open. Anything else gives None, and takes the long way."""
+    tick = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
+    try:
+        fd = disk.open(path)
+    except OSError:
+        return None
+    try:
+        _lease(fd)
+        status = os.fstat(fd)
+        if status.st_size > CHUNK_BYTES:
+            return None
+        data = os.read(fd, status.st_size)
+    except OSError:
+        return None
+    finally:
+        os.close(fd)
+    into = store(path, len(data))
+    digest, stored = into.put(data) if into else (sha256(data).hexdigest(), False)
+    return _of_file(digest, len(data), stored, status, tick)
+
+
+def _lease(fd: int) -> None:
+    """Raises unless it is a regular file that nobody has open or mapped for writing."""
+    # A writer that came while we held the lease would send us SIGIO, which kills. SIGURG does nothing.
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+
+
 def may_have_writer(disk: Disk, path: bytes) -> bool:
     """False only if the kernel says that nobody has the file open or mapped for writing."""
     try:
@@ -118,9 +151,7 @@ def may_have_writer(disk: Disk, path: bytes) -> bool:
     except OSError as error:
         return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
     try:
-        # A writer that came while we held the lease would send us SIGIO, which kills. SIGURG does nothing.
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        _lease(fd)
     except OSError:
         return True
     finally:
