@@ -3,6 +3,8 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from . import text
@@ -10,10 +12,18 @@ from .durable import write_all
 
 QUIET_SECONDS = 0.5
 
+_write: Callable[[bytes], None] = partial(write_all, 2)
+
+
+def divert(write: Callable[[bytes], None]) -> None:
+    """For a process whose standard error nobody reads."""
+    global _write
+    _write = write
+
 
 def say(lines: str) -> None:
     with contextlib.suppress(OSError):
-        write_all(2, lines.encode("utf-8", "backslashreplace") + b"\n")
+        _write(lines.encode("utf-8", "backslashreplace") + b"\n")
 
 
 def notice(message: str) -> None:

@@ -26,6 +26,7 @@ class Settings(BaseModel):
     lock_dir: Annotated[Folder, BeforeValidator(_absolute)] | None = None
     gpu_ignore: str = "Xorg,X,Xwayland,gnome-shell,gnome-remote-desktop-daemon,kwin*,plasmashell,mutter*,sway,Hyprland"
     landlock_abi: int | None = Field(default=None, ge=0)
+    max_runs: int | None = Field(default=None, ge=1, le=10_000)
     log: Level | None = None
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SupervisorError, UsageError
+from ..home import Home, RunFolder
 from ..outcome.rules import judge
 from ..replay.finding import read_facts
 from ..shipped import PACKAGE
@@ -20,12 +21,12 @@ Text = str | os.PathLike[str]
 Texts = Text | Sequence[Text]
 Duration = str | float
 
-CHILD = "import sys; sys.path[:] = sys.argv[2:]; from supervisor.runner.process import serve; serve(int(sys.argv[1]))"
+CHILD = "import sys; sys.path[:] = sys.argv[2:]; from supervisor.api.process import serve; serve(int(sys.argv[1]))"
 
 
 @dataclass(frozen=True)
 class Result:
-    """A sealed run. `report` is what `supervisor show --json` prints. As a path, it is the run's folder."""
+    """A sealed run, or a job just queued. `report` is what `show --json` prints. As a path, it is the run's folder."""
 
     run: str
     outcome: str
@@ -36,6 +37,13 @@ class Result:
     @property
     def passed(self) -> bool:
         return self.outcome == "passed"
+
+    def wait(self) -> "Result":
+        """The sealed run of a job that was queued with `detach`."""
+        from ..runner.after import wait_until_ended
+
+        wait_until_ended(folder := RunFolder(self.path), Home(self.path.parent.parent))
+        return _result(folder)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -63,6 +71,7 @@ def run(
     attempts: int | None = None,
     recorder: str | None = None,
     world: str | None = None,
+    detach: bool = False,
     after: Text | None = None,
 ) -> Result:
     """Do what `supervisor run` does; each argument is the flag of that name, and `workspace` is `-C`.
@@ -82,9 +91,17 @@ def run(
     options |= {"holder": holder, "purpose": purpose, "hold_timeout": hold_timeout, "timeout": timeout}
     options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu, "image": image, "attempts": attempts}
 
-    request = (words, workspace and os.fspath(workspace), _listed(policy), options, after and os.fspath(after))
+    request = (words, workspace and os.fspath(workspace), _listed(policy), options, after and os.fspath(after), detach)
     folder = _in_own_process(request, workspace)
+    if detach:
+        return Result(folder.path.name, "queued", 0, folder.path, {"run": folder.path.name, "state": "queued"})
+    return _result(folder)
+
+
+def _result(folder: RunFolder) -> Result:
     facts = read_facts(folder)
+    if facts.end is None:
+        raise SupervisorError(f"run {facts.run} is not sealed, and nothing here will seal it")
     judgement = judge(facts)
     return Result(facts.run, judgement.outcome, judgement.exit_code, folder.path, report(facts, "done", folder))
 

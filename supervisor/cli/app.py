@@ -12,6 +12,7 @@ from .shared import write
 JOBS = {
     "Set up": ("init", "doctor"),
     "Run": ("run",),
+    "Queue for the night": ("ps", "wait", "stop", "daemon"),
     "Share a machine": ("hold", "holds"),
     "See what happened": ("show", "report", "diff", "logs", "replay"),
     "Check an agent's word": ("callsites", "snapshot"),

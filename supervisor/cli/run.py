@@ -4,7 +4,7 @@ import typer
 
 from ..console import say
 from .options import Command, Gpu, Gpus, Holder, HoldTimeout, Purpose, Resources, Texts, option
-from .shared import settings
+from .shared import settings, write
 
 
 def run(
@@ -28,6 +28,7 @@ def run(
     attempts: Annotated[str | None, option("N", "Start the agent up to N times, until the contract passes.")] = None,
     recorder: Annotated[str | None, option("trace|sample", "With sample, debuggers work in the agent.")] = None,
     world: Annotated[str | None, option("NAME", "Which install this run belongs to.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Queue it, print its id, and return.")] = False,
     after: Annotated[str | None, option("RUN", "Start only once that run has exited 0.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the policy and its sources, and stop.")] = False,
 ) -> int:
@@ -37,8 +38,9 @@ def run(
     busy, 125 that the agent could not start, 130 stopped, and 70 a failure of supervisor's own.
 
     \b
-    Example:
+    Examples:
       supervisor run --hold card --holder nightly --contract "pytest -q" -- ./agent.sh
+      supervisor run --detach --gpus 1 --after last -- python train.py
     """
     given = dict(locals())
     from ..outcome.rules import judge
@@ -53,6 +55,12 @@ def run(
 
         print_policy(command or [], directory, policy or [], options)
         return 0
-    sealed = supervise(prepare(command or [], directory, policy or [], options, settings(), after))
+    request = prepare(command or [], directory, policy or [], options, settings(), after)
+    if detach:
+        from ..daemon.client import submit
+
+        write(f"{submit(request)}\n")
+        return 0
+    sealed = supervise(request)
     say(summary(sealed.facts, "done", sealed.folder, fd=2))
     return judge(sealed.facts).exit_code

@@ -1,9 +1,14 @@
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import text
 from ..errors import UsageError
 from ..home import Home, RunFolder
 from .shared import JsonOption, RunArgument, opened, paint, settings, write, write_json, write_rows
+
+if TYPE_CHECKING:
+    from ..replay.pending import Pending
 
 
 def show(run: RunArgument = "last", json: JsonOption = False) -> None:
@@ -13,13 +18,16 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
     Example:
       supervisor show last
     """
-    from ..replay.finding import find, state_of
+    from ..replay.finding import find, state_of, still_queued
     from ..verdict.report import report
     from .summary import summary
 
     found = find(run, Home(settings().home))
     if not isinstance(found, RunFolder):
         _show_receipt(found, json)
+        return
+    if note := still_queued(found):
+        _show_queued(note, found, json)
         return
     with opened(found) as (home, folder, facts):
         if folder.path.parent == home.undos:
@@ -29,6 +37,20 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
             write_json(report(facts, state, folder))
         else:
             write(summary(facts, state, folder, fd=1, in_full=True) + "\n")
+
+
+def _show_queued(note: "Pending", folder: RunFolder, json: bool) -> None:
+    from ..daemon.warning import tell_if_unattended
+    from ..journal.values import seconds_of
+    from ..summary.queued import queued_rows
+    from ..verdict.report import report
+
+    if json:
+        write_json(report(note.facts, "queued", folder) | {"journal": {"head": None, "entries": 0}})
+    else:
+        write(f"{paint('QUEUED', 'bold', 1)}  {note.run}   {text.duration(time.time() - seconds_of(note.since))}\n")
+        write_rows(queued_rows(note))
+    tell_if_unattended(Home(folder.path.parent.parent), [note.run])
 
 
 def _show_receipt(path: Path, json: bool) -> None:

@@ -64,10 +64,10 @@ def judge(facts: Facts) -> Judgement:
         return Judgement("failed", failed, 1)
     if checks or artifacts or metrics:
         return Judgement("passed", [], 0)
-    return Judgement("unchecked", [], _own_status(agent.data))
+    return Judgement("unchecked", [], own_status(agent.data))
 
 
-def _own_status(agent: Json) -> int:
+def own_status(agent: Json) -> int:
     if agent["ended"] == "timeout":
         return 124
     if agent["ended"] != "exit" and agent["code"] == 0:

@@ -89,12 +89,16 @@ class KeptOutput:
         return {"sha256": self._digest.hexdigest(), "size": self.size, "parts": parts}
 
 
-def read_kept(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each part that is there, after how many bytes were dropped before it."""
+def part_offsets(path: Path) -> list[int]:
     later = re.compile(re.escape(path.name) + r"\.([0-9]{1,18})")
     offsets = sorted(int(match[1]) for name in os.listdir(path.parent) if (match := later.fullmatch(name)))
+    return [0, *offsets]
+
+
+def read_kept(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each part that is there, after how many bytes were dropped before it."""
     end = 0
-    for offset in (0, *offsets):
+    for offset in part_offsets(path):
         try:
             data = read_file(Path(f"{path}.{offset}") if offset else path, maxima.OUTPUT_PART_BYTES, follow=False)
         except FileNotFoundError:

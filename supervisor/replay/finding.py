@@ -40,6 +40,8 @@ def find(name: str | os.PathLike[str], home: Home) -> RunFolder | Path:
         return RunFolder(home.runs / matching[0])
     path = Path(os.path.abspath(os.path.expanduser(name)))
     path = path.parent if path.name in (JOURNAL, VERDICT) else path
+    if path.parent == home.runs and home.run(path.name).pending.exists():
+        return home.run(path.name)
     if os.path.lexists(path / JOURNAL) or os.path.lexists(path / VERDICT):
         return RunFolder(Path(os.path.realpath(path)))
     if os.path.isfile(path):

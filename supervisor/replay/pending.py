@@ -45,6 +45,10 @@ class Pending:
         return name_text(self.start["host"])
 
     @property
+    def is_for_this_daemon(self) -> bool:
+        return self.on == DAEMON and self.host == os.uname().nodename
+
+    @property
     def entry(self) -> Entry:
         return Entry(0, self.since, "run.start", self.start, "", "")
 

@@ -71,14 +71,15 @@ class Mark:
 
 def seal_dead_runs(home: Home, only: str | None = None) -> None:
     for run, mark in _dead_runs(home, [only] if only else home.unsealed_here()):
-        from .recovery import recover  # Slow to import, and seldom needed.
-
         folder = home.run(run)
         if (note := pending.read(folder)) and note.on == pending.DAEMON and not folder.verdict.exists():
             # It was still waiting for its holds, so nothing has happened yet: it goes back into the queue.
             shutil.rmtree(folder.path, ignore_errors=True)
             mark.unlink(missing_ok=True)
-        elif recover(folder, home):
+            continue
+        from .recovery import recover  # Slow to import, and seldom needed.
+
+        if recover(folder, home):
             if folder.path.exists():
                 pending.remove(folder)
             mark.unlink(missing_ok=True)

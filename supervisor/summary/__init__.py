@@ -8,7 +8,7 @@ from ..journal.chain import Entry
 from ..journal.values import Name, from_name, name_text
 from ..outcome.facts import Facts, by_kind
 from ..outcome.rules import Judgement, judge
-from . import contract, denials, holds, proof
+from . import contract, denials, holds, proof, queued
 from .rows import LINE_WIDTH, Row, names
 
 
@@ -18,6 +18,7 @@ def all_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool = Fal
     return [
         *_findings(facts, "high"),
         *(_what_ran(facts) if in_full else ()),
+        *(queued.wait_and_world(facts) if in_full else ()),
         *_why_cut_short(facts, state),
         *contract.checks(facts, folder),
         *(contract.paths(facts, judgement) if judgement else ()),

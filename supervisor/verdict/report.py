@@ -12,6 +12,7 @@ from .statement import predicate
 def report(facts: Facts, state: str, folder: RunFolder) -> Json:
     return predicate(facts, judge(facts) if facts.end else None) | {
         "state": state,
+        "declared_world": facts.start.data["policy"].get("world"),
         "path": plain(folder.source or folder.path),
         "changes": plain(by_kind(facts.changes)),
         "attempts": facts.attempt if facts.sandbox else 0,

@@ -1,0 +1,205 @@
+"""The daemon's work: taking jobs in, starting them, and clearing up after crashes.
+
+A job runs at most once because only one process can make its run's folder, and none tries without the job's note.
+It runs at least once because its row and its note stay until that process has its holds.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from functools import cache
+from hashlib import sha256
+
+from .. import maxima, text
+from ..durable import write_all
+from ..errors import SupervisorError, UsageError
+from ..home import Home
+from ..replay import pending
+from ..replay.glancing import ending
+from ..runner.after import has_ended
+from ..runner.interpreter import own_python
+from ..runner.job import Job
+from ..runner.living import has_dead_runs, seal_dead_runs
+from ..runner.unstarted import seal_unstarted
+from .choosing import Predecessor, choose
+from .logfile import DAEMON_LOG, JOBS_LOG, tell, trim
+from .queue import Damaged, Queue, Queued, salvage
+from .turns import STARTING, Active, Turns
+
+MOST_CRASHES = 5
+LONGEST_PAUSE_SECONDS = 60
+
+
+class Dispatcher:
+    def __init__(self, home: Home, limit: int) -> None:
+        self._home = home
+        self._queue = Queue(home)
+        self._turns = Turns(home)
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._sealer: subprocess.Popen[bytes] | None = None
+        self._setbacks: dict[str, tuple[int, float]] = {}  # How often a job's process failed, and when to try again.
+        self._turns.set_limit(limit)
+        with self._mending():
+            self._queue.create()
+
+    def submit(self, encoded: bytes) -> str:
+        """Asking twice does no harm, so a client that got no answer can ask again."""
+        job = Job.decode(encoded)
+        folder = self._home.run(job.run)
+        if (note := pending.read(folder)) is None and folder.path.is_dir():
+            return job.run
+        if note is None or not note.is_for_this_daemon or note.digest != sha256(encoded).hexdigest():
+            raise UsageError("no such job was announced in the state folder. Submit it with: supervisor run --detach")
+        with self._mending():
+            self._add(job, encoded)
+            return job.run
+        self._add(job, encoded)
+        return job.run
+
+    def _add(self, job: Job, encoded: bytes) -> None:
+        if len(self._home.pending_ids()) > maxima.QUEUED_JOBS:
+            raise UsageError(f"{maxima.QUEUED_JOBS:,} jobs are queued, which is the most. Let some end, or stop them.")
+        hold = job.resolved.policy.hold
+        places = [job.environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", "SUPERVISOR_LOCK_DIR")]
+        asked = json.dumps([hold.gpus, sorted(hold.gpu), sorted(hold.resources), places])
+        need = sha256(asked.encode()).hexdigest()[:16] if hold.gpus or hold.gpu or hold.resources else ""
+        self._queue.add(Queued(job.run, job.after, need, hold.timeout is not None), encoded)
+        tell("info", "job.queued", run=job.run)
+
+    def dispatch(self) -> tuple[bool, bool]:
+        """Start what can start. Returns whether any job is queued, and whether one is about to change that."""
+        self._reap()
+        with self._mending(), self._turns.counting() as limit:
+            if limit is None:
+                return True, True
+            active, now = self._turns.active(), time.monotonic()
+            queued = self._queue.in_order()
+            due = [job for job in queued if self._setbacks.get(job.run, (0, now))[1] <= now]
+            chosen = list(choose(due, active, limit, cache(self._predecessor)))
+            for run, turn in chosen:
+                self._start(run, turn)
+            return bool(queued), bool(chosen) or any(job.phase == STARTING for job in active.values())
+        return True, True
+
+    def _predecessor(self, run: str) -> Predecessor:
+        """A first look, to save a place. The job itself decides."""
+        if not has_ended(folder := self._home.run(run), self._home):
+            return "going"
+        end = ending(folder)
+        return "ended" if end and end.data.get("outcome") in ("passed", "unchecked") else "failed"
+
+    def _start(self, run: str, turn: Active) -> None:
+        folder = self._home.run(run)
+        if not folder.pending.exists() or folder.verdict.exists():
+            self._queue.erase(run)
+            return
+        seal_dead_runs(self._home, only=run)  # If its process died while it waited, this clears its folder away.
+        if folder.path.exists():
+            # It is being stopped.
+            self._setbacks[run] = self._setbacks.get(run, (0, 0))[0], time.monotonic() + 1
+            return
+        note, encoded = pending.read(folder), self._queue.job(run) or b""
+        if note is None or note.digest != sha256(encoded).hexdigest():
+            self._give_up(run, "its copy in the queue is damaged")
+            return
+        with contextlib.ExitStack() as stack:
+            # Whole before the process begins, so that our death cannot leave it with half.
+            stack.callback(os.close, given := os.memfd_create("job"))
+            write_all(given, encoded)
+            os.lseek(given, 0, os.SEEK_SET)
+            stack.callback(os.close, fd := self._turns.open(run, turn))
+            command = [*own_python("supervisor.daemon.starting"), str(fd), run]
+            try:
+                self._children[run] = _spawn(command, Job.decode(encoded).environment, given, fd)
+            except (OSError, UsageError, ValueError) as error:
+                self._set_back(run, f"its process cannot be started: {error}", crashed=True)
+                return
+        tell("info", "job.started", run=run, pid=self._children[run].pid)
+
+    def _reap(self) -> None:
+        for run, child in list(self._children.items()):
+            if (status := child.poll()) is None:
+                continue
+            del self._children[run]
+            tell("info", "job.ended", run=run, status=status)
+            if self._home.run(run).pending.exists():
+                how = f"was ended by {text.signal_name(-status)}" if status < 0 else f"exited {status}"
+                # Our own codes mean that it could leave no record, as on a full disk. That may pass.
+                self._set_back(run, f"its process {how}", crashed=status not in (70, 125))
+            else:
+                self._setbacks.pop(run, None)
+            if status < 0:
+                self._seal_dead_runs()
+
+    def _set_back(self, run: str, why: str, *, crashed: bool) -> None:
+        times = self._setbacks.get(run, (0, 0))[0] + 1
+        pause = min(2 ** (times - 1), LONGEST_PAUSE_SECONDS)
+        self._setbacks[run] = times, time.monotonic() + pause
+        tell("warning", "job.set_back", run=run, why=why, seconds=pause)
+        if crashed and times >= MOST_CRASHES:
+            self._give_up(run, f"it was tried {times} times, and {why} before the agent could start")
+
+    def _give_up(self, run: str, why: str) -> None:
+        tell("error", "job.lost", run=run, why=why)
+        folder = self._home.run(run)
+        if note := pending.read(folder):
+            seal_unstarted(note, self._home, "job-lost", f"{why}. Submit it again.")
+        else:
+            pending.remove(folder)
+        if not folder.pending.exists():
+            self._queue.erase(run)
+
+    def tidy(self) -> None:
+        """Make the rows, the notes and the processes agree again, whatever was killed or damaged."""
+        for name in (DAEMON_LOG, JOBS_LOG):
+            trim(self._home.queue / name)
+        self._turns.sweep()
+        self._seal_dead_runs()
+        with self._mending():
+            rows, notes = {job.run for job in self._queue.in_order()}, set(self._home.pending_ids())
+            self._setbacks = {run: setback for run, setback in self._setbacks.items() if run in notes}
+            for run in rows - notes:
+                self._queue.erase(run)
+            for run in notes - rows:
+                folder = self._home.run(run)
+                note = None if folder.path.exists() or pending.is_being_announced(folder) else pending.read(folder)
+                if note and note.is_for_this_daemon:
+                    self._give_up(run, "it is not in the queue, which was damaged, or which it never reached")
+
+    def _seal_dead_runs(self) -> None:
+        """In a process of its own, since it may have to read a large workspace."""
+        if (self._sealer is None or self._sealer.poll() is not None) and has_dead_runs(self._home):
+            environment = {**os.environ, "SUPERVISOR_HOME": str(self._home.path)}
+            self._sealer = _spawn(own_python("supervisor.daemon.sealing"), environment, subprocess.DEVNULL)
+
+    @contextlib.contextmanager
+    def _mending(self) -> Iterator[None]:
+        """A damaged queue is set aside, and the jobs that are still whole go into a new one."""
+        try:
+            yield
+        except Damaged as error:
+            aside = self._queue.set_aside()
+            tell("error", "queue.damaged", why=str(error), kept_as=str(aside) if aside.exists() else None)
+            self._queue.create()
+            for note in pending.read_all(self._home):
+                if (encoded := salvage(aside, note.run)) and sha256(encoded).hexdigest() == note.digest:
+                    with contextlib.suppress(SupervisorError):
+                        self._add(Job.decode(encoded), encoded)
+
+
+def _spawn(command: list[str], environment: dict[str, str], stdin: int, *fds: int) -> subprocess.Popen[bytes]:
+    """With nothing of ours: no terminal, no signal meant for us, and no pipe whose reader would wait for it."""
+    nowhere = subprocess.DEVNULL
+    return subprocess.Popen(
+        command,
+        stdin=stdin,
+        stdout=nowhere,
+        stderr=nowhere,
+        pass_fds=fds,
+        env=environment,
+        cwd="/",
+        start_new_session=True,
+    )

@@ -1,0 +1,34 @@
+"""A queued job's process. The daemon gives it the job on standard input, and the descriptor of its turn."""
+
+import os
+import sys
+from pathlib import Path
+
+from .. import console
+from ..errors import SupervisorError
+from ..home import Home
+from ..runner.thawing import read_job, run_job
+from .logfile import JOBS_LOG, appending
+from .turns import OurTurn, erase
+
+
+def start(turn: int) -> int:
+    os.set_inheritable(turn, False)
+    job = read_job("-")
+    home = Home(Path(job.environment["SUPERVISOR_HOME"]))
+    console.divert(appending(home.queue / JOBS_LOG, job.run))
+    try:
+        return run_job(job, OurTurn(home, job.run, turn))
+    except SupervisorError as error:
+        console.notice(str(error))
+        return error.exit_code
+    except Exception as error:
+        console.notice(f"a fault in supervisor: {error!r}")
+        return SupervisorError.exit_code
+    finally:
+        if not home.run(job.run).pending.exists():
+            erase(home, job.run)
+
+
+if __name__ == "__main__":
+    sys.exit(start(int(sys.argv[1])))

@@ -1,0 +1,46 @@
+"""Stopping a run, whether it is queued, detached or in somebody's terminal."""
+
+import contextlib
+import os
+import signal
+import time
+
+from ..errors import UsageError
+from ..holds.label import boot_id, start_ticks
+from ..home import Home, RunFolder
+from ..journal.values import Json, name_text
+from ..replay.finding import first_entry, still_queued
+from ..runner.after import LOOK_SECONDS, has_ended
+from ..runner.living import seal_dead_runs
+from ..runner.signals import SAME_REQUEST_SECONDS
+from ..runner.unstarted import seal_unstarted
+from .turns import erase
+
+
+def stop_run(folder: RunFolder, home: Home, *, now: bool = False) -> None:
+    """Returns once it is sealed. With `now`, it gets no grace period and no closing scan."""
+    asked: dict[int, float] = {}  # When each process was last asked. A job that went back to the queue has had two.
+    while not has_ended(folder, home):
+        if note := still_queued(folder):
+            if seal_unstarted(note, home, "stopped", "stopped while it was queued"):
+                break
+        elif start := first_entry(folder):
+            pid = _process_of(start.data)
+            # The second request is the one that insists.
+            if pid and (pid not in asked or (now and time.monotonic() - asked[pid] > 1.2 * SAME_REQUEST_SECONDS)):
+                asked[pid] = time.monotonic()
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGTERM)
+                    os.kill(pid, signal.SIGCONT)  # It may have been suspended with Ctrl-Z.
+        elif not folder.path.exists():
+            folder.pending.unlink(missing_ok=True)  # A note that cannot be read can never become a run.
+        time.sleep(LOOK_SECONDS)
+        seal_dead_runs(home, only=folder.path.name)
+    erase(home, folder.path.name)
+
+
+def _process_of(start: Json) -> int | None:
+    if (host := name_text(start["host"])) != os.uname().nodename:
+        raise UsageError(f"run {start['run']} is on {host}, and only there can it be stopped. Run this command there.")
+    pid = int(start["pid"])
+    return pid if start["boot_id"] == boot_id() and start_ticks(pid) == start["pid_started_at"] else None
