@@ -14,7 +14,11 @@ class Command(TyperCommand):
     """Typer would add Python's types and a second pair of brackets: `[[PATH]...]... <list[str]>`."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        arguments = [param for param in self.params if param.param_type_name == "argument"]
+        arguments = [
+            param
+            for param in self.params
+            if param.param_type_name == "argument" and not getattr(param, "hidden", False)
+        ]
         return [
             "[OPTIONS]",
             *(_name(it) if it.required or _name(it)[0] in "[-" else f"[{_name(it)}]" for it in arguments),
