@@ -18,6 +18,7 @@ HOLE_BYTES = 8 * GIB  # A sparse file costs the agent nothing to make, and us a 
 EVERY_VERSION_BYTES = 1 * MIB
 PATCHED_FILE_BYTES = 4 * MIB
 
+PATTERN_SECONDS = 5
 SOURCE_BYTES = 8 * MIB
 DOTTED_PARTS = 16
 MEANINGS_OF_A_NAME = 32

@@ -10,12 +10,12 @@ from .helping import Command, first_sentence
 from .shared import write
 
 JOBS = {
-    "Set up": ("init", "doctor"),
+    "Set up": ("init", "doctor", "completion"),
     "Run": ("run",),
     "Queue for the night": ("ps", "wait", "stop", "daemon"),
     "Share a machine": ("hold", "holds"),
     "See what happened": ("show", "report", "diff", "logs", "replay"),
-    "Check an agent's word": ("callsites", "snapshot"),
+    "Check an agent's word": ("lanes", "callsites", "snapshot"),
     "Go back": ("bisect", "restore"),
     "Prove it": ("verify", "receipt", "anchor", "export", "key"),
     "Tidy up": ("prune",),

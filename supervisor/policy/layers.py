@@ -9,6 +9,7 @@ from typing import Any
 from .. import patterns, shipped, text
 from ..errors import UsageError
 from ..settings import config_folder
+from .lanes import Lane
 from .parsing import Values, read_layer
 from .schema import Policy
 
@@ -74,6 +75,12 @@ def resolve(workspace: Path, program: str, named: Sequence[str], flags: Values) 
     return Resolved(_combine(layers), layers, notices)
 
 
+def lanes_in(named: Sequence[str], workspace: Path) -> list[Lane]:
+    """Those of these files alone, with no layer beneath."""
+    layers = [read_layer(_find(name, workspace, presets()), name, trusted=True) for name in named]
+    return [Lane(**lane) for values in layers for lane in values.get("lane", ())]
+
+
 def _link_targets(lines: list[str], workspace: Path) -> list[str]:
     """To protect a link is to protect what is reached through it."""
     named = [workspace / line.strip("/") for line in lines]
@@ -131,6 +138,8 @@ def _combine(layers: list[Layer]) -> Policy:
         if names.count(name) > 1:
             raise UsageError(f'two checks are named "{name}". Give each a name of its own.')
         check["name"] = name
+    # A later layer's lane replaces its namesake.
+    merged["lane"] = list({lane["name"]: lane for lane in merged.get("lane", ())}.values())
     if merged["sandbox"].get("image"):
         merged["sandbox"]["backend"] = "docker"
     return Policy.model_validate(merged)

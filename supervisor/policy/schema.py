@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from .. import maxima
 from .contract import Contract
+from .lanes import Lanes
 from .values import (
     Attempts,
     Count,
@@ -143,4 +144,5 @@ class Policy(Table):
     record: Record = Field(default_factory=Record)
     contract: Contract = Field(default_factory=Contract)
     anchor: Anchor = Field(default_factory=Anchor)
+    lane: Lanes = ()
     callsites: Callsites = Field(default_factory=Callsites)

@@ -129,7 +129,7 @@ def _variable_name(value: str) -> str:
 def _expression(value: str) -> str:
     try:
         re.compile(value)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f'"{value}" is not a regular expression: {error}') from None
     return value
 

@@ -1,0 +1,181 @@
+import json
+import random
+
+import pytest
+
+from supervisor import maxima
+from supervisor.audit.context import Context
+from supervisor.audit.lanes import Measure
+from supervisor.errors import UsageError
+from supervisor.journal.chain import Entry
+from supervisor.policy.lanes import Lane
+from supervisor.replay.calls import ModelCall
+from support.inprocess import call
+
+
+def model_call(request, api="messages", reply=None, seq=1):
+    entry = Entry(seq, f"2026-01-31T22:04:{seq:02}.000000Z", "model.call", {"api": api}, "", "")
+    return ModelCall(entry, json.dumps(request).encode(), reply and json.dumps(reply).encode())
+
+
+def measure(lanes, *requests):
+    measured = Measure([Lane(name=name, **keys) for name, keys in lanes.items()])
+    measured.add_run("run", [model_call(request, seq=seq) for seq, request in enumerate(requests, start=1)])
+    report = measured.as_json()
+    return report | {"lanes": {lane["name"]: lane for lane in report["lanes"]}}
+
+
+def states(report):
+    return {name: lane["state"] for name, lane in report["lanes"].items()}
+
+
+def said(*texts, **more):
+    return {"messages": [{"role": "user", "content": text} for text in texts], **more}
+
+
+TOOL = {"name": "grep", "description": "Finds."}
+CONVERSATIONS = {
+    "messages": {
+        "system": [{"type": "text", "text": "rules", "cache_control": {}}],
+        "messages": [
+            {"role": "user", "content": "task"},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "t", "name": "grep", "input": {"q": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": [{"text": "hit"}]}]},
+        ],
+    },
+    "chat": {
+        "messages": [
+            {"role": "system", "content": "rules"},
+            {"role": "user", "content": [{"type": "text", "text": "task"}]},
+            {"role": "assistant", "tool_calls": [{"id": "t", "function": {"name": "grep", "arguments": '{"q":1}'}}]},
+            {"role": "tool", "tool_call_id": "t", "content": "hit"},
+        ],
+    },
+    "responses": {
+        "instructions": "rules",
+        "input": [
+            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "task"}]},
+            {"type": "function_call", "id": "fc", "call_id": "t", "name": "grep", "arguments": '{"q":1}'},
+            {"type": "function_call_output", "call_id": "t", "output": "hit"},
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("api", CONVERSATIONS)
+def test_one_conversation_reads_the_same_in_each_api(api):
+    assert Context().blocks(model_call(CONVERSATIONS[api] | {"model": "m", "tools": [TOOL]}, api)) == [
+        ("system", None, "rules"),
+        ("user", None, "task"),
+        ("assistant", "grep", '{"q":1}'),
+        ("tool", "grep", "hit"),
+        ("tools", "grep", '{"name":"grep","description":"Finds."}'),
+    ]
+
+
+def test_result_is_named_after_a_call_that_only_the_provider_kept():
+    _, use, result = CONVERSATIONS["responses"]["input"]
+    context = Context()
+    context.blocks(model_call({"input": "task"}, "responses", {"output": [use]}))
+    later = model_call({"previous_response_id": "r", "input": [result]}, "responses")
+    assert context.blocks(later) == [("tool", "grep", "hit")]
+
+
+def test_what_is_not_text_or_not_known_still_counts():
+    image = {"type": "image", "source": {"data": "A" * 1000}}
+    assert measure({}, said([image]))["undeclared_bytes"] > 1000
+    assert measure({}, {"contents": "B" * 1000})["undeclared"][0]["role"] == "other"
+
+
+def test_each_state():
+    lanes = {
+        "rules": {"role": "system"},
+        "memory": {"pattern": "<m>.*?</m>"},
+        "search": {"tool": "grep"},
+        "toast": {"pattern": "TOAST", "emits": "receipt"},
+        "old": {"pattern": "OLD", "emits": "none"},
+        "shown": {"pattern": "SHOWN", "emits": "receipt"},
+    }
+    report = measure(lanes, said("TOAST", system="Be good. <m>a\nb</m>", tools=[TOOL]))
+    assert states(report) == {
+        "rules": "live",
+        "memory": "double-counted",
+        "search": "unexercised",
+        "toast": "mislabelled",
+        "old": "dead",
+        "shown": "dead",
+    }
+    assert (report["lanes"]["memory"]["under"], report["lanes"]["memory"]["bytes"]) == ("rules", 10)
+
+
+def test_one_byte_of_its_own_makes_a_lane_live():
+    lanes = {"rules": {"role": "system"}, "memory": {"pattern": "M"}}
+    assert states(measure(lanes, said(system="a M"), said("M")))["memory"] == "live"
+
+
+def test_of_two_lanes_with_the_same_bytes_one_is_live():
+    lanes = {"grep": {"tool": "GR*"}, "results": {"role": "tool"}, "again": {"role": "Tool"}}
+    found = states(measure(lanes, CONVERSATIONS["chat"]))
+    assert found == {"grep": "double-counted", "results": "live", "again": "double-counted"}
+
+
+def test_budget_is_in_bytes_for_each_call():
+    report = measure(
+        {"task": {"role": "user", "budget": 4}}, said("éé"), said("éé", "a"), said("abc"), said(system="s")
+    )
+    lane = report["lanes"]["task"]
+    assert [lane[key] for key in ("rows", "bytes", "most_bytes", "overruns", "last_seq")] == [3, 12, 5, 1, 3]
+
+
+def test_undeclared_is_what_no_lane_covers():
+    report = measure({"m": {"pattern": "<m>.*?</m>"}}, said("<m>a</m>\n\n<m>b</m>smuggled"))
+    (source,) = report["undeclared"]
+    assert (report["undeclared_bytes"], source["role"], source["samples"][0]["text"]) == (8, "user", "smuggled")
+
+
+def test_figures_agree_with_a_count_of_each_character():
+    chance = random.Random(5)
+    for _ in range(200):
+        letters = {name: set(chance.sample("abcé", chance.randint(1, 3))) for name in "xyz"}
+        text = "".join(chance.choices("abcé", k=chance.randint(1, 8)))
+        report = measure({name: {"pattern": "|".join(own)} for name, own in letters.items()}, said(text))
+        outside = "".join(letter for letter in text if not any(letter in own for own in letters.values()))
+        assert report["undeclared_bytes"] == len(outside.encode())
+        seen = {name: own & set(text) for name, own in letters.items()}
+        for name, lane in report["lanes"].items():
+            assert lane["bytes"] == len("".join(letter for letter in text if letter in seen[name]).encode())
+            under = any(seen[name] < seen[other] or (seen[name] == seen[other] and other < name) for other in seen)
+            assert lane["state"] == ("unexercised" if not seen[name] else "double-counted" if under else "live")
+
+
+def test_pattern_that_would_never_end_is_given_up(monkeypatch):
+    monkeypatch.setattr(maxima, "PATTERN_SECONDS", 0.05)
+    with pytest.raises(UsageError, match='lane "slow"'):
+        measure({"slow": {"pattern": "(a+)+b"}}, said("a" * 60))
+
+
+@pytest.mark.parametrize(
+    ("lane", "message"),
+    [
+        ('name = "a"', "Give it a role, a tool or a pattern"),
+        ('role = "user"', "lane.name is missing"),
+        ('name = "a"\nrole = "sytem"', '"sytem" is not known'),
+        ('name = "a"\npattern = "("', "not a regular expression"),
+        ('name = "a"\npattern = "a{99999999999}"', "not a regular expression"),
+        ('name = "a"\nrole = "user"\nbugdet = 1', 'did you mean "budget"'),
+        ('name = "a"\nrole = "user"\nbudget = -1', "not a size"),
+        ('name = "a"\nrole = "user"\n[[lane]]\nname = "a"\ntool = "b"', "two lanes are named"),
+    ],
+)
+def test_bad_lane_is_explained(project, lane, message):
+    done = call(project, "lanes", *project.policy(f"[[lane]]\n{lane}"))
+    assert done.code == 125 and message in done.err, done
+
+
+def test_run_that_recorded_no_calls_cannot_pass_the_check(project):
+    project.configure('[[lane]]\nname = "a"\nrole = "user"\nbudget = 1')
+    project.write("supervisor.toml", '[[lane]]\nname = "a"\nrole = "user"\nbudget = "1KiB"')
+    project.run("true")
+    done = call(project, "lanes", "--check", "--json")
+    assert (done.code, [lane["budget"] for lane in done.json["lanes"]]) == (3, [1024])
+    assert "record.models" in done.json["unseen"][0]
