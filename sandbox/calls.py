@@ -17,7 +17,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from . import ptrace
+from . import connections, ptrace
 from .kernel import NR
 from .paths import AT_FDCWD, Paths, as_seen_by, spelt_out, vacant
 from .reads import Reads
@@ -94,6 +94,8 @@ class Calls:
             self.dirty = True
             self._events.ask(b"blind", b"%d" % tid, command)
             return AFTER
+        if name == "connect":
+            connections.tell_of_call(self._events, command, tid, call[1], call[2])
         if name in ("ptrace", "clone"):
             self._events.tell(b"debugger", command)
             _refuse(tid)

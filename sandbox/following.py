@@ -13,7 +13,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from . import ptrace
+from . import connections, ptrace
 from .calls import AFTER, CHDIR, Calls
 from .kernel import NR, WALL, process_status
 from .paths import Paths
@@ -194,6 +194,9 @@ class Following:
 
     def denied(self, tid: int, action: bytes, target: bytes) -> None:
         self._calls.denied(self._command_of(tid), action, target)
+
+    def connecting(self, tid: int, fd: int, address: bytes) -> None:
+        connections.tell_of_copy(self._events, self._command_of(tid), fd, address)
 
     def made_for(self, tid: int, act: bytes, real: list[bytes], call: Callable[[], int]) -> int:
         return self._calls.made_for(tid, self._command_of(tid), act, real, call)

@@ -30,9 +30,15 @@ def keep(control: int) -> None:
     ignored = [number for number in NOT_OURS if signal.signal(number, signal.SIG_IGN) == signal.SIG_IGN]
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        plan = Plan(receive(control)[1:])
-    except HostGone:
+        while (order := receive(control))[0] in (b"listen", b"diag"):
+            from .doors import hand_over
+
+            hand_over(control, order)
+    except (HostGone, ConnectionError):
         return
+    if order[0] != b"plan":
+        return
+    plan = Plan(order[1:])
     syscall("prctl", PR_SET_CHILD_SUBREAPER, 1)
     if os.getsid(0) != os.getpid():
         os.setsid()

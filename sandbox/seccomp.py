@@ -80,6 +80,7 @@ TRACED: list[Rule] = [
             ),
         )
     ],
+    ("connect", [], RET_TRACE),
     # Ways round the tracer. It refuses CLONE_UNTRACED itself, so that it can say why LeakSanitizer fails.
     # The flags of clone3 lie in memory, out of a filter's sight; given ENOSYS, libc falls back to clone.
     ("clone", [_any_of(0, CLONE_UNTRACED)], RET_TRACE),

@@ -25,7 +25,14 @@ MOST_BYTES_AT_ONCE = 16 << 20  # A stream takes the rest in its next call.
 
 
 class Sockets:
-    def __init__(self, allowed: list[bytes], private: list[bytes], denied: Callable[[int, bytes, bytes], None]) -> None:
+    def __init__(
+        self,
+        allowed: list[bytes],
+        private: list[bytes],
+        denied: Callable[[int, bytes, bytes], None],
+        connecting: Callable[[int, int, bytes], None],
+    ) -> None:
+        self._connecting = connecting
         self._allowed = allowed
         self._private = private
         self._denied = denied
@@ -41,6 +48,7 @@ class Sockets:
     def _connect(self, call: Call) -> Work:
         fd = call.descriptor(call.int32(0))
         address = self._address(call, call.args[1], call.int32(2))
+        self._connecting(call.tid, fd, address)
         return lambda: syscall("connect", fd, address, len(address)), _may_block(fd, 0)
 
     def _address(self, call: Call, pointer: int, length: int) -> bytes:

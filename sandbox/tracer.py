@@ -14,7 +14,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from . import command, landlock, ptrace
+from . import command, connections, landlock, ptrace
 from .following import Following
 from .kernel import (
     PR_SET_CHILD_SUBREAPER,
@@ -55,6 +55,9 @@ class Waiting:
 
     def denied(self, tid: int, action: bytes, target: bytes) -> None:
         self._events.tell(b"denied", b"", action, target)
+
+    def connecting(self, _tid: int, fd: int, address: bytes) -> None:
+        connections.tell_of_copy(self._events, b"", fd, address)
 
     def made_for(self, _tid: int, _act: bytes, _real: list[bytes], call: Callable[[], int]) -> int:
         return call()
@@ -133,7 +136,7 @@ def _listen(pid: int, fd: int, plan: Plan, watch: Waiting | Following) -> None:
 
     writable, private = plan.grants["write"], plan.grants["scratch"] if plan.contained else []
     handlers = (
-        sockets.Sockets(writable + plan.grants["socket"], private, watch.denied).handlers
+        sockets.Sockets(writable + plan.grants["socket"], private, watch.denied, watch.connecting).handlers
         | files.Files(writable + plan.grants["scratch"], watch.made_for, watch.denied).handlers
         | signals.HANDLERS
     )

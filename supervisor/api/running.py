@@ -59,6 +59,7 @@ def run(
     scope: Texts = (),
     artifact: Texts = (),
     allow_write: Texts = (),
+    allow_host: Texts = (),
     env: Texts | Mapping[str, str] = (),
     image: str | None = None,
     gpus: int | str | None = None,
@@ -86,7 +87,7 @@ def run(
     if isinstance(env, Mapping):
         env = [f"{name}={value}" for name, value in env.items()]
     lists = {"contract": contract, "protect": protect, "scope": scope, "artifact": artifact}
-    lists |= {"allow_write": allow_write, "env": env, "hold": hold}
+    lists |= {"allow_write": allow_write, "allow_host": allow_host, "env": env, "hold": hold}
     options: dict[str, object] = {name: _listed(value) for name, value in lists.items()}
     options |= {"holder": holder, "purpose": purpose, "hold_timeout": hold_timeout, "timeout": timeout}
     options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu, "image": image, "attempts": attempts}

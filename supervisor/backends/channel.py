@@ -1,6 +1,7 @@
 """The host's end of the conversation with a sandbox. sandbox/wire.py describes the messages."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import select
@@ -54,6 +55,16 @@ class Channel:
         body = b"\0".join(fields)
         with contextlib.suppress(ConnectionError):  # Its death shows as the end of the events.
             self._control.sendall(len(body).to_bytes(4, "little") + body, socket.MSG_NOSIGNAL)
+
+    def ask_for_socket(self, *fields: bytes) -> socket.socket:
+        """Before the plan. sandbox/doors.py describes the orders. Raises `OSError`."""
+        self.order(*fields)
+        answer, fds, _, _ = socket.recv_fds(self._control, 16, 1)
+        if not fds:
+            code = int(answer or errno.ECONNRESET)
+            raise OSError(code, os.strerror(code))
+        os.set_inheritable(fds[0], False)
+        return socket.socket(fileno=fds[0])
 
     def answer(self, yes: bool) -> None:
         with contextlib.suppress(ConnectionError):

@@ -49,7 +49,7 @@ class Confinement:
 def confine(resolved: Resolved, workspace: Path, home: Path, lock_folder: Path) -> Confinement:
     policy, sandbox = resolved.policy, resolved.policy.sandbox
     granted = [real(workspace / os.path.expanduser(path)) for path in sandbox.write]
-    own_network = policy.network.mode == "none"
+    own_network = policy.network.mode != "open"
     theirs_to_write = (workspace, *granted, SHARED_MEMORY)
     bubblewrap, why_not = find_bubblewrap(
         lambda path: not within(real(path), theirs_to_write), own_network, sandbox.namespaces

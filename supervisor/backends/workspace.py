@@ -18,6 +18,7 @@ from . import guards, limits
 from .channel import Channel
 from .confinement import Confinement
 from .docker import Image
+from .doors import Doors, WayOut
 from .layout import Layout
 from .mounts import Start
 from .private import Folders
@@ -55,6 +56,7 @@ class Backend:
     gpus: Sequence[Gpu] = ()
     variables: Mapping[str, str] = field(default_factory=dict)  # Set in every sandbox.
     private: Folders = field(default_factory=Folders)
+    way_out: WayOut | None = None
 
     def changed(
         self,
@@ -93,14 +95,18 @@ class Backend:
                 layout.create()
                 for name, content in command.temp_files.items():
                     (layout.temp / name).write_bytes(content)
-                plan = self._plan(command, layout, channel)
+                numbers = dict(channel.theirs)
                 stack.enter_context(self._keeper(command, layout, channel, heed))
             except OSError as error:
                 raise UsageError(f"cannot start the sandbox: {error}") from None
+            doors = stack.enter_context(ExitStack())  # They shut only once no process is left.
             stack.callback(channel.close)
             stack.callback(channel.order, b"end", b"%d" % signal.SIGKILL, b"0")
             channel.close_theirs()
-            channel.order(b"plan", *plan)
+            if self.way_out and not command.read_only:
+                own_network = confinement.own_network and confinement.container is not None
+                command = doors.enter_context(self.way_out.serving(command, Doors(channel, own_network)))
+            channel.order(b"plan", *self._plan(command, layout, numbers))
             sandbox = Sandbox(command.argv[0], channel, confinement, policy.limits.grace, heed)
             log("debug", "sandbox.ready", argv0=command.argv[0], pid=sandbox.pid, guards=sandbox.in_force.guards)
             if confinement.container is self.confinement.container:
@@ -159,7 +165,7 @@ class Backend:
         folders = os.environ.get(variable, "").split(":")
         return ":".join(f for f in folders if os.path.isabs(f) and not self.confinement.can_write(Path(f)))
 
-    def _plan(self, command: Command, layout: Layout, channel: Channel) -> list[bytes]:
+    def _plan(self, command: Command, layout: Layout, numbers: Mapping[str, int]) -> list[bytes]:
         confinement = layout.confinement
         image = confinement.container if isinstance(confinement.container, Image) else None
         in_temp = {"TMPDIR": "", **command.temp_variables}
@@ -177,8 +183,8 @@ class Backend:
             "contained": [int(confinement.container is not None)],
             "umask": [_umask()],
             "landlock_abi": [ANY_ABI if self.landlock_abi is None else self.landlock_abi],
-            "events": [channel.theirs["events"]],
-            "bell": [channel.theirs["bell"]],
+            "events": [numbers["events"]],
+            "bell": [numbers["bell"]],
             "hold": self.holds,
             "terminal": [] if command.terminal is None else [command.terminal],
             "foreground": [int(command.foreground)],

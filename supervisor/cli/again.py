@@ -16,16 +16,18 @@ if TYPE_CHECKING:
 Texts = list[str] | None
 PolicyOption = Annotated[Texts, typer.Option(metavar="NAME|FILE", help="A preset or policy file for the sandbox.")]
 EnvOption = Annotated[Texts, typer.Option(metavar="NAME[=VALUE]", help="Pass a variable into the sandbox.")]
+HostOption = Annotated[Texts, typer.Option(metavar="HOST[:PORT]", help="Let the sandbox reach this host.")]
 
 
 @contextmanager
-def subject_of(run: str, policies: Texts, env: Texts) -> Iterator["Subject"]:
+def subject_of(run: str, policies: Texts, env: Texts, hosts: Texts) -> Iterator["Subject"]:
     from ..policy.parsing import checked
     from ..replay.contents import open_store
     from ..rerun.copy import Subject
     from ..verdict.verify import is_ours
 
-    flags = checked({"sandbox": {"env": env}} if env else {}, "", {"sandbox.env": "--env"})
+    given = ({"sandbox": {"env": env}} if env else {}) | ({"network": {"allow": hosts}} if hosts else {})
+    flags = checked(given, "", {"sandbox.env": "--env", "network.allow": "--allow-host"})
     with opened(run) as (home, folder, facts), closing(open_store(folder, home)) as store:
         if folder.path.parent == home.undos:
             raise UsageError(f"{facts.run} is a saved workspace, not a run. Use it with restore or diff.")

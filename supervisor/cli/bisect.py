@@ -5,7 +5,7 @@ import typer
 from .. import text
 from ..console import notice
 from ..errors import UsageError
-from .again import EnvOption, PolicyOption, Texts, subject_of
+from .again import EnvOption, HostOption, PolicyOption, Texts, subject_of
 from .shared import JsonOption, RunArgument, paint, write, write_json, write_paths, write_rows
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ def bisect(
     every: Annotated[bool, typer.Option("--every", help="Skip no tree, however many there are.")] = False,
     policy: PolicyOption = None,
     env: EnvOption = None,
+    allow_host: HostOption = None,
     json: JsonOption = False,
 ) -> None:
     """Find the step after which the checks stayed broken. They run guarded, on copies of the recorded trees.
@@ -38,7 +39,7 @@ def bisect(
         raise UsageError("--check picks one of the run's checks, and --contract replaces them. Give one of the two.")
     if not all(command.strip() for command in contract or ()):
         raise UsageError('--contract: it is empty. Give a command, as in --contract "pytest -q"')
-    with subject_of(run, policy, env) as subject:
+    with subject_of(run, policy, env, allow_host) as subject:
         given = [Check(name=f"check-{n}", run=line, env=tuple(env or ())) for n, line in enumerate(contract or (), 1)]
         checks = given or recorded_checks(subject, check or [], env or [])
         found = Bisector(subject, checks, lambda trial: notice(f"step {trial.seq}: {_said(trial)}")).run(

@@ -8,7 +8,7 @@ import typer
 from .. import text
 from ..console import say
 from ..errors import UsageError
-from .again import EnvOption, PolicyOption, Texts, subject_of
+from .again import EnvOption, HostOption, PolicyOption, Texts, subject_of
 from .shared import JsonOption, RunArgument, opened, paint, pattern_flags, write, write_json, write_paths, write_rows
 
 
@@ -25,6 +25,7 @@ def replay(
     timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="For --rerun; else 1h.")] = None,
     policy: PolicyOption = None,
     env: EnvOption = None,
+    allow_host: HostOption = None,
     json: JsonOption = False,
 ) -> int:
     """Print a run's timeline, build its tree at a step, or run a step again.
@@ -40,12 +41,12 @@ def replay(
     listing = start is not None or path or failures or everything or follow
     if sum(map(bool, (listing, to is not None, rerun))) > 1:
         raise UsageError("--to, --rerun and the flags of the timeline each ask for something else. Give one kind.")
-    if not rerun and (timeout or policy or env):
-        raise UsageError("--timeout, --policy and --env are for --rerun. Add it, or leave them out.")
+    if not rerun and (timeout or policy or env or allow_host):
+        raise UsageError("--timeout, --policy, --env and --allow-host are for --rerun. Add it, or leave them out.")
     if rerun:
         if at is None:
             raise UsageError("--rerun needs the command's step: --at SEQ. supervisor replay lists them.")
-        return _rerun(run, at, timeout or "1h", policy, env, json)
+        return _rerun(run, at, timeout or "1h", policy, env, allow_host, json)
     if to is not None:
         return _build(run, at or "end", Path(os.path.expanduser(to)), json)
 
@@ -86,7 +87,7 @@ def _build(run: str, at: str, target: Path, json: bool) -> int:
     return 1 if built.faults else 0
 
 
-def _rerun(run: str, at: str, timeout: str, policy: Texts, env: Texts, json: bool) -> int:
+def _rerun(run: str, at: str, timeout: str, policy: Texts, env: Texts, hosts: Texts, json: bool) -> int:
     from ..journal.values import plain
     from ..policy.values import parse_duration
     from ..replay.events import status
@@ -106,7 +107,7 @@ def _rerun(run: str, at: str, timeout: str, policy: Texts, env: Texts, json: boo
             say("\n".join(f"| {line}" for line in text.as_lines(bytes(unfinished[:cut])).splitlines()))
             del unfinished[:cut]
 
-    with subject_of(run, policy, env) as subject:
+    with subject_of(run, policy, env, hosts) as subject:
         done = rerun(subject, parse_step(at, subject.facts, "--at"), seconds, show)
         show(None, b"")
         command = done.command

@@ -16,6 +16,7 @@ def run(
     scope: Annotated[Texts, option("PATTERN", "The only paths that may change.")] = None,
     artifact: Annotated[Texts, option("PATTERN", "A file that the agent must write.")] = None,
     allow_write: Annotated[Texts, option("PATH", "Let the agent write here too.")] = None,
+    allow_host: Annotated[Texts, option("HOST[:PORT]", "Let the agent reach this host, and no unnamed one.")] = None,
     env: Annotated[Texts, option("NAME[=VALUE]", "Pass a variable to the agent.")] = None,
     image: Annotated[str | None, option("IMAGE", "Run in a Docker container from this image.")] = None,
     gpus: Gpus = None,

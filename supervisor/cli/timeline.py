@@ -15,6 +15,7 @@ from ..journal.reader import Reader
 from ..journal.values import Json, plain, seconds_of
 from ..journal.writer import is_being_written
 from ..outcome.facts import Facts
+from ..outcome.totals import Totals
 from ..patterns import Patterns
 from ..recording.output import AGENT_OUTPUT
 from ..replay.archive import OUTPUT
@@ -55,7 +56,8 @@ class Printer:
         self._began = seconds_of(facts.start.time)
         self._digits = max(4, len(str(facts.last.seq)))
         self._width = max(shutil.get_terminal_size().columns, 60) if os.isatty(1) else 200
-        self._commands = self._shown = 0
+        self._commands = self._shown = self._requests = 0
+        self._totals = Totals()
         self._parts: dict[int, Path] = {}
 
     def print(self, home: Home, *, follow: bool) -> None:
@@ -68,6 +70,9 @@ class Printer:
                 settings()  # Seals it, if its supervisor has died.
             for entry in reader:
                 timeline.add(entry)
+                if entry.type == "model.call":
+                    self._totals.add_call(entry.data)
+                self._requests += entry.type == "network.request"
                 self._commands += entry.type == "command.start"
                 ended = entry.type == "run.end"
             self._parts = self._list_output()
@@ -84,6 +89,11 @@ class Printer:
         parts = [f"showed {self._shown:,} of {text.count(self._commands, 'command')}"]
         if self._shown < self._commands and not (self._view.paths or self._view.failures or self._view.everything):
             parts.append("--all unfolds housekeeping")
+        if calls := self._totals.models.total():
+            spent = f"{self._totals.input_tokens:,} tokens in, {self._totals.output_tokens:,} out"
+            parts.append(f"{text.count(calls, 'model call')}, {spent}")
+        if self._requests:
+            parts.append(text.count(self._requests, "network request"))
         if not ended:
             parts.append("the run goes on (--follow)" if live else "the run is not sealed")
         if torn and not live:

@@ -8,6 +8,7 @@ from ..errors import Altered, CannotDecide
 from ..journal.chain import Entry
 from ..journal.values import Json, from_name, seconds_of
 from ..tree.version import Version, same
+from .totals import Totals
 
 # What a well-chained journal that we did not write may raise when we read its data.
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError)
@@ -50,6 +51,7 @@ class Facts:
     stop: Entry | None = None
     end: Entry | None = None
     commands: int = 0
+    totals: Totals = field(default_factory=Totals)
     changes: Changes = field(default_factory=dict)
     changes_by_baseline: Changes = field(default_factory=dict)
     changes_by_check: dict[str, Changes] = field(default_factory=dict)
@@ -73,6 +75,12 @@ class Facts:
     def seconds(self) -> float:
         return seconds_of(self.last.time) - seconds_of(self.start.time)
 
+    @property
+    def connections_sampled(self) -> bool:
+        """Whether the agent may have made connections that are not in the journal."""
+        data = self.sandbox.data if self.sandbox else {}
+        return "network" not in data or (data["recorder"] != "trace" and data["network"] == "open")
+
     def add(self, entry: Entry) -> None:
         self.last = entry
         match entry.type:
@@ -89,6 +97,10 @@ class Facts:
                 self._start_again(entry)
             case "command.start":
                 self.commands += 1
+            case "network.request":
+                self.totals.add_request(entry.data)
+            case "model.call":
+                self.totals.add_call(entry.data)
             case "contract.declare":
                 self.contract = entry
             case "hold.acquire":

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 from .contract import Check
 from .layers import Resolved
+from .models import Upstream, upstreams
 from .secrets import Mask, secret_in
 
 _TRAVELS = re.compile(r"USER|LOGNAME|TZ|CI|(COLOR)?TERM|(NO|FORCE)_COLOR|GIT_(AUTHOR|COMMITTER)_.*|(?i:.*_proxy)")
@@ -27,6 +29,10 @@ class Environment:
         found = [(name, secret_in(name, value, named=True)) for name, value in all_named]
         # Also those that we keep back: the user's shell may have put them into the arguments.
         found += [(name, secret_in(name, value)) for name, value in ours.items()]
+        self._policy = resolved.policy
+        self._keys = [model.key for model in resolved.policy.model if model.key]
+        found += self._pick(self._keys).items()
+        found += [(name, value) for name, value in self._named.items() if name in self._keys]
         self.mask = Mask((name, secret) for name, secret in found if secret)
 
         wanted = [*resolved.written_by_user("sandbox", "env"), *(entry for check in checks for entry in check.env)]
@@ -44,12 +50,16 @@ class Environment:
                 picked[name] = self._ours[name]
         return {name: value for name, value in picked.items() if not name.startswith("SUPERVISOR_")}
 
+    @cached_property
+    def upstreams(self) -> list[Upstream]:
+        return upstreams(self._policy, self.for_agent(), self._ours)
+
     def for_agent(self) -> dict[str, str]:
         return self._harmless | self._named
 
     def without_secrets(self) -> dict[str, str]:
         plain = {name: value for name, value in self._named.items() if not secret_in(name, value, named=True)}
-        return self._harmless | plain
+        return {name: value for name, value in (self._harmless | plain).items() if name not in self._keys}
 
     def for_check(self, check: Check) -> dict[str, str]:
         return self.without_secrets() | self._pick(check.env)

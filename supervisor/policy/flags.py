@@ -13,6 +13,7 @@ KEYS = {
     "scope": "contract.scope",
     "artifact": "contract.artifacts",
     "allow_write": "sandbox.write",
+    "allow_host": "network.allow",
     "image": "sandbox.image",
     "env": "sandbox.env",
     "gpus": "hold.gpus",

@@ -51,21 +51,26 @@ def resolve(workspace: Path, program: str, named: Sequence[str], flags: Values) 
 
     chosen = [_find(name, workspace, shipped_presets) for name in named]
     files = [Path(os.path.realpath(path)) for path in chosen]
+    later = [
+        _preset(path) if path.parent == shipped.POLICIES else Layer(name, read_layer(path, name, trusted=True))
+        for name, path in zip(named, chosen, strict=True)
+    ]
+    later.append(Layer("flags", flags))
+    for network in (layer.values.get("network", {}) for layer in (*layers, *later)):
+        if network.get("allow"):
+            network.setdefault("mode", "allow-list")
     notices: list[str] = []
     theirs = workspace / WORKSPACE_FILE
     if os.path.lexists(theirs) and Path(os.path.realpath(theirs)) not in files:
         values = read_layer(theirs, WORKSPACE_FILE, trusted=False)
-        if dropped := _drop_widening(values):
+        if dropped := _drop_widening(values) + _drop_ways_out(values, [*layers, *later]):
             notices.append(
                 f"{WORKSPACE_FILE} came with the workspace, so it cannot widen the sandbox: ignoring "
                 f"{', '.join(dropped)}. If you trust it, add --policy {theirs}"
             )
         layers.append(Layer(WORKSPACE_FILE, values))
 
-    for name, path in zip(named, chosen, strict=True):
-        is_preset = path.parent == shipped.POLICIES
-        layers.append(_preset(path) if is_preset else Layer(name, read_layer(path, name, trusted=True)))
-    layers.append(Layer("flags", flags))
+    layers += later
 
     # Last, so that no `!` can take it back.
     inside = [str(path.relative_to(workspace)) for path in files if path.is_relative_to(workspace)]
@@ -108,10 +113,9 @@ def _drop_widening(values: Values) -> list[str]:
     sandbox = values.get("sandbox", {})
     widening = ("write", "env", "waive", "read", "caches", "private", "image", "backend")
     dropped = [f"sandbox.{key}" for key in widening if sandbox.pop(key, None) not in (None, (), "workspace")]
-    for table, key, narrow in (("sandbox", "namespaces", True), ("network", "mode", "none")):
-        if values.get(table, {}).get(key, narrow) != narrow:
-            del values[table][key]
-            dropped.append(f"{table}.{key}")
+    if sandbox.get("namespaces") is False:
+        del sandbox["namespaces"]
+        dropped.append("sandbox.namespaces")
     if values.pop("agent", None):
         dropped.append("agent")
     hold = values.get("hold", {})
@@ -125,6 +129,21 @@ def _drop_widening(values: Values) -> list[str]:
             dropped.append(f"contract.check.{key}")
     if values.get("anchor", {}).pop("url", None):
         dropped.append("anchor.url")
+    return dropped
+
+
+def _drop_ways_out(values: Values, trusted: list[Layer]) -> list[str]:
+    """The proxy and the gateway narrow an open network, but would widen one that is shut."""
+    is_open = all(layer.values.get("network", {}).get("mode", "open") == "open" for layer in trusted)
+    dropped = ["model"] if values.pop("model", None) else []
+    for table, key, harmless in (
+        ("network", "allow", [()]),
+        ("network", "mode", ["none", "allow-list"] if is_open else ["none"]),
+        ("record", "models", [True] if is_open else []),
+    ):
+        if key in values.get(table, {}) and values[table][key] not in harmless:
+            del values[table][key]
+            dropped.append(f"{table}.{key}")
     return dropped
 
 

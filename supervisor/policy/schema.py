@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from .. import maxima
 from .contract import Contract
 from .lanes import Lanes
+from .network import Model, Network
 from .values import (
     Attempts,
     Count,
@@ -75,10 +76,6 @@ class Sandbox(Table):
     waive: Many[Assurance] = ()
 
 
-class Network(Table):
-    mode: Annotated[Literal["open", "none"], BeforeValidator(folded)] = "open"
-
-
 class Warn(Table):
     say: Text
     when: Many[Expression] = ()
@@ -88,6 +85,7 @@ class Warn(Table):
 
 class Agent(Table):
     arguments: Many[Text] = ()
+    gateway: Many[Text] = ()
     warn: Many[Warn] = ()
 
 
@@ -107,6 +105,8 @@ class Limits(Table):
     disk_free: Size | None = None
     processes: Count | None = None
     attempts: Attempts = 1
+    tokens: Count | None = None
+    model_calls: Count | None = None
     grace: Duration = 10
 
 
@@ -116,6 +116,7 @@ class Record(Table):
     keep: Size = 64 * maxima.MIB
     budget: Size = 4 * maxima.GIB
     reads: bool = False
+    models: bool = False
     recorder: Annotated[Literal["trace", "sample"], BeforeValidator(folded)] = "trace"
 
 
@@ -138,6 +139,7 @@ class Policy(Table):
     world: Label | None = None
     sandbox: Sandbox = Field(default_factory=Sandbox)
     network: Network = Field(default_factory=Network)
+    model: Many[Model] = ()
     agent: Agent = Field(default_factory=Agent)
     hold: Hold = Field(default_factory=Hold)
     limits: Limits = Field(default_factory=Limits)

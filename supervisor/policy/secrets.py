@@ -23,6 +23,11 @@ def secret_in(name: str, value: str, *, named: bool = False) -> str | None:
     return value if named and _LOOKS_RANDOM.fullmatch(value) else None
 
 
+def is_placeholder(key: str) -> bool:
+    """Such as EMPTY or ollama, given to a server that asks for no key. Replacing it would spoil ordinary text."""
+    return len(key) < (2 * SHORTEST_SECRET if key.isalpha() else SHORTEST_SECRET)
+
+
 class Mask:
     def __init__(self, secrets: Iterable[tuple[str, str]]) -> None:
         self._names: dict[bytes, bytes] = {}

@@ -43,6 +43,7 @@ class Observer:
         for event in events:
             if event[0] == b"denied":
                 self._denials.note(self._steps.get(event[1]), event[2].decode(), event[3])
+        self._recorder.traffic.write(self._sandbox)
         if time.monotonic() < self._next_tick:
             return
         self._suspects.read_due(self._busy)
@@ -64,6 +65,7 @@ class Observer:
 
     def finish(self) -> None:
         """Once no process is left."""
+        self._recorder.traffic.write(self._sandbox, patiently=False)
         self._watcher.stop()
         self._recorder.authors = self._suspects.finish(self._recorder.heed)
 
@@ -81,6 +83,7 @@ class Observer:
         pending: int,
         observed: int | None = None,
     ) -> int:
+        self._recorder.traffic.write(self._sandbox, observed)
         data = {
             "argv": [to_name(self._recorder.mask(word)) for word in argv],
             "cwd": to_name(self._recorder.mask(cwd)) or None,
@@ -91,6 +94,7 @@ class Observer:
         return self._recorder.journal.append("command.start", data | self._moment(pending), observed)
 
     def _exit(self, command: int, more: Json, pending: int, observed: int | None = None) -> None:
+        self._recorder.traffic.write(self._sandbox, observed)
         self._recorder.journal.append("command.exit", {"command": command} | more | self._moment(pending), observed)
 
     def _moment(self, pending: int) -> Json:

@@ -38,6 +38,9 @@ class Sampling(Observer):
             self._sample()
             rest = min(REST_FACTOR * (time.thread_time() - began), 1.0) if self._next_sample else 0
             self._next_sample = time.monotonic() + max(SAMPLE_SECONDS, rest)
+        for event in events:
+            if event[0] == b"connect":
+                self._recorder.traffic.connected(self._sandbox, None, event[2], event[3])
         super().handle(events)
 
     def _sample(self) -> None:

@@ -45,6 +45,8 @@ class Tracing(Observer):
                 self._reads.opened(step(fields[0]), fields[1])
             elif kind == b"unread":
                 self._recorder.gap("reads", "a command's memory or paths could not be read, so its reads are missing")
+            elif kind == b"connect":
+                self._recorder.traffic.connected(self._sandbox, step(fields[0]), fields[1], fields[2])
             elif kind == b"mapped":
                 acts.mapped(step(fields[0]), fields[1])
             elif kind == b"blind":

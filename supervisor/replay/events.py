@@ -3,6 +3,7 @@
 from .. import text
 from ..journal.chain import Entry
 from ..journal.values import Json, from_name, name_text
+from ..outcome.totals import place, tokens
 
 
 def status(data: Json) -> str:
@@ -35,6 +36,27 @@ def log_of(entry: Entry) -> str | None:
     return None
 
 
+def _request(data: Json) -> str:
+    why = name_text(data.get("why") or "")
+    if not data["allowed"]:
+        return f"refused: {place(data)}{':' * (data.get('via') == 'gateway')} {why}".rstrip()
+    return (
+        f"{place(data)} {why}"
+        if why
+        else f"{'connecting to' if data.get('via') == 'direct' else 'reached'} {place(data)}"
+    )
+
+
+def _call(data: Json) -> str:
+    counted, ended = tokens(data), data.get("ended", "complete")
+    parts = [
+        ended != "complete" and f"{ended.replace('-', ' ')} ({text.shorten(name_text(data['error']), 120)})",
+        counted and f"{counted[0]:,} tokens in, {counted[1]:,} out",
+        "ms" in data and text.duration(data["ms"] / 1000),
+    ]
+    return f"called {name_text(data['model'] or 'a model')}: {', '.join(part for part in parts if part)}".rstrip(": ")
+
+
 def tell(entry: Entry) -> tuple[str, bool] | None:
     """What happened, and whether it is a failure. None for what a timeline leaves out."""
     data = entry.data
@@ -61,7 +83,9 @@ def tell(entry: Entry) -> tuple[str, bool] | None:
         case "guard.denied":
             return f"refused: {data['action']} {name_text(data['target'] or '')}", True
         case "network.request":
-            return f"{'reached' if data['allowed'] else 'refused:'} {data['host']}:{data['port']}", not data["allowed"]
+            return _request(data), not data["allowed"] or bool(data.get("why"))
+        case "model.call":
+            return _call(data), data.get("ended", "complete") != "complete"
         case "finding":
             return f"{str(data['severity']).upper()}: {name_text(data['message'])}", data["severity"] == "high"
         case "record.gap":

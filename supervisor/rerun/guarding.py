@@ -9,6 +9,8 @@ from pathlib import Path
 from ..backends import repository
 from ..backends.confinement import confine
 from ..backends.workspace import Backend
+from ..console import notice
+from ..gateway.notes import Note, Request
 from ..holds.folder import choose_folder
 from ..journal.values import Json, name_text
 from ..policy.layers import Resolved, resolve
@@ -17,6 +19,7 @@ from ..settings import Settings
 
 # Of a run of one's own, these hold again. Its writable paths and its variables must be asked for anew.
 CARRIED = ("backend", "image", "namespaces", "read", "hide", "require", "waive")
+MOST_TOLD = 5
 
 
 def todays_policy(policies: Sequence[str], flags: Values, own: Json | None = None) -> Resolved:
@@ -38,6 +41,10 @@ def todays_policy(policies: Sequence[str], flags: Values, own: Json | None = Non
                     continue
                 if was not in (None, [], today.get(table, {}).get(key)):
                     carried.setdefault(table, {})[key] = was
+        if carried.get("network", {}).get("allow"):
+            # A list implies its mode, and the run may have had another.
+            said = any("mode" in layer.values.get("network", {}) for layer in resolved.layers if not layer.preset)
+            carried["network"]["mode"] = today["network"]["mode"] if said else own["network"]["mode"]
         for table, values in checked(carried, "the run's own policy: ").items():
             flags = flags | {table: values | flags.get(table, {})}
         return resolve(Path(nowhere), "", policies, flags)
@@ -45,7 +52,24 @@ def todays_policy(policies: Sequence[str], flags: Values, own: Json | None = Non
 
 def backend_in(workspace: Path, resolved: Resolved, settings: Settings) -> Backend:
     confinement = confine(resolved, workspace, settings.home, choose_folder(settings.lock_dir))
-    return Backend(resolved, confinement, settings.landlock_abi, f"rerun-{os.urandom(4).hex()}")
+    backend = Backend(resolved, confinement, settings.landlock_abi, f"rerun-{os.urandom(4).hex()}")
+    if resolved.policy.network.mode != "allow-list":
+        return backend
+    from ..gateway.way_out import WayOut
+
+    return replace(backend, way_out=WayOut(resolved.policy, _Refusals().tell))
+
+
+class _Refusals:
+    """Work that is done again has no journal."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def tell(self, note: Note) -> None:
+        if isinstance(note, Request) and note.allow and note.allow not in self._told and len(self._told) < MOST_TOLD:
+            self._told.add(note.allow)
+            notice(f"{note.host} {note.why}. Allow it with --allow-host {note.allow}")
 
 
 def looking_backend(folder: Path, settings: Settings) -> Backend:

@@ -17,6 +17,7 @@ from ..recording.output import KeptOutput
 from ..recording.sampling import Sampling
 from ..recording.tracing import Tracing
 from ..recording.usage import UsageSampler
+from . import network
 from .attempts import Attempt
 from .protection import protected_paths, warn_of_unmatched
 from .record import Run
@@ -34,6 +35,7 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
     backend = replace(backend, private=folders).changed(protect=protected_paths(request.policy, run.recorder.ledger))
     if attempt.number == 1:
         warn_of_unmatched(request.resolved.written_by_user("contract", "protect"), run.recorder.ledger)
+    backend = network.for_agent(run, backend)
     with ExitStack() as observing:
         observing.enter_context(private.sharing_logins(folders.logins))
         with closing(Streams(output, signals)) as streams:
@@ -105,6 +107,8 @@ def _announce(run: Run, sandbox: Sandbox) -> None:
         "writable": sandbox.confinement.writable,
         "recorder": "sample" if sandbox.why_untraced else "trace",
         "world": sandbox.world,
+        "network": "open" if "network" in found.unguarded else run.request.policy.network.mode,
+        "models": network.served(run),
     }
     run.journal.append("sandbox.start", plain(data))
     unguarded = f"; unguarded: {', '.join(found.unguarded)}" if found.unguarded else ""

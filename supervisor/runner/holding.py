@@ -14,6 +14,7 @@ from ..holds.label import Label
 from ..holds.states import FREE
 from ..holds.taking import Held, Patience, take
 from ..journal.values import plain
+from . import network
 from .cuda import ask_cuda
 from .protection import watching_hooks
 from .record import Run
@@ -33,7 +34,7 @@ def take_holds(run: Run) -> Iterator[Backend]:
         _note(run, "hold.acquire", held)
         try:
             with sharing_the_workspace(run), watching_hooks(request.policy, run.recorder):
-                yield _backend(run, held)
+                yield network.for_checks(run, _backend(run, held))
         finally:
             run.recorder.dismiss_git()
             _note(run, "hold.release", held)

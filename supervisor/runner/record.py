@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..backends.sandbox import Reached
 from ..errors import AfterNotMet, GuardMissing, HoldBusy, RecordingFailed, Stopped, SupervisorError, UsageError
+from ..gateway.spending import Spending
 from ..journal.values import plain
 from ..journal.writer import Journal
 from ..log import log
@@ -42,6 +43,7 @@ class Run:
         self.undelivered: list[Pump] = []
         self.agent_ran = False
         self.spent: Reached | None = None
+        self.spending: Spending | None = None
 
         home, url = request.home, request.policy.anchor.url
         self._anchor_url = url and check_url(url, "anchor.url")

@@ -19,6 +19,7 @@ from ..policy.agents import warnings
 from ..policy.environment import Environment
 from ..policy.flags import flag_layer
 from ..policy.layers import Resolved, resolve
+from ..policy.models import unserved
 from ..policy.schema import Policy
 from ..replay.finding import find_run
 from ..settings import Settings
@@ -69,6 +70,7 @@ class Request:
             *unset,
             *warnings(self.policy.agent, self.argv),
             *self._lost_paths(),
+            *unserved(self.resolved, self.environment.upstreams),
         ]
 
     def _lost_paths(self) -> list[str]:

@@ -8,7 +8,7 @@ from ..journal.chain import Entry
 from ..journal.values import Name, from_name, name_text
 from ..outcome.facts import Facts, by_kind
 from ..outcome.rules import Judgement, judge
-from . import contract, denials, holds, proof, queued
+from . import contract, denials, holds, network, proof, queued
 from .rows import LINE_WIDTH, Row, names
 
 
@@ -26,6 +26,7 @@ def all_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool = Fal
         *_attempts(facts),
         *(denials.refusals(facts, judgement) if judgement else ()),
         *_changes(facts),
+        *network.rows(facts),
         *_findings(facts, "med"),
         *_findings(facts, "low"),
         *holds.neighbours(facts),

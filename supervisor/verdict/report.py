@@ -10,12 +10,15 @@ from .statement import predicate
 
 
 def report(facts: Facts, state: str, folder: RunFolder) -> Json:
+    recorded = bool(facts.sandbox and facts.sandbox.data.get("models") is not None)
     return predicate(facts, judge(facts) if facts.end else None) | {
         "state": state,
         "declared_world": facts.start.data["policy"].get("world"),
         "path": plain(folder.source or folder.path),
         "changes": plain(by_kind(facts.changes)),
         "attempts": facts.attempt if facts.sandbox else 0,
+        "network": facts.totals.network_json(),
+        "models": facts.totals.models_json(recorded, facts.connections_sampled),
         "anchor": _anchor(folder),
         "findings": [finding.data | {"seq": finding.seq} for finding in facts.findings],
     }

@@ -1,0 +1,118 @@
+"""The entries of an allow-list, and what they let through. Nothing here touches a network."""
+
+import re
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import NamedTuple
+
+Address = IPv4Address | IPv6Address
+LOCALHOST = "localhost"
+LONGEST_NAME = 253
+_NAME = re.compile(r"([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z_][a-z0-9_-]{0,62}")
+_SCHEME_PORTS = {"http": 80, "https": 443}
+# Some versions of Python take these for global.
+_RESERVED = ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16")
+
+
+class Rule(NamedTuple):
+    host: str | IPv4Network | IPv6Network  # A name may be `*`, or start with `*.`.
+    port: int | None
+
+    def __str__(self) -> str:
+        host = self.host if isinstance(self.host, str) or self.host.num_addresses > 1 else self.host.network_address
+        return str(host) if self.port is None else spelt(str(host), self.port)
+
+    @property
+    def loopback(self) -> list[str]:
+        """The addresses at which this is to be found inside a sandbox too."""
+        if isinstance(self.host, str):
+            return ["127.0.0.1", "::1"] if self.host == LOCALHOST else []
+        return [str(self.host.network_address)] if self.host.is_loopback else []
+
+
+def spelt(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_host(value: str) -> tuple[str, int | None]:
+    """Raises `ValueError`. The host comes back in lower case, without brackets or a closing dot."""
+    match = re.fullmatch(r"(?:\[([^]]+)\]|([^:]+))(?::([0-9]{1,5}))?", value)
+    host, port = (match[1] or match[2], match[3]) if match else (value, None)
+    if port is not None and not 0 < int(port) < 65536:
+        raise ValueError
+    return host.lower().removesuffix("."), None if port is None else int(port)
+
+
+def as_address(host: str) -> Address | None:
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return None
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def is_name(host: str) -> bool:
+    return len(host) <= LONGEST_NAME and _NAME.fullmatch(host) is not None
+
+
+def parse_rule(typed: str) -> Rule:
+    value, port_of_scheme = typed.strip(), None
+    if url := re.fullmatch(r"(?i)(https?)://([^/]*)(/.*)?", value):
+        value, port_of_scheme = url[2], _SCHEME_PORTS[url[1].lower()]
+        if url[3] not in (None, "/") and "@" not in value:
+            raise ValueError(f'only a whole host can be allowed, not a path. Write "{value}"')
+    if "@" in value:
+        raise ValueError("an entry may hold no user or password. Write the host alone")
+    try:
+        host, port = split_host(value)
+        rule = Rule(_pattern(host), port or port_of_scheme)
+    except ValueError:
+        raise ValueError(
+            f'"{typed}" is not one host. Write it like example.org, example.org:443, *.example.org or 10.0.0.0/8'
+        ) from None
+    if rule.loopback and (rule.port is None or "/" in str(rule)):
+        raise ValueError(f'"{typed}" is this machine, so name one address and its port, as in 127.0.0.1:8000')
+    return rule
+
+
+def _pattern(host: str) -> str | IPv4Network | IPv6Network:
+    if host == "*":
+        return host
+    if "/" in host or as_address(host):
+        return ip_network(as_address(host) or host)
+    star, name = ("*.", host[2:]) if host.startswith("*.") else ("", host)
+    if not is_name(name := name if name.isascii() else name.encode("idna").decode()):
+        raise ValueError
+    return star + name
+
+
+def is_public(address: Address) -> bool:
+    if isinstance(address, IPv6Address):
+        if address in IPv6Network("64:ff9b::/96"):  # NAT64 leads to the IPv4 address at its end.
+            return is_public(IPv4Address(address.packed[-4:]))
+        if address not in IPv6Network("2000::/3"):
+            return False
+    return address.is_global and not address.is_multicast and not any(address in ip_network(n) for n in _RESERVED)
+
+
+class AllowList:
+    def __init__(self, entries: Iterable[str]) -> None:
+        self.rules = [parse_rule(entry) for entry in entries]
+
+    def allows_host(self, host: str, port: int) -> bool:
+        """Asked before a name is looked up, since a lookup is itself a message to the name's owner."""
+        names = [rule.host for rule in self.rules if rule.port in (None, port) and isinstance(rule.host, str)]
+        if address := as_address(host):
+            return self.lists(address, port) or ("*" in names and is_public(address))
+        return is_name(host) and any(host.endswith(name[1:]) if name[0] == "*" else host == name for name in names)
+
+    def lists(self, address: Address, port: int) -> bool:
+        return any(
+            str(address) in rule.loopback or (not isinstance(rule.host, str) and address in rule.host)
+            for rule in self.rules
+            if rule.port in (None, port)
+        )
+
+    def allows_address(self, address: Address, port: int) -> bool:
+        """For one that an allowed name has led to."""
+        return is_public(address) or self.lists(address, port)

@@ -1,0 +1,55 @@
+"""Where a run went on the network, and what it said to models."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+from .. import text
+from ..journal.values import Json, name_text
+from ..outcome.facts import Facts
+from .rows import Row
+
+MOST_SHOWN = 3
+
+
+def rows(facts: Facts) -> Iterator[Row]:
+    totals = facts.totals
+    if totals.reached or totals.refused:
+        refused = totals.refused and f"{totals.refused.total():,} refused"
+        reached = totals.reached and f"{text.count(totals.reached.total(), 'request')} to {_places(totals.reached)}"
+        yield "network", "; ".join(part for part in (reached, refused) if part)
+    latest = list(totals.refusals.items())[::-1]
+    yield from (("refused", _refusal(*item)) for item in latest[:MOST_SHOWN])
+    if len(latest) > MOST_SHOWN:
+        yield "refused", f"and {len(latest) - MOST_SHOWN:,} more; show --json lists them"
+    yield from _models(facts)
+
+
+def _places(counted: Counter[str]) -> str:
+    return text.some([text.shorten(name, 60) for name, _ in counted.most_common()])
+
+
+def _refusal(place: str, data: Json) -> str:
+    why = text.shorten(name_text(data.get("why") or "was refused"), 200)
+    if data.get("via") == "gateway":
+        return f"a call to {place}: {why}"
+    fix = f". Allow it with --allow-host {shlex.quote(name_text(data['allow']))}" if data.get("allow") else ""
+    return f"{text.shorten(place, 80)} {why}{fix}"
+
+
+def _models(facts: Facts) -> Iterator[Row]:
+    totals, started = facts.totals, facts.sandbox.data if facts.sandbox else {}
+    if not (totals.models or started.get("models") or (started.get("models") == [] and totals.unobserved)):
+        return
+    if totals.models:
+        troubles = [f"{n:,} {ended.replace('-', ' ')}" for ended, n in totals.endings.items() if ended != "complete"]
+        lacking = f" ({text.count(totals.uncounted, 'call')} gave no count)" if totals.uncounted else ""
+        calls = ", ".join([f"{text.count(totals.models.total(), 'call')} to {_places(totals.models)}", *troubles])
+        yield "models", f"{calls}; {totals.input_tokens:,} tokens in, {totals.output_tokens:,} out{lacking}"
+    else:
+        yield "models", "no call went through the gateway"
+    if totals.unobserved:
+        went = f"{text.count(totals.unobserved.total(), 'connection')} went round the gateway"
+        yield "", f"unobserved: {went}, to {_places(totals.unobserved)}"
+    elif facts.connections_sampled:
+        yield "", "unobserved: connections were not traced, so any may have gone round the gateway"
