@@ -72,6 +72,11 @@ class Home:
         return self.path / PENDING
 
     @property
+    def wishes(self) -> Path:
+        """Whom each unsealed run is to notify."""
+        return self.path / "notify"
+
+    @property
     def queue(self) -> Path:
         """One for each host: SQLite must not be shared over NFS."""
         return self.path / "queue" / _this_host()

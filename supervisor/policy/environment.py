@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
+from . import notify
 from .contract import Check
 from .layers import Resolved
 from .models import Upstream, upstreams
@@ -33,6 +34,7 @@ class Environment:
         self._keys = [model.key for model in resolved.policy.model if model.key]
         found += self._pick(self._keys).items()
         found += [(name, value) for name, value in self._named.items() if name in self._keys]
+        found += [("NOTIFY_URL", notify.expanded(url, ours)) for url in resolved.policy.notify.urls]
         self.mask = Mask((name, secret) for name, secret in found if secret)
 
         wanted = [*resolved.written_by_user("sandbox", "env"), *(entry for check in checks for entry in check.env)]
@@ -66,7 +68,9 @@ class Environment:
 
 
 def without_values(value: Any, key: str = "") -> Any:
-    """A dumped policy with the names of its variables only."""
+    """A dumped policy with the names of its variables only, and no address to notify."""
+    if key == "notify":
+        return notify.withheld(value)
     if isinstance(value, dict):
         return {name: without_values(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):

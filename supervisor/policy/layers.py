@@ -1,5 +1,6 @@
 """The layers of a policy, later over earlier, and what the workspace's own file may not do."""
 
+import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from .. import patterns, shipped, text
 from ..errors import UsageError
 from ..settings import config_folder
+from . import notify
 from .lanes import Lane
 from .parsing import Values, read_layer
 from .schema import Policy
@@ -76,7 +78,14 @@ def resolve(workspace: Path, program: str, named: Sequence[str], flags: Values) 
     inside = [str(path.relative_to(workspace)) for path in files if path.is_relative_to(workspace)]
     lines = [line for layer in layers for line in layer.values.get("contract", {}).get("protect", ())]
     protect = tuple(map(patterns.exactly, [WORKSPACE_FILE, *inside, *_link_targets(lines, workspace)]))
-    layers.append(Layer("always", {"contract": {"protect": protect}}, preset=True))
+    always: Values = {"contract": {"protect": protect}}
+    sources = {str(own): own, **dict(zip(named, files, strict=True))}
+    for path in (sources[layer.source] for layer in layers if layer.source in sources and _holds_secret_url(layer)):
+        if path.is_relative_to(workspace):
+            notices.append(f'the agent can read the URLs in {path}. Keep each in a variable, and write "$NAME".')
+        elif path.is_file():
+            always.setdefault("sandbox", {}).setdefault("hide", []).append(glob.escape(str(path)))
+    layers.append(Layer("always", always, preset=True))
     return Resolved(_combine(layers), layers, notices)
 
 
@@ -84,6 +93,10 @@ def lanes_in(named: Sequence[str], workspace: Path) -> list[Lane]:
     """Those of these files alone, with no layer beneath."""
     layers = [read_layer(_find(name, workspace, presets()), name, trusted=True) for name in named]
     return [Lane(**lane) for values in layers for lane in values.get("lane", ())]
+
+
+def _holds_secret_url(layer: Layer) -> bool:
+    return not all(map(notify.variable_of, layer.values.get("notify", {}).get("urls", ())))
 
 
 def _link_targets(lines: list[str], workspace: Path) -> list[str]:
@@ -129,6 +142,8 @@ def _drop_widening(values: Values) -> list[str]:
             dropped.append(f"contract.check.{key}")
     if values.get("anchor", {}).pop("url", None):
         dropped.append("anchor.url")
+    if values.pop("notify", None):
+        dropped.append("notify")
     return dropped
 
 

@@ -8,6 +8,7 @@ from .. import maxima
 from .contract import Contract
 from .lanes import Lanes
 from .network import Model, Network
+from .notify import Notify
 from .values import (
     Attempts,
     Count,
@@ -145,6 +146,7 @@ class Policy(Table):
     limits: Limits = Field(default_factory=Limits)
     record: Record = Field(default_factory=Record)
     contract: Contract = Field(default_factory=Contract)
+    notify: Notify = Field(default_factory=Notify)
     anchor: Anchor = Field(default_factory=Anchor)
     lane: Lanes = ()
     callsites: Callsites = Field(default_factory=Callsites)

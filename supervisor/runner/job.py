@@ -27,6 +27,7 @@ from ..policy.schema import Policy
 from ..policy.secrets import SHORTEST_SECRET, secret_in
 from ..replay import pending
 from ..replay.pending import Pending
+from . import wishes
 from .opening import contract_data, start_data
 
 FORMAT = 1
@@ -152,7 +153,15 @@ def submitting(job: Job, home: Home) -> Iterator[tuple[Job, Pending]]:
                 job = replace(job, run=new_id())
             except OSError as error:
                 raise home.unusable(error) from None
-        yield job, note
+        try:
+            wishes.keep(wishes.wishes_of(job.resolved.policy, Path(job.workspace), job.environment), job.run, home)
+        except OSError as error:
+            raise home.unusable(error) from None
+        try:
+            yield job, note
+        except BaseException:
+            wishes.take(job.run, home)
+            raise
 
 
 def note_of(job: Job) -> Pending:

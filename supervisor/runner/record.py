@@ -20,6 +20,7 @@ from ..store.writer import StoreWriter
 from ..verdict.anchoring import anchor_if_asked, check_url
 from ..verdict.keys import own_key
 from ..verdict.sealing import seal
+from . import wishes
 from .living import Mark, seal_dead_runs
 from .opening import contract_data, start_data
 from .request import Request
@@ -56,7 +57,9 @@ class Run:
             raise home.unusable(error) from None
         self.folder = self._mark.folder
         self.id = self.folder.path.name
+        self._wishes = wishes.wishes_of(request.policy, request.workspace, os.environ)
         try:
+            wishes.keep(self._wishes, self.id, home)
             self._store = StoreWriter(home.store, request.policy.record.budget)
             self.journal = Journal(self.folder.journal, self._store.sync)
             self.recorder = Recorder(
@@ -65,6 +68,8 @@ class Run:
             self._declare()
         except (OSError, RecordingFailed) as error:
             shutil.rmtree(self.folder.path, ignore_errors=True)
+            if not request.queued:
+                wishes.take(self.id, home)
             raise home.unusable(error if isinstance(error, OSError) else OSError(0, str(error))) from None
 
     def heed(self) -> None:
@@ -114,6 +119,8 @@ class Run:
             if error is not None:
                 self._note_stop(error)
             self.facts = seal(self.folder, self.journal, self._key)
+            if self._wishes:
+                wishes.take(self.id, self.request.home)
         finally:
             self.journal.close()
             self._store.close()
@@ -121,6 +128,7 @@ class Run:
         log("info", "run.sealed", run=self.id, entries=self.journal.entries)
         if self._anchor_url:
             anchor_if_asked(self.folder, self.facts, self._anchor_url)
+        wishes.grant(self._wishes, self.folder, self.facts)
         return True
 
     def _note_stop(self, error: BaseException) -> None:

@@ -29,6 +29,7 @@ from ..tree.version import same
 from ..verdict.anchoring import anchor_if_asked
 from ..verdict.keys import own_key
 from ..verdict.sealing import seal, sign
+from . import wishes
 
 # A journal's time of modification is its writer's last sign of life, at most this long before its death.
 LAST_BREATH_NS = int((SYNC_SECONDS + 0.1) * 1e9)
@@ -44,6 +45,10 @@ def recover(folder: RunFolder, home: Home) -> bool:
     except (OSError, SupervisorError) as error:
         notice(f"run {folder.path.name} lost its supervisor, and cannot be sealed yet: {error}")
         return False
+    # With no folder it died before it had recorded anything, and a job may yet be started again.
+    if folder.path.exists() or not folder.pending.exists():
+        wanted = wishes.take(folder.path.name, home)
+        wishes.grant(wanted if folder.verdict.exists() else None, folder)
     return True
 
 

@@ -23,6 +23,7 @@ from ..policy.models import unserved
 from ..policy.schema import Policy
 from ..replay.finding import find_run
 from ..settings import Settings
+from . import wishes
 from .program import find_program
 
 
@@ -101,7 +102,9 @@ def read_policy(
     if not argv or not argv[0]:
         raise UsageError("there is no command to run. Put it after two dashes: supervisor run -- ./agent.sh")
     workspace = find_workspace(directory)
-    return workspace, resolve(workspace, argv[0], policies, flag_layer(options, workspace))
+    resolved = resolve(workspace, argv[0], policies, flag_layer(options, workspace))
+    wishes.refuse_unworkable(resolved.policy, workspace)
+    return workspace, resolved
 
 
 def find_predecessor(typed: str | None, home: Home) -> str | None:

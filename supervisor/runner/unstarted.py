@@ -9,6 +9,7 @@ from ..journal.writer import Journal
 from ..replay.pending import Pending
 from ..verdict.keys import own_key
 from ..verdict.sealing import seal
+from . import wishes
 from .living import Mark, Taken
 from .opening import this_process
 
@@ -32,4 +33,5 @@ def seal_unstarted(note: Pending, home: Home, why: str, message: str) -> bool:
         raise RecordingFailed(f"cannot seal run {note.run}: {error.strerror}") from None
     finally:
         mark.close(sealed=mark.folder.verdict.exists())
+    wishes.grant(wishes.take(note.run, home), mark.folder)
     return True
