@@ -12,7 +12,7 @@ from ..home import Home, RunFolder
 from ..journal.values import from_name
 from ..outcome.facts import MALFORMED
 from ..replay.contents import Depth, open_store, read_everything
-from ..replay.finding import find, read_facts
+from ..replay.finding import find, read_facts, still_queued
 from ..replay.history import History
 from ..replay.recorded import Recorded
 from ..runner.living import seal_dead_runs
@@ -94,6 +94,8 @@ def examine(run: Text, demands: Demands, settings: Settings) -> Examined:
 
     record = find(run, home)
     if isinstance(record, RunFolder):
+        if still_queued(record):
+            raise CannotDecide(f"run {record.path.name} is queued, and has no record yet")
         folder, verified = record, verifying.verify(record, trusted, roots)
     else:
         folder, verified = None, verifying.verify_receipt(read_receipt(record), trusted, roots)

@@ -1,0 +1,74 @@
+"""What the queue's benchmarks share: a place's daemon, driven through the real commands."""
+
+import contextlib
+import os
+import subprocess
+import time
+
+import psutil
+from bench import SUPERVISOR, Place
+
+from supervisor import verify
+from supervisor.daemon import presence
+from supervisor.errors import SupervisorError
+from supervisor.home import Home
+
+PATIENCE_SECONDS = 300
+
+
+class Night:
+    def __init__(self, place: Place) -> None:
+        self.place, self.home = place, Home(place.base / "state")
+        self._started: subprocess.Popen[bytes] | None = None
+
+    def try_cli(self, *words: str) -> "subprocess.CompletedProcess[str]":
+        where = {"cwd": self.place.work, "env": self.place.env, "stdin": subprocess.DEVNULL}
+        return subprocess.run(
+            [SUPERVISOR, *words], capture_output=True, text=True, timeout=PATIENCE_SECONDS, check=False, **where
+        )
+
+    def cli(self, *words: str) -> str:
+        if (done := self.try_cli(*words)).returncode:
+            raise RuntimeError(f"supervisor {' '.join(words)} exited {done.returncode}: {done.stderr}")
+        return done.stdout.strip()
+
+    def submit(self, script: str, *flags: str) -> str:
+        return self.cli("run", "--detach", *flags, "--", "sh", "-c", script)
+
+    def daemon(self) -> psutil.Process:
+        """Started if there is none, as systemd would."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            about = presence.running(self.home)
+            if about and "socket" in about:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    return psutil.Process(about["pid"])
+            elif about is None and (self._started is None or self._started.poll() is not None):
+                with open(self.place.base / "daemon.log", "ab") as log:
+                    self._started = subprocess.Popen([SUPERVISOR, "daemon"], env=self.place.env, stderr=log)
+            time.sleep(0.05)
+        raise RuntimeError("the daemon does not start")
+
+    def drain(self) -> None:
+        """Until nothing is queued or running, for as long as something moves."""
+        left, deadline = None, 0.0
+        while now := {*self.home.pending_ids(), *self.home.unsealed_here()}:
+            if now != left:
+                left, deadline = now, time.monotonic() + PATIENCE_SECONDS
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"these never ended: {sorted(now)}")
+            self.daemon()
+            time.sleep(0.2)
+
+    def outcome(self, run: str) -> str:
+        """As `verify` derives it."""
+        os.environ["SUPERVISOR_HOME"] = str(self.home.path)
+        try:
+            return verify(run, deep=True).outcome
+        except SupervisorError as error:
+            return f"NOT VERIFIED: {run}: {error}"
+
+    def close(self) -> None:
+        self.cli("daemon", "--stop")
+        if self._started:
+            self._started.wait()

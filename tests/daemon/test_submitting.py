@@ -1,0 +1,124 @@
+"""What a job is given, and what is refused before it is queued."""
+
+import os
+import re
+import stat
+
+import pytest
+
+from supervisor import run
+from supervisor.daemon.client import HEADING
+from supervisor.daemon.queue import Queue
+from supervisor.maxima import JOB_BYTES
+from support.project import is_alive, until
+from support.queueing import gate
+
+
+def test_detach_starts_a_daemon_and_prints_only_the_id(night, project):
+    done = project.run("echo out; echo err >&2; exit 7", "--detach", env={"A_TOKEN": "not-for-the-daemon"})
+    assert (done.code, done.err) == (0, "") and re.fullmatch(r"\d{8}-\d{6}-[0-9a-f]{4}\n", done.out), done
+    waited = night.call("wait", "last", "--json")
+    assert (waited.code, waited.json["run"], waited.json["outcome"]) == (7, done.out.strip(), "unchecked")
+    assert night.call("logs").out == "out\nerr\n"
+    assert night.call("verify").code == 0
+    assert "unchecked (7)" in night.call("ps").out
+
+    pid = night.about["pid"]
+    with open(f"/proc/{pid}/environ", "rb") as environ:
+        assert b"not-for-the-daemon" not in environ.read()
+    second = project.cli("daemon")
+    assert second.code == 125 and f"(pid {pid}) is already running" in second.err
+    assert night.call("daemon", "--stop").code == 0
+    until(lambda: not is_alive(pid))
+
+
+def test_job_gets_its_submitters_surroundings_and_never_the_daemons(night, project):
+    night.start("--max-runs", "1", env={"ONLY_D": "1", "PYTHONHASHSEED": "5"}, umask=0o002)
+    first = night.submit(gate("a"))
+    folder, venv = project.root / "other", project.outside / "venv"
+    project.write(folder / "supervisor.toml", '[[contract.check]]\nrun = "true"')
+    project.write(venv / "bin/python", "#!/bin/sh\n", 0o755)
+    script = "command -v python; pwd; umask; echo ${ONLY_D-none} ${PYTHONHASHSEED-none} ${UNLISTED-none}"
+    script += "; cat; echo ${#MY_KEY}"
+    env = {"PATH": f"{venv}/bin:{project.env['PATH']}", "UNLISTED": "left-out", "MY_KEY": "kept-a-while"}
+    before = os.umask(0o027)
+    try:
+        job = night.submit(script, "--env", "MY_KEY", "--env", "ONLY_D", cwd=folder, env=env)
+    finally:
+        os.umask(before)
+    project.write(folder / "supervisor.toml", '[[contract.check]]\nrun = "false"')
+    assert b"kept-a-while" in night.database.read_bytes() and b"left-out" not in night.on_disk()
+    for path in (night.database, night.home.queue, night.about["socket"]):
+        assert not stat.S_IMODE(os.stat(path).st_mode) & 0o077
+
+    night.kill()
+    night.let_go("a")
+    assert night.wait(first) == 0
+    assert "no daemon is running" in night.call("ps").err
+    night.start(env={"ONLY_D": "1", "PYTHONHASHSEED": "5"})
+    assert (night.wait(job), night.record(job).outcome) == (0, "passed")
+    assert night.call("logs", job).out.split("\n") == [
+        f"{venv}/bin/python",
+        str(folder),
+        "0027",
+        "none none none",
+        "12",
+        "",
+    ]
+    assert b"kept-a-while" not in night.on_disk()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--", "no-such-program"], "no-such-program"),
+        (["--timeout", "soon", "--", "true"], "not a duration"),
+        (["--policy", "strcit", "--", "true"], 'did you mean "strict"'),
+        (["--after", "2001", "--", "true"], "--after: there is no run"),
+        (["--hold", "/dev/absent", "--", "true"], "plugged in"),
+        (["--", "true", "x" * JOB_BYTES], "a job may have 16 MiB"),
+    ],
+    ids=["program", "flag", "policy", "after", "device", "size"],
+)
+def test_mistake_fails_at_submission(night, arguments, said):
+    done = night.call("run", "--detach", *arguments)
+    assert (done.code, done.out) == (125, "") and said in done.err, done
+    assert not night.rows() and not night.about
+
+
+def test_bad_requests_are_refused_and_the_daemon_goes_on(night):
+    night.start("--max-runs", "1")
+    first, second = night.submit(gate("a")), night.submit("echo honest")
+    frozen = Queue(night.home).job(second)
+    requests = {
+        b"": "cut short",
+        b"GET / HTTP/1.1\r\n\r\n": "starts with the line",
+        b"\xff\xfe\n": "starts with the line",
+        b"[" * 900 + b"\n": "starts with the line",
+        b'{"format": 2}\n': "daemon is older",
+        HEADING + b"{}\n": "not a job",
+        HEADING + frozen[:-5]: "cut short",
+        HEADING + b"x" * (JOB_BYTES + 1): "larger than 16 MiB",
+        HEADING + frozen.replace(b"honest", b"forged") + b"\n": "no such job was announced",
+        HEADING + frozen.replace(second.encode(), b"1-1") + b"\n": "no such job was announced",
+    }
+    for request, said in requests.items():
+        assert said in night.ask(request)["error"], request[:50]
+    assert night.ask(HEADING + frozen + b"\n") == {"run": second}
+    night.let_go("a")
+    assert night.wait(second) == 0 and night.call("logs", second).out == "honest\n"
+    # As a client would that never got its answer.
+    assert night.ask(HEADING + frozen + b"\n") == {"run": second}
+    assert list(night.rows()) == [first, second] and Queue(night.home).job(second) is None
+    night.daemon.terminate()
+    assert night.daemon.wait() == 0 and night.events("daemon.ended") and not list(night.home.queue.glob("*.sock"))
+
+
+def test_python_queues_and_waits(night, project, monkeypatch):
+    night.start()
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
+    first = run(["touch", "made"], workspace=project.root, detach=True)
+    assert (first.outcome, first.passed) == ("queued", False)
+    second = run(["true"], workspace=project.root, contract="test -e made", after=first)
+    assert second.passed and first.wait().outcome == "unchecked"
