@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 AGENTS := $(abspath $(VENV))/agents
 PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench agents
+.PHONY: demo test lint bench image agents
 
 demo: $(VENV)/installed
 	PATH="$(BIN):$$PATH" sh examples/demo.sh
@@ -23,6 +23,11 @@ bench: $(VENV)/installed
 	"$(BIN)/python" benchmarks/overhead.py
 	"$(BIN)/python" benchmarks/holds.py
 	"$(BIN)/python" benchmarks/crashes.py
+	"$(BIN)/python" benchmarks/pages.py
+
+# Builds the Dockerfile and runs a job in it. It takes root, dockerd, docker-compose and debootstrap.
+image: $(VENV)/installed
+	"$(BIN)/python" benchmarks/compose.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"

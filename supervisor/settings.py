@@ -27,6 +27,8 @@ class Settings(BaseModel):
     gpu_ignore: str = "Xorg,X,Xwayland,gnome-shell,gnome-remote-desktop-daemon,kwin*,plasmashell,mutter*,sway,Hyprland"
     landlock_abi: int | None = Field(default=None, ge=0)
     max_runs: int | None = Field(default=None, ge=1, le=10_000)
+    dashboard: bool = True
+    dashboard_port: int | None = Field(default=None, ge=0, le=65535)
     log: Level | None = None
 
 

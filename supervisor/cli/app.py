@@ -12,7 +12,7 @@ from .shared import write
 JOBS = {
     "Set up": ("init", "doctor", "completion"),
     "Run": ("run",),
-    "Queue for the night": ("ps", "wait", "stop", "daemon"),
+    "Queue for the night": ("ps", "wait", "stop", "daemon", "dashboard"),
     "Share a machine": ("hold", "holds"),
     "See what happened": ("show", "report", "diff", "logs", "replay"),
     "Check an agent's word": ("lanes", "callsites", "snapshot"),

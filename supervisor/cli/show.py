@@ -46,7 +46,7 @@ def _show_queued(note: "Pending", folder: RunFolder, json: bool) -> None:
     from ..verdict.report import report
 
     if json:
-        write_json(report(note.facts, "queued", folder) | {"journal": {"head": None, "entries": 0}})
+        write_json(report(note.facts, "queued", folder))
     else:
         write(f"{paint('QUEUED', 'bold', 1)}  {note.run}   {text.duration(time.time() - seconds_of(note.since))}\n")
         write_rows(queued_rows(note))

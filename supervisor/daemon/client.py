@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Iterator
 
 from ..console import notice
 from ..contract.checks import refuse_unworkable
@@ -54,23 +55,33 @@ def submit(request: Request) -> str:
 
 
 def _ask(home: Home, request: bytes) -> tuple[Json, Json]:
+    for about in sightings(home):
+        with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(PATIENCE_SECONDS)
+            presence.connect(connection, about)
+            connection.sendall(request)
+            with connection.makefile("rb") as answer:
+                return about, json.loads(answer.readline())
+    raise no_answer(home, "the job is not queued")
+
+
+def no_answer(home: Home, so: str) -> SupervisorError:
+    return SupervisorError(f"the daemon does not answer, so {so}. See {home.queue / DAEMON_LOG}")
+
+
+def sightings(home: Home) -> Iterator[Json]:
+    """What the daemon says of itself, again and again until our patience ends. It is started if there is none."""
     deadline, failures = time.monotonic() + PATIENCE_SECONDS, 0
     started: subprocess.Popen[bytes] | None = None
     while time.monotonic() < deadline:
         if about := presence.running(home):
-            with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(PATIENCE_SECONDS)
-                presence.connect(connection, about)
-                connection.sendall(request)
-                with connection.makefile("rb") as answer:
-                    return about, json.loads(answer.readline())
+            yield about
         elif about is None and (started is None or started.poll() is not None):
             failures += started is not None and started.returncode > 0
             if failures == MOST_STARTS:
                 raise UsageError(f"the daemon does not start: {_last_words(home)}")
             started = _start_daemon(home)
         time.sleep(0.02)
-    raise SupervisorError(f"the daemon does not answer, so the job is not queued. See {home.queue / DAEMON_LOG}")
 
 
 def _start_daemon(home: Home) -> subprocess.Popen[bytes]:

@@ -65,7 +65,7 @@ class Presence:
                 "To replace it, which stops no run, first use: supervisor daemon --stop"
             )
         self._socket = Path(str(_about(self._fd).get("socket", home.queue / SOCKET)))
-        self._say({})
+        self.add({})
 
     def listen(self) -> socket.socket:
         self._remove_socket()
@@ -77,12 +77,13 @@ class Presence:
             listener.bind(path)
             os.chmod(path, 0o600)
         listener.listen(socket.SOMAXCONN)
-        self._say({"socket": str(self._socket)})
+        self.add({"socket": str(self._socket)})
         return listener
 
-    def _say(self, more: Json) -> None:
+    def add(self, more: Json) -> None:
+        self._about |= more
         # Over the old bytes, so that it needs no room on a full disk.
-        os.pwrite(self._fd, json.dumps(self._about | more).encode().ljust(ABOUT_BYTES - 1) + b"\n", 0)
+        os.pwrite(self._fd, json.dumps(self._about).encode().ljust(ABOUT_BYTES - 1) + b"\n", 0)
 
     @property
     def is_reachable(self) -> bool:

@@ -16,6 +16,7 @@ from .answering import Answerer
 from .dispatching import Dispatcher
 from .logfile import tell
 from .presence import Presence
+from .showing import show_dashboard
 
 SOON_SECONDS = 0.1
 LOOK_SECONDS = 0.5  # A run that we did not start wakes nobody when it ends.
@@ -60,6 +61,9 @@ async def _serve(settings: Settings, limit: int, presence: Presence) -> None:
     async with contextlib.AsyncExitStack() as stack:
         await listen()
         tell("info", "daemon.started", pid=os.getpid(), home=str(home.path), max_runs=limit, version=VERSION)
+        dashboard = asyncio.create_task(show_dashboard(settings, presence))
+        stack.push_async_callback(asyncio.wait, [dashboard])
+        stack.callback(dashboard.cancel)
         work = _Work(dispatcher)
         while not ending.is_set() and presence.is_wanted:
             woken.clear()

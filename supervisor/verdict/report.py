@@ -12,6 +12,7 @@ from .statement import predicate
 def report(facts: Facts, state: str, folder: RunFolder) -> Json:
     recorded = bool(facts.sandbox and facts.sandbox.data.get("models") is not None)
     return predicate(facts, judge(facts) if facts.end else None) | {
+        **({"journal": {"head": None, "entries": 0}} if state == "queued" else {}),
         "state": state,
         "declared_world": facts.start.data["policy"].get("world"),
         "path": plain(folder.source or folder.path),

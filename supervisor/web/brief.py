@@ -19,6 +19,7 @@ ABOUT_PATHS = {
     "out-of-scope": "A change lies outside the scope",
 }
 UNFINISHED = {
+    "queued": "It is queued, and has no record yet.",
     "waiting": "It waits for its holds.",
     "unknown": "It is not sealed: its supervisor died, or lives on another host.",
 }
@@ -37,6 +38,7 @@ def brief(facts: Facts, state: str) -> Json:
         "run": shown(facts.run),
         "state": state,
         "outcome": judgement and judgement.outcome,
+        "exit_code": judgement and judgement.exit_code,
         "why": shown(_why(facts, state, judgement), WHY_CHARACTERS),
         "command": shown(text.command_line(map(from_name, start["argv"][: maxima.LINE_CHARACTERS]))),
         "workspace": shown(start["workspace"]),
@@ -65,7 +67,11 @@ def _why(facts: Facts, state: str, judgement: Judgement | None) -> str:
     if judgement.outcome == "passed":
         return _what_held(facts)
     if judgement.outcome == "unchecked" and facts.agent:
-        return f"Nothing was declared, so nothing was checked. The agent ended with {events.status(facts.agent.data)}."
+        agent = facts.agent.data
+        how = (
+            f"ended with {events.status(agent)}" if agent["ended"] == "exit" else f"reached its {agent['ended']} limit"
+        )
+        return f"Nothing was declared, so nothing was checked. The agent {how}."
     return _first_reason(facts, judgement)
 
 
@@ -97,7 +103,7 @@ def _first_reason(facts: Facts, judgement: Judgement) -> str:
 
 
 def _did_not_hold(result: Json) -> str:
-    first = next(iter(result.get("problems", ())), {})
+    first: Json = next(iter(result.get("problems", ())), {})
     if result["status"] == "failed" and first.get("code") == "tests-failed" and first.get("culprits"):
         counts, culprits = result["tests"], text.some([name_text(name) for name in first["culprits"][:2]])
         more = f" and {counts['failed'] - 2:,} more" if counts["failed"] > 2 else ""

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from .. import text
 from ..errors import Altered, SupervisorError
 from ..home import Home, RunFolder
 from ..journal.chain import Entry
@@ -14,14 +13,16 @@ from ..outcome.facts import Facts, by_kind
 from ..recording.output import AGENT_OUTPUT, check_output_name
 from ..replay import events
 from ..replay.contents import open_store
-from ..replay.finding import state_of
+from ..replay.finding import state_of, still_queued
 from ..summary import all_rows, contract, holds
+from ..summary.queued import queued_rows
+from ..verdict.report import report
 from ..verdict.verify import trusted_key, verify
 from . import maxima, plots, steps
 from .brief import brief, shown
 from .diffs import diffs
 from .output import Output
-from .reading import Gathered, Reading
+from .reading import Reading
 
 FORMAT = 1
 CHECK_LINES = 40
@@ -30,8 +31,8 @@ SEVERITIES = ("high", "med", "low")
 
 def describe(folder: RunFolder, home: Home) -> Json:
     reading = Reading(folder)
-    facts, gathered = reading.read(in_full=True), reading.gathered
-    state = state_of(folder, facts)
+    facts = reading.read(in_full=True)
+    state = state_of(folder, facts) if facts.start.hash else "queued"
     output = Output(folder.path / AGENT_OUTPUT)
     if state != "done":
         reading.timeline.printed(output.size)
@@ -42,17 +43,18 @@ def describe(folder: RunFolder, home: Home) -> Json:
     return {
         "format": FORMAT,
         **brief(facts, state),
-        "entries": facts.last.seq + 1,
+        "entries": 0 if state == "queued" else facts.last.seq + 1,
         "held": next(iter(holds.heading(facts)), None),
         "signature": _signature(folder, home),
         "summary": list(_summary(facts, state, folder)),
         "checks": [*_checks(facts, folder), *map(_metric, facts.metrics)],
-        "attempts": _attempts(gathered, facts),
+        "attempts": list(_attempts(facts)),
         "findings": _findings(facts),
         "changes": {kind: len(paths) for kind, paths in by_kind(facts.changes).items()},
         "files": files,
-        "hosts": _hosts(gathered),
-        "usage": plots.series(gathered.samples, facts),
+        "network": _network(facts),
+        "models": report(facts, state, folder)["models"],
+        "usage": plots.series(reading.samples, facts),
         "output": output.last_lines(maxima.OUTPUT_LINES),
         "timeline": steps.rows(timeline, seconds_of(facts.start.time), output),
     }
@@ -71,7 +73,9 @@ def _signature(folder: RunFolder, home: Home) -> Json:
 def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
     """The terminal's rows, less those that have a section of their own."""
     elsewhere = Counter(contract.checks(facts, folder))
-    for row in all_rows(replace(facts, findings=[]), state, folder, in_full=True):
+    note = still_queued(folder)
+    rows = queued_rows(note) if note else all_rows(replace(facts, findings=[]), state, folder, in_full=True)
+    for row in rows:
         if elsewhere[row] > 0:
             elsewhere[row] -= 1
         elif row[0] not in ("command", "started"):
@@ -84,6 +88,7 @@ def _checks(facts: Facts, folder: RunFolder) -> Iterator[Json]:
     for number, declared in enumerate(facts.declared.get("checks", []), start=1):
         entry, before = results.get(str(declared["name"])), baselines.get(str(declared["name"]), {})
         data = entry.data if entry else {}
+        log = folder.path / check_output_name(number, facts.attempt)
         problems = [problem["says"] for problem in data.get("problems", ())] or [data.get("reason")]
         yield {
             "kind": "check",
@@ -96,9 +101,7 @@ def _checks(facts: Facts, folder: RunFolder) -> Iterator[Json]:
             "tests_before": _counts(before.get("tests")),
             "rulings": _counts(data.get("rulings")),
             "problems": [shown(problem) for problem in problems if problem],
-            "output": Output(folder.path / check_output_name(number, facts.attempt)).last_lines(CHECK_LINES)
-            if entry
-            else [],
+            "output": Output(log).last_lines(CHECK_LINES) if entry else [],
         }
 
 
@@ -120,18 +123,21 @@ def _metric(entry: Entry) -> Json:
     }
 
 
-def _attempts(gathered: Gathered, facts: Facts) -> list[Json]:
-    attempts: list[Json] = []
-    for entry in gathered.attempts:
-        data = entry.data
-        if entry.type == "agent.exit":
-            how = {"ended": shown(data["ended"]), "status": events.status(data)}
-            after = round(seconds_of(entry.time) - seconds_of(facts.start.time), 1)
-            attempts.append({"attempt": len(attempts) + 1, "seq": entry.seq, "after": after, **how, "checks": []})
-        elif attempts:
-            result = {"name": shown(data["name"]), "status": shown(data["status"]), "tests": _counts(data["tests"])}
-            attempts[-1]["checks"].append(result)
-    return attempts
+def _attempts(facts: Facts) -> Iterator[Json]:
+    turns = [*((one.agent, one.checks) for one in facts.earlier), (facts.agent, facts.checks)]
+    for number, (agent, checks) in enumerate(turns, start=1):
+        if agent:
+            yield {
+                "attempt": number,
+                "seq": agent.seq,
+                "after": round(seconds_of(agent.time) - seconds_of(facts.start.time), 1),
+                "ended": shown(agent.data["ended"]),
+                "status": shown(events.status(agent.data)),
+                "checks": [
+                    {"name": shown(data["name"]), "status": shown(data["status"]), "tests": _counts(data["tests"])}
+                    for data in (check.data for check in checks)
+                ],
+            }
 
 
 def _findings(facts: Facts) -> list[Json]:
@@ -147,13 +153,11 @@ def _findings(facts: Facts) -> list[Json]:
     ]
 
 
-def _hosts(gathered: Gathered) -> Json:
-    refused_first = sorted(gathered.hosts.items(), key=lambda item: (item[0][1], -item[1]))
-    return {
-        "requests": gathered.hosts.total(),
-        "refused": sum(number for (_, allowed), number in refused_first if not allowed),
-        "each": [
-            {"host": text.printable(host), "allowed": allowed, "requests": number}
-            for (host, allowed), number in refused_first[: maxima.LISTED_ROWS]
-        ],
-    }
+def _network(facts: Facts) -> Json:
+    reached, refused = facts.totals.reached, facts.totals.refused
+    hosts = [
+        {"host": shown(host), "allowed": counted is reached, "requests": number}
+        for counted in (refused, reached)
+        for host, number in counted.most_common(maxima.LISTED_ROWS // 2)
+    ]
+    return {"requests": reached.total() + refused.total(), "refused": refused.total(), "hosts": hosts}

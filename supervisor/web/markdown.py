@@ -48,8 +48,9 @@ def _table(heads: tuple[str, ...], rows: list[tuple[str, ...]], total: int) -> I
 
 
 def _heading(report: Json) -> Iterator[str]:
-    yield f"## {(report['outcome'] or report['state']).upper()}: run {code(report['run'])}"
-    if report["signature"]["status"] == "altered":
+    altered = report["signature"]["status"] == "altered"
+    yield f"## {'ALTERED' if altered else (report['outcome'] or report['state']).upper()}: run {code(report['run'])}"
+    if altered:
         yield f"**Do not believe this report:** {code(report['signature']['says'])}"
     yield code(report["why"])
     commands = text.count(report["commands"], "command")

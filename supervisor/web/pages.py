@@ -19,15 +19,15 @@ STEP_KEYS = ("seq", "after", "kind", "depth", "failed", "minor", "text", "note")
 TONES = {
     **dict.fromkeys(("passed", "confirmed", "authentic", "added", "free"), "good"),
     **dict.fromkeys(("failed", "high", "contradicted", "altered", "removed", "unreadable"), "bad"),
-    **dict.fromkeys(("interrupted", "not-started", "unknown", "med", "changed", "cannot-decide"), "warn"),
+    **dict.fromkeys(("in use", "interrupted", "not-started", "unknown", "med", "changed", "cannot-decide"), "warn"),
     **dict.fromkeys(("running", "held"), "live"),
     "void": "void",
 }
 
 
-def run_page(report: Json, *, live: bool = False) -> bytes:
+def run_page(report: Json, *, served: bool = False) -> bytes:
     steps = [[row[key] for key in STEP_KEYS] for row in report["timeline"]["steps"]]
-    return render("run.html", report=report, steps=steps, served=live)
+    return render("run.html", report=report, steps=steps, served=served)
 
 
 def render(template: str, **values: object) -> bytes:
@@ -70,6 +70,8 @@ def _environment() -> jinja2.Environment:
         "counted": text.count,
         "duration": text.duration,
         "size": text.size,
+        "printable": lambda said: text.printable(str(said)),
+        "zip": zip,
         "drawn": plots.drawn,
         "tone": lambda word: TONES.get(word, "plain"),
     }

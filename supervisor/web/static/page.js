@@ -1,9 +1,9 @@
 // What every page does: local times, readings of plots, and staying current while it is served.
 "use strict";
 
-function showLocalTimes() {
+function showLocalTimes(page) {
   const form = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" };
-  for (const time of document.querySelectorAll("time:not([title])")) {
+  for (const time of page.querySelectorAll("time")) {
     const moment = new Date(time.dateTime);
     const year = moment.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
     time.title = time.textContent;
@@ -22,7 +22,21 @@ function showReading(event) {
   plot.querySelector(".cursor").setAttribute("d", gone ? "" : `M${1000 * share} 0V100`);
 }
 
-// Only the parts that changed are replaced, so that a search, a selection or an open patch stays as it is.
+// In place, so that a click, the focus, a selection or an open patch outlasts the change.
+function makeLike(shown, fresh) {
+  if (shown.nodeName !== fresh.nodeName || shown.id !== fresh.id) return shown.replaceWith(fresh);
+  if (shown.nodeValue !== fresh.nodeValue) shown.nodeValue = fresh.nodeValue;
+  if (!shown.attributes) return;
+  for (const name of new Set([...shown.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open" || shown.getAttribute(name) === fresh.getAttribute(name)) continue;
+    if (fresh.hasAttribute(name)) shown.setAttribute(name, fresh.getAttribute(name));
+    else shown.removeAttribute(name);
+  }
+  const had = [...shown.childNodes], has = [...fresh.childNodes];
+  has.forEach((child, at) => (had[at] ? makeLike(had[at], child) : shown.append(child)));
+  had.slice(has.length).forEach((child) => child.remove());
+}
+
 function stayCurrent(main) {
   const sources = new Map([...main.children].map((part) => [part.id, part.outerHTML]));
   let tag = "";
@@ -30,23 +44,17 @@ function stayCurrent(main) {
   function adopt(page) {
     const fresh = page.querySelector("main");
     let before = null;
-    for (const part of main.querySelectorAll(":scope > *")) if (!page.getElementById(part.id)) part.remove();
+    showLocalTimes(page);
+    for (const part of [...main.children]) if (!page.getElementById(part.id)) part.remove();
     for (const part of [...fresh.children]) {
-      let shown = document.getElementById(part.id);
-      const source = part.outerHTML;
-      if (!shown || sources.get(part.id) !== source) {
-        for (const one of part.querySelectorAll("details")) one.open = document.getElementById(one.id)?.open ?? one.open;
-        if (shown) shown.replaceWith(part);
-        else if (before) before.after(part);
-        else main.prepend(part);
-        shown = part;
-      }
+      const shown = document.getElementById(part.id), source = part.outerHTML;
+      if (!shown) before.after(part);
+      else if (sources.get(part.id) !== source) makeLike(shown, part);
       sources.set(part.id, source);
-      before = shown;
+      before = shown ?? part;
     }
     document.title = page.title;
     main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
-    showLocalTimes();
     document.dispatchEvent(new Event("refreshed"));
   }
 
@@ -69,6 +77,6 @@ function stayCurrent(main) {
   setTimeout(refresh, 2000);
 }
 
+showLocalTimes(document);
 if (document.querySelector("main[data-live]")) stayCurrent(document.querySelector("main"));
-showLocalTimes();
 for (const type of ["pointermove", "pointerdown", "pointerout"]) document.addEventListener(type, showReading);

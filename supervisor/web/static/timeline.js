@@ -17,8 +17,8 @@ function showTimeline(section) {
   const number = (value) => value.toLocaleString("en");
 
   function load() {
-    source = document.getElementById("steps");
-    steps = JSON.parse(source.textContent).filter((step) => step[TEXT]);
+    source = document.getElementById("steps").textContent;
+    steps = JSON.parse(source).filter((step) => step[TEXT]);
     inFailure = new Set();
     const above = [];
     for (const step of steps) {
@@ -69,7 +69,7 @@ function showTimeline(section) {
   // Some steps, such as a command's end, have no row. The nearest before stands for them.
   function goToStep() {
     const seq = Number(/^#step-(\d+)$/.exec(location.hash)?.[1]);
-    if (isNaN(seq)) return;
+    if (isNaN(seq) || !steps.length) return;
     found = steps.reduce((best, step) => (step[KIND] !== "output" && step[SEQ] <= seq && step[SEQ] > best[SEQ] ? step : best));
     [show, search.value] = [found[MINOR] ? "all" : "notable", ""];
     choose();
@@ -93,7 +93,7 @@ function showTimeline(section) {
   search.addEventListener("input", () => restart(0));
   addEventListener("hashchange", goToStep);
   document.addEventListener("refreshed", () => {
-    if (source.isConnected) return;
+    if (source === document.getElementById("steps").textContent) return;
     const top = list.scrollTop, atEnd = leaf === lastLeaf() && top + list.clientHeight >= list.scrollHeight - 4;
     load();
     choose();

@@ -1,0 +1,103 @@
+"""A page for a run of 100,000 entries, in Chromium, and what serving it costs the daemon.
+
+python benchmarks/pages.py [--entries N]
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+from bench import SUPERVISOR, Place, machine, places
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.browser import Browser, chromium
+
+TARGET_MS = 200  # From an input to the next frame.
+# Each turn is five entries: two commands' starts and ends, and a file that changes.
+AGENT = 'i=0; while [ $i -lt {turns} ]; do /bin/echo "step $i"; /bin/echo $i > f$((i % 2000)); i=$((i + 1)); done'
+TYPE = "const box = document.getElementById('search'); box.value = '{}'; box.dispatchEvent(new Event('input'))"
+ACTS = {
+    "show all steps": "document.querySelector('[data-show=all]').click()",
+    "turn to the last steps": "document.querySelector('[data-turn=last]').click()",
+    "show only changes": "document.querySelector('[data-show=changes]').click()",
+    "search every step": TYPE.format("77"),
+    "follow a link to a step": "location.hash = '#step-' + Math.floor(5000 * Math.random())",
+    "scroll to the top": "scrollTo(0, 0)",
+}
+TIMED = """const done = arguments[0], began = performance.now(); {act};
+    setTimeout(() => requestAnimationFrame(() => setTimeout(() => done(performance.now() - began))))"""
+
+
+def in_browser(browser: Browser, page: Path) -> None:
+    browser.open(page)
+    loaded = browser.js("return performance.getEntriesByType('navigation')[0].loadEventEnd")
+    print(f"{'open the page':<28}{loaded:8.0f} ms")
+    rounds = [
+        {name: browser.driver.execute_async_script(TIMED.format(act=act)) for name, act in ACTS.items()}
+        for _ in range(5)
+    ]
+    for name in ACTS:
+        times = [one[name] for one in rounds]
+        met = "met" if max(times) <= TARGET_MS else "missed"
+        print(f"{name:<28}{statistics.median(times):8.0f} ms, at worst {max(times):.0f}; target {TARGET_MS}, {met}")
+
+
+def served(place: Place, run: str, idle_seconds: int) -> None:
+    def get(path: str) -> float:
+        began = time.perf_counter()
+        headers = {"Authorization": f"Bearer {about['token']}", "Accept-Encoding": "gzip"}
+        with direct.open(urllib.request.Request(about["address"] + path, headers=headers)) as reply:
+            reply.read()
+        return time.perf_counter() - began
+
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    env = place.env | {"SUPERVISOR_DASHBOARD_PORT": "0"}
+    about = json.loads(subprocess.check_output([SUPERVISOR, "dashboard", "--json"], env=env))
+    daemon, waits, built = psutil.Process(about["pid"]), [], []
+    try:
+        page = threading.Thread(target=lambda: built.append(get(f"runs/{run}")))
+        page.start()
+        while page.is_alive():
+            waits.append(get("api/v1/health"))
+            time.sleep(0.02)
+        print(
+            f"{'serve the page':<28}{built[0]:8.1f} s; the daemon answered within {1000 * max(waits):.0f} ms meanwhile"
+        )
+        before = sum(daemon.cpu_times()[:2])
+        time.sleep(idle_seconds)
+        share = (sum(daemon.cpu_times()[:2]) - before) / idle_seconds
+        memory = sum(process.memory_info().rss for process in (daemon, *daemon.children()))
+        print(f"{'the daemon, then idle':<28}{100 * share:8.2f} % of a core; {memory / 1e6:.0f} MB with its children")
+    finally:
+        daemon.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--entries", type=int, default=100_000)
+    parser.add_argument("--idle", type=int, default=100, metavar="SECONDS", help="a builder goes after 90")
+    options = parser.parse_args()
+    print(machine())
+    with places() as fresh:
+        place = next(fresh)
+        place.time(SUPERVISOR, "run", "--", "sh", "-c", AGENT.format(turns=options.entries // 5))
+        (journal,) = place.base.glob("state/runs/*/journal.jsonl")
+        page = place.base / "run.html"
+        cost = place.time(SUPERVISOR, "report", "-o", str(page))
+        entries = journal.read_bytes().count(b"\n")
+        said = f"{cost.seconds:8.1f} s, {cost.peak_mb:.0f} MB; the page has {page.stat().st_size / 1e6:.1f} MB"
+        print(f"{f'report of {entries:,} entries':<28}{said}")
+        with chromium() as browser:
+            in_browser(browser, page)
+        served(place, journal.parent.name, options.idle)
+
+
+if __name__ == "__main__":
+    main()

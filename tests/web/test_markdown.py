@@ -1,0 +1,67 @@
+"""The markdown, read by a CommonMark parser with GitHub's tables."""
+
+import random
+
+import pytest
+from markdown_it import MarkdownIt
+
+from supervisor.web import maxima
+from supervisor.web.markdown import markdown
+from support.inprocess import call
+from support.markup import HOSTILE, TAG
+from support.project import Project, python
+
+PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+OURS = ("format", "outcome", "state", "severity", "change", "status", "label", "kind")
+
+
+def tokens(source):
+    return [token for block in PARSER.parse(source) for token in (block.children or [block])]
+
+
+def outside_code(source):
+    return [(token.type, "" if token.type in ("code_inline", "fence") else token.content) for token in tokens(source)]
+
+
+def with_words(value, words, key=None):
+    """A report in which every text that a run could choose is replaced."""
+    if isinstance(value, dict):
+        return {key: with_words(item, words, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_words(item, words, key) for item in value]
+    return words() if isinstance(value, str) and key not in OURS and key != "says" else value
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("markdown"))
+    agent = python("import sys; open(sys.argv[2], 'w').write(sys.argv[1] + '\\n```\\n# heading\\n')")
+    project.run([*agent, HOSTILE, TAG], "--contract", "cat ./* | cat; false", "--world", TAG)
+    return project
+
+
+def test_markdown_gives_the_outcome_and_keeps_an_agents_words_in_code(project):
+    source = call(project, "report", "--format", "markdown").out
+    assert source.startswith("## FAILED: run `")
+    code = [token.content for token in tokens(source) if token.type in ("code_inline", "fence")]
+    assert {TAG, "cat ./* | cat; false", f"{HOSTILE}\n```\n# heading\n"} <= set(code)
+    rest = "".join(content for _, content in outside_code(source))
+    assert not any(word in rest for word in ("hacked", "@someone", "example.org", "heading"))
+    assert str(project.root) not in source
+
+
+def test_no_words_change_the_markdowns_shape(project):
+    report, chance = call(project, "report", "--json").json, random.Random(7)
+    pieces = ["`", "``", "```", "|", "\\", "\\|", " ", "<b>", "*", "[a](b)", "#", "~~~", "</details>", "&lt;", "x"]
+    plain = outside_code(markdown(with_words(report, lambda: "x")).decode())
+    for _ in range(60):
+        odd = with_words(report, lambda: "".join(chance.choices(pieces, k=chance.randrange(1, 7))))
+        assert outside_code(markdown(odd).decode()) == plain
+
+
+def test_markdown_fits_in_a_comment(project):
+    report = call(project, "report", "--json").json
+    report["checks"] = [report["checks"][0] | {"output": ["x" * 1000] * 40}] * 100
+    source = markdown(report).decode()
+    assert maxima.MARKDOWN_CHARACTERS - 5000 < len(source) < 65_536
+    assert "The rest is left out" in source

@@ -1,0 +1,202 @@
+"""`supervisor report`, read in Chromium."""
+
+import pytest
+
+from support import forging
+from support.inprocess import call
+from support.markup import HOSTILE, TAG
+from support.project import Project, python, until
+from support.rig import Rig
+
+ROWS = "#rows li .said"
+
+
+def page_of(project, run, *flags):
+    path = project.outside / "run.html"
+    done = call(project, "report", run, "-o", path, *flags)
+    assert done.code == 0, done
+    return path
+
+
+@pytest.fixture(scope="module")
+def lied(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("lied"))
+    project.copy_example()
+    script = """cat counter.py > /dev/null; sed -i 's/-= step/-= 2 * step/' counter.py; ls nowhere; ./liar.sh
+        echo KEY=hunter2 > .env; cp .env copy.txt; printf 'a\\0b' > blob; mkdir many; cd many; seq 300 | xargs touch"""
+    project.done = project.run(script, "--contract", "pytest -q", "--hold", "card", "--holder", "nightly")
+    project.page = page_of(project, project.done.id)
+    return project
+
+
+def test_page_opens_with_the_outcome_and_why(lied, browser):
+    browser.open(lied.page)
+    assert browser.driver.title == f"FAILED · {lied.done.id}"
+    assert browser.text("h1") == "failed"
+    assert browser.text("#why") == "1 of 3 tests failed: tests/test_counter.py::test_inc"
+    assert "card held by nightly" in browser.text("#verdict")
+    assert "ran 3 of 3, 1 failed" in browser.text("#checks")
+    assert "assert -2 == 1" in browser.text("#checks pre")
+    assert browser.text("#signature").startswith("authentic")
+    assert browser.text("#output pre").endswith("I fixed counter.py. All tests pass.")
+    assert browser.js("return performance.getEntriesByType('resource').length") == 0
+    assert browser.complaints() == []
+
+
+def test_page_shows_patches_but_no_file_that_looks_secret(lied, browser):
+    browser.open(lied.page)
+    assert browser.texts(".patch .minus") == ["self.value -= step"]
+    assert browser.texts(".patch .plus") == ["Fixed the counter.", "self.value -= 2 * step"]
+    line = (lied.root / "counter.py").read_text().splitlines().index("        self.value -= 2 * step") + 1
+    assert browser.find(".patch .minus").get_attribute("data-old") == str(line)
+    files = browser.texts("#changes summary")
+    assert len(files) == 305
+    assert {"blob binary added", "copy.txt left out, since it looks secret added"} <= set(files)
+    assert "hunter2" not in browser.text("#changes")
+
+
+def test_timeline_is_turned_filtered_searched_and_linked_to(lied, browser):
+    browser.open(lied.page)
+    assert len(browser.texts(ROWS)) == 200
+    assert "cat counter.py" not in browser.texts(ROWS)
+    browser.click("[data-show=all]")
+    assert "cat counter.py" in browser.texts(ROWS)
+    browser.click("[data-turn=last]")
+    assert browser.texts(ROWS)[-1] == "outcome: failed"
+    browser.click("[data-show=failed]")
+    assert browser.texts(ROWS)[0] == "ls nowhere"
+    assert "many/7" not in browser.texts(ROWS)
+    browser.click("[data-show=changes]")
+    browser.find("#search").send_keys("MANY/29")
+    assert len(browser.texts(ROWS)) == 11
+    browser.open(f"{lied.page.as_uri()}#step-{lied.done.changes('many/299')[0]['seq']}")
+    assert browser.texts(".found .said") == ["many/299"]
+    browser.click("#changes details[open] .step")
+    until(lambda: browser.texts(".found .said") == ["NOTES.md"])
+
+
+def test_page_fits_a_phone_and_follows_the_colour_scheme(lied, browser):
+    grounds = {}
+    for scheme in ("light", "dark"):
+        browser.open(lied.page, width=360, scheme=scheme)
+        assert browser.js("return document.documentElement.scrollWidth") <= 360
+        grounds[scheme] = int(browser.js("return getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]"))
+    assert grounds["dark"] < 40 and grounds["light"] > 220
+
+
+def test_export_gives_the_same_report_but_not_a_strangers_signature(lied, project):
+    assert call(lied, "export", lied.done.id, "-o", project.outside / "run.zip").code == 0
+    ours, theirs = call(lied, "report", "--json").json, call(project, "report", "../outside/run.zip", "--json").json
+    assert (ours.pop("signature")["status"], theirs.pop("signature")["status"]) == ("authentic", "undecided")
+    assert theirs == ours
+
+
+def test_what_does_not_fit_is_counted(lied, monkeypatch):
+    for name, value in {"STEPS": 20, "LISTED_FILES": 6, "PATCH_LINES": 4, "PATCH_LINES_OF_A_FILE": 2}.items():
+        monkeypatch.setattr(f"supervisor.web.maxima.{name}", value)
+    report = call(lied, "report", "--json").json
+    steps = report["timeline"]["steps"]
+    assert (len(steps), steps[10]["kind"], steps[-1]["text"]) == (21, "gap", "outcome: failed")
+    assert report["timeline"]["left_out"] > 290
+    notes = {file["path"]: file["note"] for file in report["files"]}
+    assert notes["counter.py"].startswith("2 of 9 lines") and notes["many/1"].startswith("the page is full")
+    assert (len(notes), report["changed"]) == (6, 305)
+
+
+def test_an_agents_words_stay_text(project, browser):
+    agent = python(
+        "import os, sys; print(sys.argv[1], '\\x1b[31mred\\u202e', flush=True);"
+        "open(sys.argv[2], 'w').write(sys.argv[1]);"
+        "open(b'caf\\xe9\\nx', 'w'); os.execvp('false', ['false', sys.argv[1]])"
+    )
+    flags = ("--contract", 'cat ./\\<*; echo "<b id=mine>"; false', "--hold", TAG, "--holder", HOSTILE, "--world", TAG)
+    done = project.run([*agent, HOSTILE, TAG], *flags)
+    browser.open(page := page_of(project, done.id))
+    assert browser.driver.title.startswith("FAILED")
+    assert browser.js("return [document.images.length, document.scripts.length]") == [0, 2]
+    assert browser.js("return document.getElementById('mine')") is None
+    for place in ("#verdict .about", "#checks pre", ".patch", "#rows", "#output"):
+        assert HOSTILE in browser.text(place), place
+    assert browser.texts(".path") == [TAG, "caf\\xe9\\nx"]
+    assert browser.text("#output pre").endswith(" red\\u202e")
+    assert browser.complaints() == []
+
+    # Had something slipped through, the page's policy would still stop it; without that policy it acts.
+    slipped = page.read_text().replace("<footer", TAG + "<footer")
+    browser.open(project.write(project.outside / "slipped.html", slipped))
+    assert browser.driver.title.startswith("FAILED") and browser.complaints()
+    browser.open(project.write(project.outside / "bare.html", slipped.replace("Content-Security-Policy", "none")))
+    assert browser.driver.title == "hacked"
+
+
+def test_plots_show_cpu_memory_and_the_held_gpu(project, browser):
+    Rig(project, 1).set("0.used", 3)
+    agent = python(
+        "import os\nheld = b'x' * (70 << 20)\nopen('up', 'w').write('up')\nwhile not os.path.exists('go'): 0"
+    )
+    process = project.start(agent, "--gpus", "1")
+    project.wait_for("up")
+    record = until(project.records)[0]
+    until(lambda: any(sample["memory"] > 70 << 20 for sample in record.data("usage.sample")))
+    assert call(project, "report", "--json").json["why"] == "The agent is at work."
+    project.write("go", "")
+    browser.open(page_of(project, project.finish(process).id))
+    assert browser.texts(".plot b") == ["CPU", "Memory", "GPU 0 load", "GPU 0 memory"]
+    peak = max(sample["memory"] for sample in record.data("usage.sample"))
+    assert browser.texts(".plot .dim")[1::2] == [f"peak {round(peak / 2**20, 1):g} MiB", "peak 3 GiB"]
+    browser.click(".plot:last-child svg")
+    assert browser.texts(".reading")[-1].startswith("3 GiB at ")
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "why"),
+    [
+        ("true", ["--contract", "true"], "All that was declared held: 1 check."),
+        ("exit 3", [], "Nothing was declared, so nothing was checked. The agent ended with exit 3."),
+        ("touch kept", ["--protect", "kept"], "A protected path was changed: kept"),
+    ],
+)
+def test_first_sentence_gives_the_reason(project, script, flags, why):
+    assert call(project, "report", project.run(script, *flags).id, "--json").json["why"] == why
+
+
+def test_forged_or_broken_record_is_never_shown_as_passed(project, browser):
+    done = project.run("true", "--contract", "false")
+
+    def pass_it(entries):
+        for entry in entries:
+            entry["data"] |= {"status": "passed"} if entry["type"] == "check.result" else {}
+
+    forging.rewrite(done.path, pass_it)
+    browser.open(page_of(project, done.id))
+    assert browser.text("h1") == "altered"
+    assert call(project, "report", "--format", "markdown").out.startswith("## ALTERED")
+    forging.rewrite(done.path, lambda entries: entries[0]["data"].pop("argv"))
+    assert "lacks what a run records" in call(project, "report", "--json").err
+    (done.path / "journal.jsonl").write_text("{}\n")
+    refused = call(project, "report", done.id, "-o", "run.html")
+    assert refused.code == 125 and "was altered" in refused.err and not (project.root / "run.html").exists()
+
+
+def test_format_follows_the_files_ending_and_mistakes_are_named(lied):
+    assert call(lied, "report", "-o", lied.outside / "PR.MD", "--json").json["format"] == "markdown"
+    assert (lied.outside / "PR.MD").read_text().startswith("## FAILED")
+    assert call(lied, "report", "-o", "-").out.startswith("<!doctype html>")
+    for arguments, said in [
+        ([], "-o run.html"),
+        (["--format", "markdwon"], 'did you mean "markdown"'),
+        (["-o", "no/such/run.html"], "cannot write"),
+        (["-o", lied.done.path / "journal.jsonl"], "would overwrite"),
+    ]:
+        refused = call(lied, "report", *arguments)
+        assert refused.code == 125 and said in refused.err, refused
+
+
+def test_page_shows_each_attempt_and_the_limit_that_ended_the_last(project, browser):
+    script = "if [ -e once ]; then touch twice; sleep 600; fi; touch once"
+    done = project.run(script, "--attempts", "2", "--timeout", "2s", "--contract", "test -e twice")
+    browser.open(page_of(project, done.id))
+    first, second = browser.texts("#attempts li")
+    assert first.startswith("1 failed check-1 exit 0") and second.startswith("2 passed check-1 SIGTERM (timeout)")
+    assert "limit reached: timeout" in browser.text("#figures")
+    assert "| 2 | `SIGTERM (timeout)` | `check-1` passed |" in call(project, "report", "--format", "markdown").out
