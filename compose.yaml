@@ -1,0 +1,58 @@
+# The daemon and its dashboard. docs/dashboard.md explains the variables and the limits.
+#
+#   export WORKSPACE=~/project RUN_AS=$(id -u):$(id -g)
+#   docker compose up -d                       with GPUs: docker compose --profile gpu up -d supervisor-gpu
+#   docker compose exec supervisor supervisor run --detach --contract "make test" -- ./agent.sh
+#   docker compose exec supervisor supervisor dashboard
+
+x-daemon: &daemon
+  image: supervisor
+  build:
+    context: .
+    args:
+      BASE: ${BASE:-python:3.13-bookworm}
+  user: ${RUN_AS:-1000:1000}
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  # The dashboard listens on loopback alone, so it needs the host's. A published port would be open to other containers.
+  network_mode: host
+  shm_size: ${SHM_SIZE:-8gb}
+  restart: unless-stopped
+  environment:
+    SUPERVISOR_LOCK_DIR: /run/lock/supervisor
+    SUPERVISOR_DASHBOARD_PORT: ${SUPERVISOR_DASHBOARD_PORT:-}
+    SUPERVISOR_MAX_RUNS: ${SUPERVISOR_MAX_RUNS:-}
+  volumes:
+    - state:/state
+    # In the long form, since the short one would create a missing folder as root's, and lock everyone out of it.
+    - &workspace
+      type: bind
+      source: ${WORKSPACE:?set it to the folder in which jobs are to run}
+      target: /workspace
+    - &locks
+      type: bind
+      source: ${SUPERVISOR_LOCK_DIR:-/run/lock/supervisor}
+      target: /run/lock/supervisor
+  healthcheck:
+    test: [CMD, supervisor, dashboard, --check]
+    interval: 1m
+    timeout: 30s
+    start_period: 30s
+
+services:
+  supervisor: *daemon
+
+  supervisor-gpu:
+    <<: *daemon
+    profiles: [gpu]
+    volumes: ["gpu-state:/state", *workspace, *locks] # A state folder has one daemon, and both may be up.
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+
+volumes:
+  state:
+  gpu-state:

@@ -1,0 +1,36 @@
+"""The service runs a job on a real engine. `make image` does the same with an image built from the Dockerfile."""
+
+import contextlib
+import io
+import re
+import sys
+import tarfile
+
+import pytest
+
+from support.composing import Service
+from support.needs import need_programs
+from support.project import BIN, REPOSITORY
+
+
+def borrowing_image(engine):
+    """The Dockerfile's settings over an empty root, into which this machine's programs are mounted."""
+    layer = io.BytesIO()
+    with tarfile.open(fileobj=layer, mode="w") as tar:
+        for name in ("state", "tmp", "bin", "lib", "lib64"):
+            member = tarfile.TarInfo(name)
+            member.type = tarfile.DIRTYPE if name in ("state", "tmp") else tarfile.SYMTYPE
+            member.mode, member.linkname = 0o1777, f"usr/{name}"
+            tar.addfile(member)
+    settings = re.findall(r"^(?:ENV|WORKDIR|CMD) .*", (REPOSITORY / "Dockerfile").read_text(), re.MULTILINE)
+    engine.api.import_image_from_data(layer.getvalue(), "supervisor", changes=[*settings, f"ENV PATH={BIN}:/usr/bin"])
+    return [f"{path}:{path}:ro" for path in {"/usr", sys.prefix, sys.base_prefix, str(REPOSITORY)}]
+
+
+@pytest.mark.root
+def test_service_runs_a_job_with_no_privileges_and_shares_the_machines_holds(engine, project):
+    need_programs("docker-compose", "nsenter")
+    project.copy_example()
+    with contextlib.closing(Service(engine, project, {"volumes": borrowing_image(engine)})) as service:
+        service.run_a_job("grep -q '+= step' counter.py")
+        assert "driver: nvidia" in service.compose("--profile", "gpu", "config").stdout
