@@ -14,6 +14,7 @@ VERDICT = "verdict.dsse.json"
 STAMP = "verdict.tsr"
 UNDO = "undo-"
 PENDING = "pending"
+SLURM = "slurm"
 
 
 def new_id() -> str:
@@ -40,6 +41,11 @@ class RunFolder:
     @property
     def pruned(self) -> Path:
         return self.path / "pruned"
+
+    @property
+    def gone_from_slurm(self) -> Path:
+        """There once Slurm is known to have ended the job of a run that is not sealed."""
+        return self.path.parent.parent / SLURM / f".{self.path.name}.gone"
 
     @property
     def pending(self) -> Path:
@@ -70,6 +76,10 @@ class Home:
     @property
     def pending(self) -> Path:
         return self.path / PENDING
+
+    @property
+    def slurm(self) -> Path:
+        return self.path / SLURM
 
     @property
     def wishes(self) -> Path:
@@ -136,6 +146,10 @@ class Home:
 
     def unsealed_anywhere(self) -> list[str]:
         return [run for host in _names_in(self.living.parent) for run in _names_in(self.living.parent / host)]
+
+    def on_slurm(self) -> list[str]:
+        """The runs that were handed to Slurm, and are not known to be sealed."""
+        return _names_in(self.slurm)
 
     def pending_ids(self) -> list[str]:
         return _names_in(self.pending)

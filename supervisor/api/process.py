@@ -5,8 +5,9 @@ import socket
 
 from .. import log
 from ..errors import SupervisorError
+from ..home import Home
 from ..runner.order import supervise
-from ..runner.request import prepare
+from ..runner.request import prepare, read_policy
 from ..settings import load_settings
 
 
@@ -18,13 +19,17 @@ def serve(fd: int) -> None:
         try:
             settings = load_settings()
             log.configure(settings.log)
-            request = prepare(argv, directory, policies, options, settings, after)
-            if detach:
+            if detach == "slurm":
+                from ..runner.slurm.submitting import submit as sbatch
+
+                run = sbatch(argv, *read_policy(argv, directory, policies, options), settings, after)
+                answer = Home(settings.home).run(run)
+            elif detach:
                 from ..daemon.client import submit
 
-                answer = request.home.run(submit(request))
+                answer = Home(settings.home).run(submit(prepare(argv, directory, policies, options, settings, after)))
             else:
-                answer = supervise(request).folder
+                answer = supervise(prepare(argv, directory, policies, options, settings, after)).folder
         except SupervisorError as error:
             answer = error
         pickle.dump(answer, line)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import SupervisorError, UsageError
 from ..home import Home, RunFolder
@@ -74,6 +74,7 @@ def run(
     world: str | None = None,
     detach: bool = False,
     after: Text | None = None,
+    on: Literal["slurm"] | None = None,
 ) -> Result:
     """Do what `supervisor run` does; each argument is the flag of that name, and `workspace` is `-C`.
 
@@ -81,6 +82,8 @@ def run(
     """
     if isinstance(argv, str | bytes):
         raise UsageError('argv must be a list of words, such as ["sh", "-c", "make"], not one string.')
+    if on not in (None, "slurm"):
+        raise UsageError(f'on: "{on}" is not known. Choose "slurm", or leave it out.')
     words = _listed(argv)
     if any("\0" in word for word in words):
         raise UsageError("an argument holds a NUL character, which no command can be given. Remove it.")
@@ -92,9 +95,16 @@ def run(
     options |= {"holder": holder, "purpose": purpose, "hold_timeout": hold_timeout, "timeout": timeout}
     options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu, "image": image, "attempts": attempts}
 
-    request = (words, workspace and os.fspath(workspace), _listed(policy), options, after and os.fspath(after), detach)
+    request = (
+        words,
+        workspace and os.fspath(workspace),
+        _listed(policy),
+        options,
+        after and os.fspath(after),
+        on or detach,
+    )
     folder = _in_own_process(request, workspace)
-    if detach:
+    if detach or on:
         return Result(folder.path.name, "queued", 0, folder.path, {"run": folder.path.name, "state": "queued"})
     return _result(folder)
 

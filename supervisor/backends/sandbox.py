@@ -116,7 +116,7 @@ class Sandbox:
                 self.end(signal.SIGTERM)
         elif self._urgent and not self._killed:
             self._killed = True
-            self.end(signal.SIGKILL, at_once=True)
+            self.end(signal.SIGKILL, within=0)
 
     def _cannot_start(self, code: int, why: str) -> str:
         hint = {
@@ -135,10 +135,12 @@ class Sandbox:
         assert self.status is not None
         return self.status
 
-    def end(self, number: int, *, at_once: bool = False) -> None:
-        """Signal every process, and kill those that are left after the grace period."""
+    def end(self, number: int, *, within: float | None = None) -> None:
+        """Signal every process, and kill those that are left after the grace period, or sooner if asked."""
         self._ending = True
-        self.channel.order(b"end", b"%d" % number, b"%f" % (0 if at_once else self._grace))
+        self.channel.order(
+            b"end", b"%d" % number, b"%f" % (self._grace if within is None else min(within, self._grace))
+        )
 
     def signal_job(self, number: int, place: bytes = b"signal") -> None:
         """Signal the command's process group, after moving it to the `foreground` or `background` if asked."""

@@ -71,7 +71,7 @@ def _name(check: int | None, attempt: int) -> str:
 def _following(folder: RunFolder, home: Home, check: int | None, attempt: int) -> Parts:
     from ..daemon.following import follow
     from ..daemon.warning import tell_if_unattended
-    from ..runner.after import has_ended
+    from ..runner.after import asking_slurm, has_ended
     from ..runner.living import seal_dead_runs
 
     def is_superseded() -> bool:
@@ -82,9 +82,10 @@ def _following(folder: RunFolder, home: Home, check: int | None, attempt: int) -
         if reader.poll(0):
             raise BrokenPipeError  # Else we would learn that it has gone only from the next output.
         seal_dead_runs(home, only=folder.path.name)
+        ask_slurm()
         return has_ended(folder, home) or is_superseded()
 
-    reader = select.poll()
+    ask_slurm, reader = asking_slurm(home, folder.path.name), select.poll()
     reader.register(1, 0)
     tell_if_unattended(home, [folder.path.name])
     yield from follow(folder.path / _name(check, attempt), is_over)

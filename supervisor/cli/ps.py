@@ -7,7 +7,7 @@ import typer
 from .. import text
 from ..console import notice
 from ..home import Home
-from .shared import JsonOption, paint, settings, write, write_json
+from .shared import JsonOption, ask_slurm, paint, settings, write, write_json
 
 Json = dict[str, Any]
 COLOURS = {"passed": "green", "failed": "red", "void": "red", "running": "cyan", "queued": "dim", "unchecked": None}
@@ -34,6 +34,7 @@ def ps(
     from ..daemon.warning import tell_if_unattended, tell_of_damage
 
     home = Home(settings().home)
+    ask_slurm(home)
     found = rows(home, None if all else recent)
     if json:
         write_json(found)

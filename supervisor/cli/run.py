@@ -4,7 +4,7 @@ import typer
 
 from ..console import say
 from .options import Command, Gpu, Gpus, Holder, HoldTimeout, Purpose, Resources, Texts, option
-from .shared import settings, write
+from .shared import choice, settings, write
 
 
 def run(
@@ -31,6 +31,7 @@ def run(
     world: Annotated[str | None, option("NAME", "Which install this run belongs to.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Queue it, print its id, and return.")] = False,
     after: Annotated[str | None, option("RUN", "Start only once that run has exited 0.")] = None,
+    on: Annotated[str | None, option("slurm", "Submit it through sbatch, print its id, and return.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the policy and its sources, and stop.")] = False,
 ) -> int:
     """Run an agent under guard, check its work, and sign the verdict.
@@ -47,7 +48,7 @@ def run(
     from ..outcome.rules import judge
     from ..policy.flags import KEYS
     from ..runner.order import supervise
-    from ..runner.request import prepare
+    from ..runner.request import prepare, read_policy
     from .summary import summary
 
     options = {name: given[name] for name in KEYS}
@@ -55,6 +56,15 @@ def run(
         from .dry_run import print_policy
 
         print_policy(command or [], directory, policy or [], options)
+        return 0
+    if on is not None:
+        choice(on, ["slurm"], "--on")
+        from ..runner.slurm.submitting import submit as sbatch
+
+        loaded = settings()
+        write(
+            f"{sbatch(command or [], *read_policy(command or [], directory, policy or [], options), loaded, after)}\n"
+        )
         return 0
     request = prepare(command or [], directory, policy or [], options, settings(), after)
     if detach:

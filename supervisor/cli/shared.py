@@ -41,6 +41,14 @@ def settings() -> "Settings":
     return loaded
 
 
+def ask_slurm(home: Home, run: str | None = None) -> None:
+    """For commands that say where runs stand."""
+    if home.on_slurm():
+        from ..runner.after import asking_slurm
+
+        asking_slurm(home, run)()
+
+
 @contextmanager
 def opened(run: str | RunFolder) -> Iterator[tuple[Home, RunFolder, "Facts"]]:
     """A run to report on. Its journal may be a stranger's, and lack what ours always have."""

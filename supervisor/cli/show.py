@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from .. import text
 from ..errors import UsageError
 from ..home import Home, RunFolder
-from .shared import JsonOption, RunArgument, opened, paint, settings, write, write_json, write_rows
+from .shared import JsonOption, RunArgument, ask_slurm, opened, paint, settings, write, write_json, write_rows
 
 if TYPE_CHECKING:
     from ..replay.pending import Pending
@@ -22,10 +22,11 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
     from ..verdict.report import report
     from .summary import summary
 
-    found = find(run, Home(settings().home))
+    found = find(run, home := Home(settings().home))
     if not isinstance(found, RunFolder):
         _show_receipt(found, json)
         return
+    ask_slurm(home, found.path.name)
     if note := still_queued(found):
         _show_queued(note, found, json)
         return

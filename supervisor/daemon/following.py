@@ -34,14 +34,14 @@ def _next(path: Path, position: int) -> tuple[int, bytes] | None:
             parts = part_offsets(path)
         except FileNotFoundError:
             return None
-        start = next((start for start in parts if position < start + maxima.OUTPUT_PART_BYTES), None)
-        if start is None:
-            return None
         try:
-            with open(os.open(f"{path}.{start}" if start else path, os.O_RDONLY | os.O_NOFOLLOW), "rb", 0) as file:
-                offset = max(position, start)
-                data = os.pread(file.fileno(), READ_BYTES, offset - start)
-            return (offset, data) if data else None
+            # A part that was not filled ends where an attempt did.
+            for start in (start for start in parts if position < start + maxima.OUTPUT_PART_BYTES):
+                with open(os.open(f"{path}.{start}" if start else path, os.O_RDONLY | os.O_NOFOLLOW), "rb", 0) as file:
+                    offset = max(position, start)
+                    if data := os.pread(file.fileno(), READ_BYTES, offset - start):
+                        return offset, data
+            return None
         except FileNotFoundError:
             if not start:
                 return None

@@ -19,6 +19,11 @@ from .turns import erase
 
 def stop_run(folder: RunFolder, home: Home, *, now: bool = False) -> None:
     """Returns once it is sealed. With `now`, it gets no grace period and no closing scan."""
+    if folder.path.name in home.on_slurm():
+        from ..runner.slurm.stopping import stop_job
+
+        stop_job(folder, home, now=now)
+        return
     asked: dict[int, float] = {}  # When each process was last asked. A job that went back to the queue has had two.
     while not has_ended(folder, home):
         if note := still_queued(folder):

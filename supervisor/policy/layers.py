@@ -142,8 +142,7 @@ def _drop_widening(values: Values) -> list[str]:
             dropped.append(f"contract.check.{key}")
     if values.get("anchor", {}).pop("url", None):
         dropped.append("anchor.url")
-    if values.pop("notify", None):
-        dropped.append("notify")
+    dropped += [table for table in ("notify", "slurm") if values.pop(table, None)]
     return dropped
 
 

@@ -9,6 +9,7 @@ from .contract import Contract
 from .lanes import Lanes
 from .network import Model, Network
 from .notify import Notify
+from .slurm import Slurm
 from .values import (
     Attempts,
     Count,
@@ -147,6 +148,7 @@ class Policy(Table):
     record: Record = Field(default_factory=Record)
     contract: Contract = Field(default_factory=Contract)
     notify: Notify = Field(default_factory=Notify)
+    slurm: Slurm = Field(default_factory=Slurm)
     anchor: Anchor = Field(default_factory=Anchor)
     lane: Lanes = ()
     callsites: Callsites = Field(default_factory=Callsites)

@@ -1,6 +1,7 @@
 """From what a user types as RUN to a run's folder, and to where that run stands."""
 
 import os
+import time
 from itertools import groupby
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from ..journal.values import name_text
 from ..journal.writer import is_being_written
 from ..outcome.facts import MALFORMED, Facts, gather
 from . import archive, pending
+
+SILENT_SECONDS = 120  # Well above the minute for which NFS may keep a file's old time.
 
 
 def find_run(name: str | os.PathLike[str], home: Home) -> RunFolder:
@@ -118,9 +121,18 @@ def read_facts(folder: RunFolder) -> Facts:
         raise UsageError(f"cannot read run {(folder.source or folder.path).name}: {error}") from None
 
 
+def _lives_on_slurm(folder: RunFolder) -> bool:
+    """A journal's writer touches it every second."""
+    home = Home(folder.path.parent.parent)
+    if folder.path.name not in home.on_slurm() or folder.gone_from_slurm.exists():
+        return False
+    return time.time() - folder.journal.stat().st_mtime < SILENT_SECONDS
+
+
 def state_of(folder: RunFolder, facts: Facts) -> str:
     if facts.end is not None:
         return "done"
-    if facts.start.data["host"] == os.uname().nodename and is_being_written(folder.journal):
+    here = facts.start.data["host"] == os.uname().nodename
+    if is_being_written(folder.journal) if here else _lives_on_slurm(folder):
         return "running" if facts.before else "waiting"
     return "unknown"

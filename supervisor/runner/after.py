@@ -35,12 +35,27 @@ def has_ended(folder: RunFolder, home: Home) -> bool:
         return True
     # In this order, since a job gets its mark before it loses its note; and again, as it may have gone back.
     alive = folder.pending.exists() or folder.path.name in home.unsealed_anywhere() or folder.pending.exists()
+    if alive and folder.gone_from_slurm.exists():
+        from .slurm.tickets import Files
+
+        return Files(home, folder.path.name).is_stranded()
     return not alive
 
 
+def asking_slurm(home: Home, run: str | None = None) -> Callable[[], None]:
+    """What to call, once or while waiting, so that a job which Slurm has dropped does not stay queued for ever."""
+    if not any(run in (None, job) for job in home.on_slurm()):
+        return lambda: None
+    from .slurm.watching import Watch
+
+    return Watch(home, run).look
+
+
 def wait_until_ended(folder: RunFolder, home: Home, meanwhile: Callable[[], None] = lambda: None) -> None:
+    ask_slurm = asking_slurm(home, folder.path.name)
     while not has_ended(folder, home):
         meanwhile()
+        ask_slurm()
         time.sleep(LOOK_SECONDS)
         if (home.living / folder.path.name).exists():
             seal_dead_runs(home, only=folder.path.name)

@@ -21,6 +21,7 @@ from . import network
 from .attempts import Attempt
 from .protection import protected_paths, warn_of_unmatched
 from .record import Run
+from .request import Turn
 from .signals import Signals
 from .streams import Streams
 
@@ -133,7 +134,7 @@ def _observer(run: Run, sandbox: Sandbox, output: KeptOutput) -> Observer:
 def _attend(run: Run, sandbox: Sandbox, observer: Observer, streams: Streams, output: KeptOutput) -> bool:
     """Returns whether it was the user who ended the agent."""
     signals, terminal = run.signals, streams.terminal
-    stopping, told = _Stopping(signals, sandbox), False
+    stopping, told = _Stopping(signals, sandbox, run.request.turn), False
     while not sandbox.finished:
         ready = sandbox.channel.wait(POLL_SECONDS, [signals.woken, *(terminal.to_watch if terminal else ())])
         if run.spent:
@@ -160,8 +161,9 @@ def _attend(run: Run, sandbox: Sandbox, observer: Observer, streams: Streams, ou
 class _Stopping:
     """Passes a request to stop on to every process once, and a second request as a kill."""
 
-    def __init__(self, signals: Signals, sandbox: Sandbox) -> None:
+    def __init__(self, signals: Signals, sandbox: Sandbox, turn: Turn) -> None:
         self.ended_agent = False
+        self._turn = turn
         self._signals = signals
         self._sandbox = sandbox
         self._sent: bool | None = None
@@ -171,4 +173,4 @@ class _Stopping:
             self._sent = self._signals.insisted
             self.ended_agent |= self._sandbox.status is None
             number = signal.SIGHUP if self._signals.stop == signal.SIGHUP else signal.SIGTERM
-            self._sandbox.end(number, at_once=self._sent)
+            self._sandbox.end(number, within=0 if self._sent else self._turn.most_grace())

@@ -137,10 +137,11 @@ class Run:
             message = f"a fault in supervisor: {error!r}. SUPERVISOR_LOG=error shows where it lies."
         # Once the agent has run, nothing that fails to start may make it seem that it did not.
         late = self.agent_ran and isinstance(error, UsageError)
-        data = {
-            "why": "failure" if late else WHY.get(type(error), "failure"),
-            "message": self.request.environment.mask.within(message),
-        }
+        why = "failure" if late else WHY.get(type(error), "failure")
+        if self.signals.stop is not None:
+            # A scheduler signals every process, so one of our helpers may have failed of it first.
+            why, message = self.request.turn.why_stopped() or (why, message)
+        data = {"why": why, "message": self.request.environment.mask.within(message)}
         self.journal.append("run.stop", plain(data))
 
     def deliver_output(self) -> None:

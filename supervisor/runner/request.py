@@ -28,7 +28,7 @@ from .program import find_program
 
 
 class Turn:
-    """How a run keeps to a limit on the number that run at once. By default there is none."""
+    """How a run keeps to its scheduler, such as to a limit on the number that run at once. By default it has none."""
 
     def ask(self, could_go: bool) -> bool:
         """Called at each look at its holds, with whether they could be had now. It takes them only on a yes."""
@@ -36,6 +36,14 @@ class Turn:
 
     def begin(self) -> None:
         """It has its holds."""
+
+    def most_grace(self) -> float | None:
+        """Once it is told to stop: how long the agent may take, if a scheduler's KILL is on its way."""
+        return None
+
+    def why_stopped(self) -> tuple[str, str] | None:
+        """A reason code and a message, if it was a scheduler that told it to stop."""
+        return None
 
 
 @dataclass(frozen=True)

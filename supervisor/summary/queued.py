@@ -13,6 +13,8 @@ def queued_rows(note: Pending) -> Iterator[Row]:
     start = note.start
     yield "command", text.shorten(text.command_line(map(from_name, start["argv"])), 3 * LINE_WIDTH)
     yield "queued", f"{note.since[:19].replace('T', ' ')} UTC in {name_text(start['workspace'])} on {note.host}"
+    if note.on == "slurm":
+        yield "slurm", f"squeue --name supervisor-{note.run} says what it waits for"
     if wants := wanted(start["policy"]["hold"]):
         yield "wants", ", ".join(wants)
     yield from _after_and_world(note.facts)
@@ -23,6 +25,8 @@ def queued_rows(note: Pending) -> Iterator[Row]:
 def wait_and_world(facts: Facts) -> Iterator[Row]:
     if queued := facts.start.data.get("queued"):
         yield "queued", f"for {text.duration(seconds_of(facts.start.time) - seconds_of(queued['since']))} before that"
+        if queued.get("job"):
+            yield "slurm", f"job {name_text(queued['job'])} on {name_text(queued['node'])}"
     yield from _after_and_world(facts)
 
 

@@ -43,6 +43,7 @@ def test_every_reader_agrees_with_a_run_of_several_attempts(project):
     assert shown["changes"] == {"added": ["report"], "changed": ["state"], "removed": []}
     assert shown["tree"]["after"] == done.data("tree.snapshot")[-1]["tree"]
     assert (project.cli("logs").out, project.cli("logs", "--check", "check-1").out) == ("one\ntwo\nthree\n", "bad\n")
+    assert project.cli("logs", "-f").out == "one\ntwo\nthree\n"
     timeline = project.cli("replay").out
     assert timeline.index("| one") < timeline.index("attempt 2") < timeline.index("| two") < timeline.index("attempt 3")
     assert project.cli("bisect", "--check", "check-2", "--json").json["first_bad"] == done.changes("state")[-1]["seq"]
