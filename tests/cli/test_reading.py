@@ -42,6 +42,7 @@ def test_show_json_is_the_predicate_and_a_few_more_keys(project):
     shown, verified = project.cli("show", "--json").json, project.cli("verify", "--json").json
     assert shown.pop("declared_world") == "scratch"
     assert (shown.pop("network"), shown.pop("models")["calls"]) == ({"reached": {}, "refused": {}}, None)
+    assert shown.pop("attempts") == 1
     extra = {key: shown.pop(key) for key in ("state", "path", "changes", "findings")}
     assert shown.items() <= verified.items()
     assert shown["world"] == "scratch"

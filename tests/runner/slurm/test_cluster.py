@@ -153,5 +153,6 @@ def test_agent_cannot_leave_its_sandbox_through_sbatch(project, login):
 job = supervisor.run(["sh", "-c", "{escape}"], env=["SLURM_CONF"], on="slurm")
 print(job.outcome, job.wait().exit_code != 0)"""
     assert project.bare(*login.cluster.login, sys.executable, "-c", code).out == "queued True\n"
+    assert "Munge encode failed" in login("logs").out
     assert "wrap" not in login.cluster.call("squeue", "-tPD", "-o%j")
     assert project.bare(*login.cluster.login, "sh", "-c", escape).code == 0
