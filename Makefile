@@ -20,7 +20,7 @@ lint: $(VENV)/installed
 	"$(BIN)/lint-imports"
 
 bench: $(VENV)/installed
-	"$(BIN)/python" benchmarks/overhead.py
+	"$(BIN)/python" benchmarks/speed.py
 	"$(BIN)/python" benchmarks/holds.py
 	"$(BIN)/python" benchmarks/crashes.py
 	"$(BIN)/python" benchmarks/pages.py

@@ -13,7 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+REPOSITORY = Path(__file__).resolve().parent.parent
 SUPERVISOR = str(Path(sys.executable).with_name("supervisor"))
+
+
+class Unavailable(Exception):
+    """A load needs something that is not here."""
 
 
 class Cost(NamedTuple):
@@ -27,12 +32,27 @@ class Place:
     def __init__(self, base: Path) -> None:
         self.base, self.work = base, base / "work"
         self.work.mkdir()
-        self.env = os.environ | {"SUPERVISOR_HOME": str(base / "state"), "SUPERVISOR_LOCK_DIR": str(base / "locks")}
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "LANG": "C.UTF-8",
+            "HOME": str(self.new_folder()),
+            "SUPERVISOR_HOME": str(base / "state"),
+            "SUPERVISOR_LOCK_DIR": str(base / "locks"),
+        }
+        self.flags: list[str] = []  # For `supervisor run`.
+        self.around: list[str] = []  # In front of every command.
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.base))
+
+    def commit(self) -> None:
+        git = "git -c user.name=bench -c user.email=bench -c gc.auto=0"
+        self.time("sh", "-c", f"git init -q && git add -A && {git} commit -q --allow-empty -m start")
 
     def time(self, *argv: str) -> Cost:
         began = time.perf_counter()
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(argv, cwd=self.work, env=self.env, **quiet) as process:
+        with subprocess.Popen([*self.around, *argv], cwd=self.work, env=self.env, **quiet) as process:
             _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"{argv} ended with status {status}")

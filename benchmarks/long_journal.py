@@ -1,0 +1,35 @@
+"""A sealed run of any length: a real run's commands and changes, over and over."""
+
+import shutil
+from itertools import cycle, islice
+from pathlib import Path
+
+import loads
+from bench import SUPERVISOR, Place
+
+from supervisor.home import Home, RunFolder
+from supervisor.journal.reader import Reader
+from supervisor.journal.writer import Journal
+from supervisor.verdict.keys import own_key
+from supervisor.verdict.sealing import seal
+
+REPEATED = ("command.start", "command.exit", "file.change")
+
+
+def long_run(place: Place, entries: int) -> Path:
+    place.time(SUPERVISOR, "run", "--", *loads.loop(300, '/bin/echo "x$i" > f$((i % 100))'))
+    home = Home(place.base / "state")
+    (real,) = home.runs.iterdir()
+    model = list(Reader(RunFolder(real).journal))[:-1]
+    steps = [entry.seq for entry in model if entry.type in REPEATED]
+    head, middle, tail = model[: steps[0]], [model[seq] for seq in steps], model[steps[-1] + 1 :]
+
+    folder = RunFolder(place.new_folder() / real.name)
+    shutil.copytree(real, folder.path, ignore=shutil.ignore_patterns(folder.journal.name, folder.verdict.name))
+    journal = Journal(folder.journal, lambda: None)
+    for part in (head, islice(cycle(middle), entries - len(head) - len(tail) - 1), tail):
+        for entry in part:
+            journal.append(entry.type, entry.data)
+    seal(folder, journal, own_key(home))
+    journal.close()
+    return folder.path

@@ -1,0 +1,176 @@
+"""What supervisor costs, against its targets and beside its peers. Each load runs in turn under every tool.
+
+python benchmarks/speed.py [--pairs N] [--alone] [LOAD]...
+"""
+
+import argparse
+import os
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import loads
+import peers
+from bench import SUPERVISOR, Cost, Place, Unavailable, machine, places, spread
+from long_journal import long_run
+from peers import Wrap
+
+FILES, ENTRIES, CHECKPOINT_BYTES = 20_000, 1_000_000, 4_000_000_000
+ONLY_PARSING = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
+# It puts a checkpoint in place, and goes on running commands while that is hashed.
+BUSY_AGENT = """
+import os, subprocess, time
+longest, last = 0, time.monotonic()
+os.rename("node_modules/checkpoint", "checkpoint")
+for _ in range(300):
+    subprocess.run("true")
+    longest, last = max(longest, time.monotonic() - last), time.monotonic()
+    time.sleep(0.005)
+open("longest", "w").write(str(longest))
+"""
+
+Round = dict[str, Cost]  # By tool. The one that the others are compared with is "".
+Rounds = Callable[[Iterator[Place], dict[str, Wrap]], Iterator[Round]]
+
+
+class Load(NamedTuple):
+    title: str
+    against: str
+    target: float
+    rounds: Rounds
+    with_peers: bool = False
+
+
+def start_up(place: Place, wrap: Wrap) -> float:
+    return statistics.median(place.time(*wrap(place, ["true"])).seconds for _ in range(3))
+
+
+def net(place: Place, wrap: Wrap, argv: list[str], idle: float) -> Cost:
+    os.sync()
+    cost = place.time(*wrap(place, argv))
+    return cost._replace(seconds=cost.seconds - idle)
+
+
+def commands(prepare: Callable[[Place], list[str]], fresh: Iterator[Place], tools: dict[str, Wrap]) -> Iterator[Round]:
+    def measure(wrap: Wrap) -> Cost:
+        argv = prepare(place := next(fresh))
+        return net(place, wrap, argv, start_up(place, wrap))
+
+    while True:
+        yield {name: measure(wrap) for name, wrap in ({"": peers.bare} | tools).items()}
+
+
+def starts(fresh: Iterator[Place], tools: dict[str, Wrap]) -> Iterator[Round]:
+    loads.fill(place := next(fresh), 10)
+    place.commit()
+    tools = {"": peers.sandbox_runtime} | tools
+    while True:
+        yield {name: Cost(start_up(place, wrap), 0) for name, wrap in tools.items()}
+
+
+def first_snapshots(fresh: Iterator[Place], tools: dict[str, Wrap]) -> Iterator[Round]:
+    loads.fill(full := next(fresh), FILES)
+    while True:
+        found = {}
+        for name, wrap in _snapshotting(tools).items():
+            idle = start_up(place := next(fresh), wrap)
+            place.work = full.work
+            found[name] = net(place, wrap, ["true"], idle)
+        git = ["git", f"--git-dir={full.new_folder()}", "--work-tree=."]
+        full.time(*git, "init", "-q")
+        yield found | {"": net(full, peers.bare, [*git, "add", "-A"], 0)}
+
+
+def later_runs(fresh: Iterator[Place], tools: dict[str, Wrap]) -> Iterator[Round]:
+    place, tools = next(fresh), _snapshotting(tools)
+    place.commit()
+    idle = {name: start_up(place, wrap) for name, wrap in tools.items()}
+    loads.fill(place, FILES)
+    place.commit()
+    start_up(place, peers.supervisor)
+    while True:
+        found = {name: net(place, wrap, ["true"], idle[name]) for name, wrap in tools.items()}
+        yield found | {"": net(place, peers.bare, ["git", "status"], 0)}
+
+
+def _snapshotting(tools: dict[str, Wrap]) -> dict[str, Wrap]:
+    return {name: wrap for name, wrap in tools.items() if name in ("supervisor", "nono-py", "in-toto")}
+
+
+def checkpoints(fresh: Iterator[Place], _: dict[str, Wrap]) -> Iterator[Round]:
+    idle = start_up(place := next(fresh), peers.supervisor)
+    (ignored := place.work / "node_modules").mkdir()
+    with open(ignored / "checkpoint", "wb") as file:
+        block = os.urandom(CHECKPOINT_BYTES // 1000)
+        file.writelines(block for _ in range(1000))
+    place.time(SUPERVISOR, "run", "--", sys.executable, "-c", BUSY_AGENT)
+    waited = float((place.work / "longest").read_text())
+    print(f"(while the checkpoint was hashed, the agent's slowest command took {1000 * waited:.0f} ms)")
+    while True:
+        (place.work / "checkpoint").rename(ignored / "checkpoint")
+        other = place.time("openssl", "dgst", "-sha256", "node_modules/checkpoint")
+        yield {"": other, "supervisor": net(place, peers.supervisor, ["mv", "node_modules/checkpoint", "."], idle)}
+
+
+def verifying(fresh: Iterator[Place], _: dict[str, Wrap]) -> Iterator[Round]:
+    run = long_run(place := next(fresh), ENTRIES)
+    while True:
+        other = place.time(sys.executable, "-c", ONLY_PARSING, str(run / "journal.jsonl"))
+        yield {"": other, "supervisor": place.time(SUPERVISOR, "verify", str(run))}
+
+
+LOADS = {
+    "start": Load("start-up, run -- true", "sandbox-runtime", 1, starts, True),
+    "suite": Load("a real test suite", "bare", 1.05, partial(commands, loads.suite)),
+    "finetune": Load("the fine-tune example", "bare", 1.05, partial(commands, loads.fine_tune)),
+    "agent": Load("Claude Code and a mock", "bare", 1.05, partial(commands, loads.agent)),
+    "pip": Load("pip install", "bare", 1.15, partial(commands, loads.pip_install)),
+    "npm": Load("npm install", "bare", 1.15, partial(commands, loads.npm_install)),
+    "execs": Load("1,000 execs", "bare", 1.3, partial(commands, loads.execs), True),
+    "files": Load("5,000 new files", "bare", 3, partial(commands, loads.new_files), True),
+    "first": Load("snapshot, 20,000 files", "git add -A", 0.5, first_snapshots, True),
+    "later": Load("that tree again", "git status", 8, later_runs, True),
+    "hash": Load("a 4 GB checkpoint", "openssl dgst", 1.2, checkpoints),
+    "verify": Load("verify, a million entries", "json.loads", 3, verifying),
+}
+
+
+def ratios(rounds: list[Round], tool: str) -> list[float]:
+    return [found[tool].seconds / found[""].seconds for found in rounds]
+
+
+def row(load: Load, rounds: list[Round]) -> str:
+    other, ours = (statistics.median(found[tool].seconds for found in rounds) for tool in ("", "supervisor"))
+    peak, times = max(found["supervisor"].peak_mb for found in rounds), ratios(rounds, "supervisor")
+    figures = f"{other:6.2f}s{ours:7.2f}s  {spread(times):22}{load.target:6}{f'{peak:.0f}' if peak else '':>5}"
+    return f"{load.title:27}{load.against:16}{figures}  {'met' if statistics.median(times) <= load.target else 'MISSED'}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("loads", nargs="*", default=list(LOADS), metavar="LOAD", help=", ".join(LOADS))
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    options = parser.parse_args()
+    peers.install()
+    print(f"{machine()}; medians of {options.pairs} pairs\n")
+    print(f"{'load':27}{'against':16}{'other':>7}{'ours':>8}  {'ratio':22}{'target':>6}{'MB':>5}")
+    beside = []
+    for load in map(LOADS.__getitem__, options.loads):
+        tools = {"supervisor": peers.supervisor} | (peers.PEERS if load.with_peers and not options.alone else {})
+        try:
+            with places() as fresh:
+                rounds = [found for _, found in zip(range(options.pairs), load.rounds(fresh, tools), strict=False)]
+        except Unavailable as why:
+            print(f"{load.title:27}not run: {why}")
+            continue
+        print(row(load, rounds), flush=True)
+        beside += [(load, name, ratios(rounds, name)) for name in peers.PEERS if name in rounds[0]]
+    for load, name, times in beside:
+        print(f"{load.title:27}{load.against:16}{name:17}{spread(times)}")
+
+
+if __name__ == "__main__":
+    main()
