@@ -62,7 +62,9 @@ def pip_install(place: Place) -> list[str]:
 
 def npm_install(place: Place) -> list[str]:
     quiet = ("--silent", "--no-audit", "--no-fund", "--no-update-notifier", "--cache", "node_modules.cache")
-    folder = _downloaded("npm", "npm", "install", "--prefix", ".", *quiet, *NPM_PACKAGES)
+    folder = _downloaded(
+        "npm", "npm", "install", "--prefix", ".", "--no-omit-lockfile-registry-resolved", *quiet, *NPM_PACKAGES
+    )
     for name in ("package.json", "package-lock.json"):
         shutil.copy(folder / name, place.work)
     kept = place.base / "npm-cache"

@@ -29,7 +29,8 @@ def long_run(place: Place, entries: int) -> Path:
     journal = Journal(folder.journal, lambda: None)
     for part in (head, islice(cycle(middle), entries - len(head) - len(tail) - 1), tail):
         for entry in part:
-            journal.append(entry.type, entry.data)
+            if journal.append(entry.type, entry.data) % 10_000 == 0:
+                journal.sync()
     seal(folder, journal, own_key(home))
     journal.close()
     return folder.path

@@ -145,7 +145,9 @@ def row(load: Load, rounds: list[Round]) -> str:
     other, ours = (statistics.median(found[tool].seconds for found in rounds) for tool in ("", "supervisor"))
     peak, times = max(found["supervisor"].peak_mb for found in rounds), ratios(rounds, "supervisor")
     figures = f"{other:6.2f}s{ours:7.2f}s  {spread(times):22}{load.target:6}{f'{peak:.0f}' if peak else '':>5}"
-    return f"{load.title:27}{load.against:16}{figures}  {'met' if statistics.median(times) <= load.target else 'MISSED'}"
+    return (
+        f"{load.title:27}{load.against:16}{figures}  {'met' if statistics.median(times) <= load.target else 'MISSED'}"
+    )
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
 """Calls that change paths, turned into events.
 
-before TID COMMAND ACT PATH...   the tracee waits until the host has read what the act may destroy
+before TID COMMAND ACT PATH...   the tracee waits until the host has read what the act may destroy;
+                                 the answer is 2 if nothing is recorded in the folders of those paths
 after TID OK                     that act has returned
 creating TID COMMAND PATH        a new file is about to be opened for writing; the call's return is not awaited
 created TID                      ... and has returned by now
+ignored COMMAND                  it changes something in such a folder
 opened COMMAND PATH              a file is open for writing
 mapped COMMAND PATH              ... and can now change without its times changing
 blind TID COMMAND                like `before`, for a call whose paths we cannot read
@@ -18,8 +20,9 @@ import signal
 from collections.abc import Callable
 
 from . import connections, ptrace
-from .kernel import NR
-from .paths import AT_FDCWD, Paths, as_seen_by, spelt_out, vacant
+from .folders import Folders
+from .paths import Paths, entry_at, spelt_out
+from .places import NAME, ON_FILES, ON_NAMES, OPENS, Place, seen_path
 from .reads import Reads
 from .seccomp import O_CHANGES
 from .wire import Events
@@ -29,36 +32,6 @@ AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x400, 0x1000
 AFTER, OPENED, CHDIR, REFUSAL, READ = 1, 2, 4, 8, 16
 REFUSALS = (-errno.EACCES, -errno.EROFS, -errno.EBUSY)
 
-# Where each call keeps its paths: (argument with the dirfd, argument with the path), None for neither.
-Place = tuple[int | None, int | None]
-OPENS: dict[str, Place] = {"open": (None, 1), "creat": (None, 1), "openat": (1, 2), "openat2": (1, 2)}
-ON_FILES: dict[str, tuple[bytes, Place]] = {
-    "truncate": (b"truncate", (None, 1)),
-    "ftruncate": (b"truncate", (1, None)),
-    "fallocate": (b"truncate", (1, None)),
-    "chmod": (b"chmod", (None, 1)),
-    "fchmod": (b"chmod", (1, None)),
-    "fchmodat": (b"chmod", (1, 2)),
-    "fchmodat2": (b"chmod", (1, 2)),
-}
-ON_NAMES: dict[str, tuple[bytes, list[Place]]] = {
-    "unlink": (b"remove", [(None, 1)]),
-    "unlinkat": (b"remove", [(1, 2)]),
-    "rename": (b"rename", [(None, 1), (None, 2)]),
-    "renameat": (b"rename", [(1, 2), (3, 4)]),
-    "renameat2": (b"rename", [(1, 2), (3, 4)]),
-    "link": (b"link", [(None, 1), (None, 2)]),
-    "linkat": (b"link", [(1, 2), (3, 4)]),
-    "symlink": (b"create", [(None, 2)]),
-    "symlinkat": (b"create", [(2, 3)]),
-    "mkdir": (b"mkdir", [(None, 1)]),
-    "mkdirat": (b"mkdir", [(1, 2)]),
-    "mknod": (b"create", [(None, 1)]),
-    "mknodat": (b"create", [(1, 2)]),
-}
-MOST_FOLDERS = 50_000
-NAME = {number: name for name, number in NR.items()}
-
 
 class Calls:
     def __init__(self, paths: Paths, events: Events, reads: Reads | None) -> None:
@@ -66,8 +39,7 @@ class Calls:
         self._paths = paths
         self._events = events
         self._aimed_at: dict[int, list[bytes]] = {}
-        # A second stop doubles a call's cost. Where one file has been made, the next will not be refused.
-        self._open_to_new: set[bytes] = set()
+        self._folders = Folders(paths)
         self._new_in: dict[int, bytes] = {}
         self._changing: set[int] = set()
         self.creating: dict[int, bytes] = {}
@@ -84,9 +56,9 @@ class Calls:
                 return self._enter_naming(tid, command, name, call)
             if name in ON_FILES:
                 act, place = ON_FILES[name]
-                path = self._paths.target(seen := _seen(tid, call, place), folders=act == b"chmod")
+                path = self._paths.target(seen := seen_path(tid, call, place), folders=act == b"chmod")
                 return self._aim(tid, seen) | (self._before(tid, command, act, path) if path else 0)
-            if name == "mmap" and (path := self._paths.target(_seen(tid, call, (5, None)))):
+            if name == "mmap" and (path := self._paths.target(seen_path(tid, call, (5, None)))):
                 self._tell(b"mapped", command, path)
         except ProcessLookupError:
             return 0
@@ -104,9 +76,7 @@ class Calls:
     def leave(self, tid: int, command: bytes, todo: int, result: int) -> None:
         aimed_at = self._aimed_at.pop(tid, [])
         if (folder := self._new_in.pop(tid, None)) and result >= 0:
-            if len(self._open_to_new) >= MOST_FOLDERS:
-                self._open_to_new.clear()
-            self._open_to_new.add(folder)
+            self._folders.note_writable(folder)
         if result in REFUSALS:
             with contextlib.suppress(OSError):
                 for seen in aimed_at:
@@ -134,11 +104,11 @@ class Calls:
         reads = self._reads if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_PATH) else None
         if not flags & O_CHANGES:
             return _enter_reading(reads, tid, command, call, OPENS[name]) if reads else 0
-        seen = _seen(tid, call, OPENS[name])
+        seen = seen_path(tid, call, OPENS[name])
         if seen == b"/proc/%d/root/dev/null" % tid:
             return 0
-        if flags & os.O_CREAT and (place := vacant(seen)):
-            return self._enter_creating(tid, command, seen, *place)
+        if flags & os.O_CREAT and (entry := entry_at(seen)) and not entry[2]:
+            return self._enter_creating(tid, command, seen, *entry[:2])
         path = self._paths.target(seen)
         self._aim(tid, seen)
         if not path:
@@ -148,11 +118,16 @@ class Calls:
 
     def _enter_creating(self, tid: int, command: bytes, seen: bytes, folder: bytes, name: bytes) -> int:
         path = self._paths.inside(folder + b"/" + name)
+        if path and path in self.creating.values():
+            # Only one of the two may make it, and the host must not guess which.
+            return self._aim(tid, seen) | OPENED | self._before(tid, command, b"open", path)
         # While another call is under way, it may move this folder or take this name.
-        if folder not in self._open_to_new or (path and (self._changing or path in self.creating.values())):
+        if folder not in self._folders.writable or (path and (self._changing or folder in self._new_in.values())):
             self._new_in[tid] = folder
             return self._aim(tid, seen) | OPENED
-        if path:
+        if self._folders.is_ignored(folder):
+            self._events.tell_with_next(b"ignored", command)
+        elif path:
             self.creating[tid] = path
             self._tell(b"creating", b"%d" % tid, command, path)
         return 0
@@ -164,14 +139,31 @@ class Calls:
 
     def _enter_naming(self, tid: int, command: bytes, name: str, call: tuple[int, ...]) -> int:
         act, places = ON_NAMES[name]
-        seen = [_seen(tid, call, place) for place in places]
-        self._aim(tid, *seen)
+        seen = [seen_path(tid, call, place) for place in places]
+        found = [entry_at(path) for path in seen]
+        entries = [entry for entry in found if entry]
         if act == b"mkdir":
-            return REFUSAL  # An empty folder is no part of the tree.
-        paths = [self._paths.name(path) for path in seen]
+            return self._enter_mkdir(tid, seen[0], *entries[0]) if entries else 0
+        folders = self._folders
+        if act != b"link" and len(entries) == len(seen) and all(folders.is_of_no_interest(e[0]) for e in entries):
+            if entries[0][2] != (act == b"create") and any(folders.is_ignored(entry[0]) for entry in entries):
+                self._events.tell_with_next(b"ignored", command)
+            return 0
+        self._aim(tid, *seen)
+        paths = [self._paths.name(entry) for entry in found]
         if name == "linkat" and call[5] & (AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
             paths[0] = self._paths.target(seen[0]) or b""
         return self._before(tid, command, act, *paths) if any(paths) else REFUSAL
+
+    def _enter_mkdir(self, tid: int, seen: bytes, folder: bytes, name: bytes, taken: bool) -> int:
+        """An empty folder is no part of the tree, so only a refusal matters."""
+        if taken:
+            return 0
+        if folder in self._folders.writable:
+            self._folders.note_new(folder, name)
+            return 0
+        self._new_in[tid] = folder
+        return self._aim(tid, seen)
 
     def _aim(self, tid: int, *seen: bytes) -> int:
         self._aimed_at[tid] = list(seen)
@@ -192,7 +184,9 @@ class Calls:
     def _before(self, tid: int, command: bytes, act: bytes, *paths: bytes) -> int:
         self.dirty = True
         self._changing.add(tid)
-        self._events.ask(b"before", b"%d" % tid, command, act, *paths)
+        if self._events.ask(b"before", b"%d" % tid, command, act, *paths) == b"2":
+            for path in filter(None, paths):
+                self._folders.note_ignored(self._paths.outside(path).rpartition(b"/")[0])
         return AFTER
 
     def _after(self, tid: int, succeeded: bool) -> None:
@@ -206,17 +200,11 @@ class Calls:
 
 def _enter_reading(reads: Reads, tid: int, command: bytes, call: tuple[int, ...], place: Place) -> int:
     try:
-        return READ if reads.is_news(_seen(tid, call, place)) else 0
+        return READ if reads.is_news(seen_path(tid, call, place)) else 0
     except OSError as error:
         if error.errno not in (errno.ESRCH, errno.EFAULT, errno.ENAMETOOLONG):
             reads.cannot_tell(command)
         return 0
-
-
-def _seen(tid: int, call: tuple[int, ...], place: Place) -> bytes:
-    dirfd, path = place
-    text = ptrace.read_string(tid, call[path]) if path and call[path] else b""
-    return as_seen_by(tid, call[dirfd] if dirfd else AT_FDCWD, text)
 
 
 def _refuse(tid: int) -> None:

@@ -18,6 +18,8 @@ SELF = {
 }
 SELF_PREFIXES = tuple(SELF)
 
+Entry = tuple[bytes, bytes, bool]  # A real folder, a name, and whether anything in it has that name.
+
 
 def as_seen_by(tid: int, dirfd: int, path: bytes) -> bytes:
     """A path through /proc that leads us where `path` leads the tracee."""
@@ -56,6 +58,9 @@ class Paths:
     def inside(self, real: bytes) -> bytes:
         return real[len(self._root) :] if real.startswith(self._root) else b""
 
+    def outside(self, path: bytes) -> bytes:
+        return self._root + path
+
     def descriptor(self, tid: int, fd: int) -> bytes:
         try:
             return self.inside(os.readlink(b"/proc/%d/fd/%d" % (tid, fd)))
@@ -81,29 +86,19 @@ class Paths:
             return b"/%d" % status.st_ino
         return path
 
-    def name(self, seen: bytes) -> bytes:
+    def name(self, entry: Entry | None) -> bytes:
         """The folder entry that a path names, whatever is or is not there."""
-        folder, _, name = seen.rstrip(b"/").rpartition(b"/")
-        fd = open_path(folder)
-        if fd is None:
-            return b""
-        try:
-            real = os.readlink(b"/proc/self/fd/%d" % fd)
-        finally:
-            os.close(fd)
-        return b"" if name in (b".", b"..") else self.inside(real + b"/" + name)
+        return b"" if entry is None or entry[1] in (b".", b"..") else self.inside(entry[0] + b"/" + entry[1])
 
 
-def vacant(seen: bytes) -> tuple[bytes, bytes] | None:
-    """The real folder and the name of a path, if the folder is there and nothing in it has that name."""
-    folder, _, name = seen.rpartition(b"/")
+def entry_at(seen: bytes) -> Entry | None:
+    """None if the folder is not there."""
+    folder, _, name = seen.rstrip(b"/").rpartition(b"/")
     fd = open_path(folder)
     if fd is None:
         return None
     try:
-        if not name or os.access(name, os.F_OK, dir_fd=fd, follow_symlinks=False):
-            return None
-        return os.readlink(b"/proc/self/fd/%d" % fd), name
+        return os.readlink(b"/proc/self/fd/%d" % fd), name, os.access(name, os.F_OK, dir_fd=fd, follow_symlinks=False)
     finally:
         os.close(fd)
 

@@ -9,6 +9,7 @@ from _thread import RLock
 
 # The host looks at the events in batches. Ring well before a pipe of the usual 64 KiB could fill.
 RING_AFTER_BYTES = 32 * 1024
+MOST_KEPT_BYTES = 2048
 
 
 class HostGone(Exception):
@@ -57,9 +58,12 @@ class Events:
                 raise HostGone from error
 
     def tell_with_next(self, *fields: bytes) -> None:
-        """For what only ever saves the host some work."""
+        """For what the host does not need before the next event."""
         with self.lock:
-            self._kept += _message(fields)
+            if len(self._kept) > MOST_KEPT_BYTES:
+                self.tell(*fields)
+            else:
+                self._kept += _message(fields)
 
     def ring(self) -> None:
         self._unheard = 0

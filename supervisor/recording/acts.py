@@ -61,6 +61,10 @@ class Acts:
             paths.append(path)
         self._under_way[task] = Act(command, kind, paths, ignored)
 
+    def in_ignored_folders(self, paths: list[bytes]) -> bool:
+        is_ignored = self._ledger.ignoring.folder
+        return all(not path.startswith(b"/") and is_ignored(path.rpartition(b"/")[0]) for path in paths if path)
+
     def _preserve(
         self, path: bytes, status: os.stat_result | None, command: int | None, kind: bytes, lost: bool
     ) -> None:
@@ -83,6 +87,9 @@ class Acts:
             if path[:1] in (b"", b"/"):
                 continue
             for name in self._at_and_below(path) if kind == b"rename" else self._names(path):
+                if kind in (b"rename", b"link") and (status := self._status(name)):
+                    # At once: a write through another of its names may come before this one has been read.
+                    self._ledger.note_name(name, status)
                 is_source = kind == b"link" and path != paths[-1]
                 if is_source and name in self._suspects.paths:
                     continue

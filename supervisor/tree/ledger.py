@@ -97,6 +97,9 @@ class Ledger:
     def _note(self, path: bytes, status: os.stat_result, signed: bytes) -> None:
         self._signatures[path] = signed
         self.unreadable.pop(path, None)
+        self.note_name(path, status)
+
+    def note_name(self, path: bytes, status: os.stat_result) -> None:
         if status.st_nlink > 1:
             self._names.setdefault(status.st_ino, set()).add(path)
 

@@ -12,26 +12,9 @@ from support import independent
 from support.independent import sha
 from support.needs import with_private_mounts
 from support.project import python, until
+from support.recorded import run_and_check, without_empty
 
 MIB = 1 << 20
-
-
-def run_and_check(project, command, *flags):
-    """Run, and hold every digest in the journal against the changes before it and the disk."""
-    files = independent.scan(project.root)
-    done = project.run(command, *flags)
-    assert done.code == 0, done
-    for entry in done.entries:
-        if entry["type"] == "file.change":
-            independent.apply(files, entry["data"])
-        elif "tree" in entry["data"]:
-            assert entry["data"]["tree"] == independent.digest(files), entry
-    assert files == independent.scan(project.root)
-    return done
-
-
-def without_empty(versions):
-    return [version for version in versions if version != sha(b"")]
 
 
 def store_bytes(project):
@@ -265,30 +248,3 @@ def test_unchanged_input_is_hashed_once_across_runs(project):
         return read
 
     assert (bytes_read() > 200 * MIB, bytes_read() > 100 * MIB) == (True, False)
-
-
-def test_new_file_is_followed_though_its_writer_makes_no_further_call(project):
-    # The first file shows that the folder takes new ones, so the return of the second open is not awaited.
-    code = """
-import os, time
-open("first", "w").close()
-fd = os.open("log", os.O_WRONLY | os.O_CREAT)
-time.sleep(0.2)
-os.write(fd, b"late")
-while not os.path.exists("go"):
-    time.sleep(0.02)
-os.write(fd, b" and later")
-"""
-    process = project.start(python(code))
-    until(lambda: any(sha(b"late") in record.versions("log") for record in project.records()))
-    project.write("go", "")
-    done = project.finish(process)
-    assert done.versions("log")[-1] == sha(b"late and later")
-    assert {done.argv_of(change["command"])[1] for change in done.changes("log")} == {"-c"}
-
-
-def test_writers_that_race_for_new_names_are_each_named(project):
-    script = "for i in $(seq 300); do (set -C; echo $0 > f$i) 2>/dev/null; done; true"
-    done = run_and_check(project, ["sh", "-c", f"for w in a b c; do sh -c '{script}' $w & done; wait"])
-    named = {change["path"]: done.argv_of(change["command"])[-1] for change in done.data("file.change")}
-    assert named == {f"f{i}": (project.root / f"f{i}").read_text().strip() for i in range(1, 301)}
