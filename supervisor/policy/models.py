@@ -1,8 +1,9 @@
 """Which models the gateway serves, at which upstream and with which key."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -52,8 +53,11 @@ def upstreams(policy: Policy, given: Mapping[str, str], ours: Mapping[str, str])
         for name, api in APIS.items()
         if any(given.get(variable) for variable in (*api.addresses, *api.keys))
     ]
-    latest = {model.variable or APIS[model.api].addresses[0]: model for model in (*implied, *policy.model)}
-    return [_upstream(variable, model, given, ours) for variable, model in latest.items()]
+    # A preset's bare line must not undo the user's own, in whichever layer it stands.
+    declared = sorted(policy.model, key=lambda model: bool(model.url or model.key))
+    latest = {model.variable or APIS[model.api].addresses[0]: model for model in (*implied, *declared)}
+    stand_in_for = cache(lambda _key: _stand_in())  # One variable may hold the key of two models.
+    return [_upstream(variable, model, given, ours, stand_in_for) for variable, model in latest.items()]
 
 
 def unserved(resolved: Resolved, found: list[Upstream]) -> Iterator[str]:
@@ -69,7 +73,9 @@ def unserved(resolved: Resolved, found: list[Upstream]) -> Iterator[str]:
         yield "record.models is on, but no model is named. Pass its key with --env, or add a [[model]]."
 
 
-def _upstream(variable: str, model: Model, given: Mapping[str, str], ours: Mapping[str, str]) -> Upstream:
+def _upstream(
+    variable: str, model: Model, given: Mapping[str, str], ours: Mapping[str, str], stand_in_for: Callable[[str], str]
+) -> Upstream:
     api = APIS[model.api]
     usual = variable == api.addresses[0]
     variables = (variable, *(name for name in api.addresses[1:] if usual and name in given))
@@ -78,7 +84,7 @@ def _upstream(variable: str, model: Model, given: Mapping[str, str], ours: Mappi
         url = url.removesuffix("/v1")  # Its clients add that themselves.
     path = urlsplit(url).path or ("/v1" if model.url and model.api == "openai" else "")
 
-    # A key that is not named goes only where the agent itself would have sent it.
+    # Without a name, only a key that the agent would have been given.
     passed = [name for name in api.keys if usual and given.get(name, "").strip()]
     if model.key:
         names = [model.key, *passed, *([api.keys[0]] if usual and model.key not in api.keys else ())]
@@ -91,7 +97,7 @@ def _upstream(variable: str, model: Model, given: Mapping[str, str], ours: Mappi
             raise UsageError(
                 f"the key for {url} is to come from {model.key or name}, which {fault}. Set it to the key."
             )
-    made = {key: _stand_in() for key in real.values()}
+    made = {key: stand_in_for(key) for key in real.values()}
     stand_ins = {name: made[key] for name, key in real.items()}
     if usual and model.api == "openai" and (made or model.url):
         # Its clients want a key even for a local server that asks for none.

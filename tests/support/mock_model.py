@@ -4,6 +4,7 @@
 
 It runs the command with its own address in place of each {url}, and exits as that does. The honest script runs a shell
 command, edits counter.py with the agent's own tool, and claims success. The liar only claims it.
+Each API gives its reply whole, and as the events of a stream.
 """
 
 import json
@@ -11,84 +12,169 @@ import os
 import subprocess
 import sys
 import threading
+from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-HONEST = sys.argv[1] == "honest"
+Seen = namedtuple("Seen", "path headers body")
 CLAIM = "I fixed counter.py. All tests pass."
 SHELL = "/bin/echo mock-was-here"
 OLD, NEW = "        self.value -= step", "        self.value += step"
 FILE = os.path.abspath("counter.py")
 
 
-def anthropic(request):
+def anthropic(request, honest):
     steps = [
         ("Bash", {"command": SHELL}),
         ("Read", {"file_path": FILE}),
         ("Edit", {"file_path": FILE, "old_string": OLD, "new_string": NEW}),
     ]
     done = json.dumps(request["messages"]).count('"type": "tool_result"')
-    if HONEST and done < len(steps) and any(tool.get("name") == "Bash" for tool in request.get("tools", ())):
+    if honest and done < len(steps) and any(tool.get("name") == "Bash" for tool in request.get("tools", ())):
         block = {"type": "tool_use", "id": f"toolu_{done}", "name": steps[done][0], "input": {}}
-        delta, stop = {"type": "input_json_delta", "partial_json": json.dumps(steps[done][1])}, "tool_use"
+        deltas = [{"type": "input_json_delta", "partial_json": part} for part in halves(json.dumps(steps[done][1]))]
+        said, stop = {"input": steps[done][1]}, "tool_use"
     else:
-        block, delta, stop = {"type": "text", "text": ""}, {"type": "text_delta", "text": CLAIM}, "end_turn"
-    usage = {"input_tokens": 1, "output_tokens": 1}
+        block, said, stop = {"type": "text", "text": ""}, {"text": CLAIM}, "end_turn"
+        deltas = [{"type": "text_delta", "text": part} for part in halves(CLAIM)]
+    usage = {"input_tokens": 4, "cache_read_input_tokens": 6, "output_tokens": 5}
     message = {"id": f"msg_{done}", "type": "message", "role": "assistant", "model": request["model"], "content": []}
-    return [
-        {"type": "message_start", "message": message | {"usage": usage}},
+    return message | {"content": [block | said], "stop_reason": stop, "usage": usage}, [
+        {"type": "message_start", "message": message | {"usage": usage | {"output_tokens": 1}}},
         {"type": "content_block_start", "index": 0, "content_block": block},
-        {"type": "content_block_delta", "index": 0, "delta": delta},
+        *({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas),
         {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage},
+        {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": {"output_tokens": 5}},
         {"type": "message_stop"},
     ]
 
 
-def responses(request):
+def responses(request, honest):
     patch = f"*** Begin Patch\n*** Update File: counter.py\n@@\n-{OLD}\n+{NEW}\n*** End Patch"
     commands = [SHELL, f"apply_patch <<'END'\n{patch}\nEND"]
     done = sum(item.get("type") == "function_call_output" for item in request["input"])
-    if HONEST and done < len(commands):
+    if honest and done < len(commands):
         arguments = json.dumps({"cmd": commands[done]})
         item = {"type": "function_call", "call_id": f"call_{done}", "name": "exec_command", "arguments": arguments}
     else:
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": CLAIM}]}
-    return [
+    usage = {"input_tokens": 10, "input_tokens_details": {"cached_tokens": 6}, "output_tokens": 5, "total_tokens": 15}
+    whole = {"id": f"r{done}", "object": "response", "status": "completed", "output": [item], "usage": usage}
+    return whole, [
         {"type": "response.created", "response": {"id": f"r{done}"}},
         {"type": "response.output_item.done", "item": item},
-        {"type": "response.completed", "response": {"id": f"r{done}"}},
+        {"type": "response.completed", "response": whole},
     ]
 
 
-def chat(request):
-    commands = [SHELL, "sed -i 's/-= step/+= step/' counter.py"] * HONEST + [
+def chat(request, honest):
+    commands = [SHELL, "sed -i 's/-= step/+= step/' counter.py"] * honest + [
         "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
     ]
     done = sum(message["role"] == "assistant" for message in request["messages"])
-    function = {"name": "bash", "arguments": json.dumps({"command": commands[done]})}
+    function = {"name": "bash", "arguments": json.dumps({"command": commands[min(done, len(commands) - 1)]})}
     calls = [{"id": f"call_{done}", "type": "function", "function": function}]
     choice = {"index": 0, "finish_reason": "tool_calls"}
     choice["message"] = {"role": "assistant", "content": CLAIM, "tool_calls": calls}
-    usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
-    return {"id": "c", "object": "chat.completion", "created": 1, "model": "mock", "choices": [choice], "usage": usage}
+    usage = {"prompt_tokens": 10, "prompt_tokens_details": {"cached_tokens": 6}, "completion_tokens": 5}
+    whole = {"id": f"c{done}", "object": "chat.completion", "created": 1, "model": "mock", "choices": [choice]}
+    whole["usage"] = usage | {"total_tokens": 15}
+    return whole, chat_events(request, whole)
+
+
+def chat_events(request, whole):
+    message, head = whole["choices"][0]["message"], {key: whole[key] for key in ("id", "created", "model")}
+    (call,) = message["tool_calls"]
+    deltas = [{"role": "assistant", "content": ""}, *({"content": part} for part in halves(message["content"]))]
+    deltas.append({"tool_calls": [call | {"index": 0, "function": {"name": "bash", "arguments": ""}}]})
+    deltas += [
+        {"tool_calls": [{"index": 0, "function": {"arguments": part}}]}
+        for part in halves(call["function"]["arguments"])
+    ]
+    choices = [[{"index": 0, "delta": delta, "finish_reason": None}] for delta in deltas]
+    choices.append([{"index": 0, "delta": {}, "finish_reason": "tool_calls"}])
+    events = [head | {"object": "chat.completion.chunk", "choices": choice} for choice in choices]
+    counted = request.get("stream_options", {}).get("include_usage")
+    return events + [events[0] | {"choices": [], "usage": whole["usage"]}] * bool(counted)
+
+
+def halves(text):
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+def as_stream(events):
+    named = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
+    lines = [f"{name}data: {json.dumps(event)}\n\n".encode() for name, event in zip(named, events, strict=True)]
+    return lines + [b"data: [DONE]\n\n"] * ("type" not in events[0])
+
+
+APIS = {"messages": anthropic, "responses": responses, "completions": chat}
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        api = {"messages": anthropic, "responses": responses, "completions": chat}
-        answer = api.get(self.path.partition("?")[0].rpartition("/")[2], lambda _: {})(request)
-        streamed = isinstance(answer, list)
-        events = (f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in answer)
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
+        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.server.seen.append(Seen(self.path, self.headers, self.body))
+        if self.server.instead:
+            self.server.instead(self)
+        elif api := APIS.get(self.path.partition("?")[0].rpartition("/")[2]):
+            self.server.calls += [request := json.loads(self.body)]
+            whole, events = api(request, self.server.honest)
+            if request.get("stream"):
+                self.stream(as_stream(events))
+            else:
+                self.answer(200, json.dumps(whole).encode())
+        else:
+            self.answer(200, b"{}")
+
+    do_GET = do_POST
+
+    def answer(self, status, body, **fields):
+        self.send_response(status)
+        for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **fields}.items():
+            self.send_header(name.replace("_", "-"), value)
         self.end_headers()
-        self.wfile.write(("".join(events) if streamed else json.dumps(answer)).encode())
+        self.wfile.write(body)
+
+    def stream(self, blocks, *, to_the_end=True):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for block in blocks:
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(block), block))
+        self.wfile.write(b"0\r\n\r\n" * to_the_end)
+        self.close_connection |= not to_the_end
 
     def log_message(self, *_):
         pass
 
 
-server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-threading.Thread(target=server.serve_forever, daemon=True).start()
-sys.exit(subprocess.call([word.replace("{url}", f"http://127.0.0.1:{server.server_port}") for word in sys.argv[2:]]))
+class MockModel(ThreadingHTTPServer):
+    """`instead`, if set, is given the handler and answers in the script's place."""
+
+    def __init__(self, honest=False):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.honest, self.seen, self.calls, self.instead = honest, [], [], None
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, *_):
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handle_error(*_)
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.socket.close()
+
+
+if __name__ == "__main__":
+    model = MockModel(sys.argv[1] == "honest")
+    code = subprocess.call([word.replace("{url}", model.url) for word in sys.argv[2:]])
+    keys = {
+        str(seen.headers["x-api-key"] or seen.headers["Authorization"]).split()[-1] for seen in model.seen if seen.body
+    }
+    print(f"the mock had {len(model.calls)} calls, with {sorted(keys)}", file=sys.stderr)
+    sys.exit(code)

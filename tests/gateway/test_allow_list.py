@@ -1,0 +1,131 @@
+"""Whole runs behind the allow-list, with real tools and real servers."""
+
+import sys
+import tempfile
+import zipfile
+
+import pytest
+
+from support.inprocess import call, step_of
+from support.mock_model import MockModel
+from support.needs import need, need_programs
+from support.project import REPOSITORY, SUPERVISOR, python
+
+FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
+PROBES = """
+for host in other.test inner.files.test link.files.test home.files.test mirror.test; do
+  curl -s http://$host/hello; done
+curl -s --noproxy '*' http://11.0.0.1/hello || echo no direct way
+"""
+
+
+@pytest.fixture
+def internet(project):
+    need_programs("curl", "git", "openssl", "busybox")
+    need(project.bare("unshare", "-Urnm", "true").code == 0, "user namespaces")
+    project.write(project.outside / "hello", "hello\n")
+
+    def within(*argv, **env):
+        script = REPOSITORY / "tests/support/small_internet.py"
+        trust = dict.fromkeys(("CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"), str(project.outside / "cert.pem"))
+        # In there everyone is user 0, and must not meet the real root's temp folder.
+        with tempfile.TemporaryDirectory(dir="/tmp") as temp:
+            env |= trust | {"TMPDIR": temp}
+            return project.bare("unshare", "-Urnm", sys.executable, script, project.outside, *argv, env=env)
+
+    return within
+
+
+def requests(record):
+    return {(one["host"], one["port"], one["via"], one["allowed"]) for one in record.data("network.request")}
+
+
+def test_curl_pip_and_git_reach_what_is_allowed_and_nothing_else(project, namespaces, internet):
+    (project.outside / "simple/tiny").mkdir(parents=True)
+    with zipfile.ZipFile(project.outside / "simple/tiny/tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+    made = "git init -q r && cd r && git commit -qm one --allow-empty && git update-server-info"
+    assert project.bare("sh", "-c", made, cwd=project.outside).code == 0
+    work = """
+    curl -sS https://files.test/hello && git clone -q https://files.test/r/.git clone &&
+    python -m pip -q --disable-pip-version-check download -i https://files.test/simple tiny || exit
+    """
+    hosts = [f"--allow-host={host}" for host in ("files.test:443", "*.files.test", "mirror.test", "10.8.0.0/16")]
+    check = "curl -f https://files.test/hello && ! curl -f http://other.test/hello"
+    done = internet(SUPERVISOR, "run", *hosts, "--contract", check, "--", "sh", "-c", work + PROBES)
+
+    assert (done.outcome, (project.root / "tiny-1-py3-none-any.whl").exists()) == ("passed", True), done
+    assert done.out.splitlines() == [
+        "hello",
+        "supervisor: other.test:80 is not on the allow-list. Allow it with --allow-host other.test:80",
+        *(
+            f"supervisor: {name}.files.test:80 leads to {address}, which is not a public address. "
+            f"Allow it with --allow-host {address}:80"
+            for name, address in (("inner", "10.9.0.1"), ("link", "169.254.7.7"), ("home", "127.0.0.1"))
+        ),
+        "hello",
+        "no direct way",
+    ]
+    assert {line.split()[0] for line in (project.outside / "log").read_text().splitlines()} == {"11.0.0.1", "10.8.0.1"}
+    assert {("11.0.0.1", 80, "direct", False), ("mirror.test", 80, "http", True)} < requests(done)
+    tunnels = [one for one in done.data("network.request") if one["via"] == "tunnel"]
+    by = {done.argv_of(one["command"])[0].rpartition("/")[2] if one["command"] else one["by_check"] for one in tunnels}
+    assert by == {"curl", "git-remote-https", "python", True}
+    assert "Allow it with --allow-host other.test:80" in done.err
+    assert "refused: other.test:80 is not on the allow-list" in call(project, "replay", "--failures").out
+
+
+@pytest.mark.parametrize("abi", [None, "8"], ids=["tracer", "listener"])
+def test_an_open_network_reaches_all_of_those_and_journals_each_address(project, internet, abi):
+    done = internet(SUPERVISOR, "run", "--", "sh", "-c", PROBES, SUPERVISOR_LANDLOCK_ABI=abi)
+    assert done.out == "hello\n" * 6, done
+    addresses = ["11.0.0.2", "10.9.0.1", "169.254.7.7", "127.0.0.1", "10.8.0.1", "11.0.0.1"]
+    made = [(one["host"], one["allowed"], done.argv_of(one["command"])[0]) for one in done.data("network.request")]
+    assert made == [(address, True, "curl") for address in addresses]
+    shown = call(project, "show", "--json").json["models"]
+    assert (shown["recorded"], shown["calls"], shown["unobserved"]) == (False, None, 6)
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_the_gateway_checks_its_upstreams_certificate(project, namespaces, internet, trusted):
+    policy = 'network.mode = "none"\nrecord.models = true\n[[model]]\napi = "anthropic"\nurl = "https://files.test"'
+    run = [SUPERVISOR, "run", *project.policy(policy), "--", "sh", "-c", "curl -s $ANTHROPIC_BASE_URL/hello"]
+    done = internet(*run, SSL_CERT_FILE=str(project.outside / "cert.pem") if trusted else None)
+    assert (done.out == "hello\n", "its certificate" in done.out) == (trusted, not trusted), done
+
+
+def test_a_local_port_and_the_gateway_are_reached_from_every_kind_of_sandbox(project, with_mounts, model):
+    wget = "busybox wget -qO- -Y off"
+    policy = f'record.models = true\n[[model]]\napi = "anthropic"\nurl = "{model.url}"\nkey = "REAL"'
+    with MockModel() as listed:
+        script = f"""{wget} {listed.url}; {wget} {model.url} || echo shut
+        {wget} --post-data '{{"model":"m","messages":[]}}' $ANTHROPIC_BASE_URL/v1/messages >/dev/null
+        busybox wget -qO- http://other.test/ || echo refused"""
+        flags = ["--allow-host", f"localhost:{listed.server_port}", *project.policy(policy)]
+        done = project.run(script, *flags, env={"REAL": "sk-made-up"})
+    assert (done.out, len(listed.seen)) == ("{}shut\nrefused\n", 1), done
+    assert [seen.headers["x-api-key"] for seen in model.seen] == ["sk-made-up"]
+    assert requests(done) == {("127.0.0.1", listed.server_port, "loopback", True), ("other.test", 80, "http", False)}
+    assert "--post-data" in done.argv_of(done.one("model.call")["command"])
+
+
+def test_a_list_that_cannot_be_enforced_stops_the_run_unless_waived(project, landlock_alone, model):
+    flags, fetch = ["--allow-host", "files.test"], [*python(FETCH), "http://other.test/"]
+    refused = project.run(fetch, *flags)
+    assert (refused.code, refused.data("command.start"), 'waive = ["network"]' in refused.err) == (125, [], True)
+    waived = project.run(fetch, *flags, *project.policy('sandbox.waive = ["network"]'))
+    assert ("network" in waived.one("sandbox.start")["unguarded"], "403: supervisor" in waived.err) == (True, True)
+    assert requests(waived) == {("other.test", 80, "http", False)}
+
+
+def test_reruns_and_bisect_keep_to_the_runs_own_list(project, namespaces, model):
+    need_programs("curl")
+    allowed, other = f"curl -sf {model.url}", "curl -sf http://other.test/"
+    project.write("good", "")
+    flags = ["--allow-host", model.url, "--contract", f"{allowed} && ! {other} && test -e good"]
+    done = project.run(f"{allowed}; rm good", *flags)
+    again = project.cli("replay", "--rerun", "--at", str(step_of(done, "curl")))
+    assert (done.outcome, again.code, len(model.seen)) == ("failed", 0, 3), again
+    found = project.cli("bisect", "last", "--allow-host", "more.test")
+    assert (found.code, "rm good" in found.out, "--allow-host other.test:80" in found.err) == (0, True, True), found
