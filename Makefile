@@ -22,6 +22,7 @@ lint: $(VENV)/installed
 bench: $(VENV)/installed
 	"$(BIN)/python" benchmarks/speed.py
 	"$(BIN)/python" benchmarks/holds.py
+	"$(BIN)/python" benchmarks/gateway.py
 	"$(BIN)/python" benchmarks/crashes.py
 	"$(BIN)/python" benchmarks/pages.py
 

@@ -16,8 +16,7 @@ ADDRESS_BYTES = 24  # Up to the end of an IPv6 address.
 def tell_of_call(events: Events, command: bytes, tid: int, fd: int, pointer: int) -> None:
     with contextlib.suppress(OSError):
         if _is_tcp(socket := b"/proc/%d/fd/%d" % (tid, fd & 0xFFFFFFFF)):
-            words = (ptrace.read_word(tid, pointer + at) for at in range(0, ADDRESS_BYTES, 8))
-            _tell(events, command, socket, b"".join(word.to_bytes(8, "little", signed=True) for word in words))
+            _tell(events, command, socket, ptrace.read_up_to(tid, pointer, ADDRESS_BYTES))
 
 
 def tell_of_copy(events: Events, command: bytes, fd: int, address: bytes) -> None:

@@ -10,7 +10,6 @@ import os
 import socket
 
 NETLINK_SOCK_DIAG = 4
-BACKLOG = 1024
 
 
 def hand_over(control: int, order: list[bytes]) -> None:
@@ -27,7 +26,7 @@ def hand_over(control: int, order: list[bytes]) -> None:
 def _listening(address: str, port: int) -> socket.socket:
     made = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     made.bind((address, port))
-    made.listen(BACKLOG)
+    made.listen()
     return made
 
 

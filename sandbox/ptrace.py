@@ -92,6 +92,10 @@ def read_string(tid: int, address: int) -> bytes:
     return _memory.value
 
 
+def read_up_to(tid: int, address: int, count: int) -> bytes:
+    return ctypes.string_at(_memory, min(_read(tid, address), count))
+
+
 def read_word(tid: int, address: int) -> int:
     _read(tid, address)
     return int(_result(_memory)[0])

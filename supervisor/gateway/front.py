@@ -10,6 +10,7 @@ from aiohttp.http_exceptions import LineTooLong
 from .. import maxima, text
 from .peers import Peer, Peers
 from .refusals import Refusal
+from .threads import most_connections
 
 MOST_HEADERS = 128
 _QUIET = logging.Logger("gateway", logging.CRITICAL + 1)
@@ -37,14 +38,18 @@ class Front(web.RequestHandler):
         super().connection_made(transport)
         if theirs := transport.get_extra_info("peername"):
             self.peer = self._peers.of(transport.get_extra_info("sockname"), theirs)
-        if len(self._server_of_ours.connections) > maxima.CONNECTIONS:
-            self._hang_up(Refusal(503, f"more than {maxima.CONNECTIONS} connections are open at once"))
+        if len(self._server_of_ours.connections) > (most := most_connections()):
+            self._hang_up(Refusal(503, f"more than {most} connections are open at once"))
         self._expect_head()
 
     def data_received(self, data: bytes) -> None:
         if data:
             self._expect_head()
         super().data_received(data)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self.serving(True)
 
     def serving(self, now: bool) -> None:
         self._serving = now

@@ -60,7 +60,9 @@ class ModelGateway:
         self._session = await stack.enter_async_context(session)
         server = web.Server(self._serve, handler_cancellation=True)
         stack.push_async_callback(_cut_off, server)
-        await listen(stack, asyncio.get_running_loop().create_server(lambda: Front(server, self._peers), sock=door))
+        await listen(
+            stack, asyncio.get_running_loop().create_server(lambda: Front(server, self._peers), sock=door), door
+        )
 
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         front, began, body = cast(Front, request.protocol), time.monotonic(), bytearray()
@@ -136,8 +138,11 @@ class ModelGateway:
             call.cut_off = True
             if request.transport:
                 request.transport.close()  # Without the last chunk, so that the client sees that it is not whole.
-        except BaseException:
+        except asyncio.CancelledError:
             call.fail("the client hung up", cut_off=True)
+            raise
+        except Exception as fault:
+            call.fail(f"a fault in the gateway: {type(fault).__name__}", cut_off=False)
             raise
         finally:
             if is_call:

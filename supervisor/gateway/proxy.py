@@ -12,6 +12,7 @@ from . import outward
 from .notes import Note, Request
 from .outward import Parent, Parents, Streams
 from .peers import Peer, Peers
+from .threads import most_connections
 
 BLOCK_BYTES = 256 * maxima.KIB
 _FIRST_LINE = re.compile(r"([A-Z]{1,20}) ([!-~]+) (HTTP/1\.[01])")
@@ -62,7 +63,9 @@ class Proxy:
         try:
             # Cancelled is how every connection ends with its sandbox, and no fault.
             with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
-                if theirs := writer.get_extra_info("peername"):
+                if self._open > (most := most_connections()):
+                    writer.write(_answer(Refused(503, f"more than {most} connections are open at once")))
+                elif theirs := writer.get_extra_info("peername"):
                     await serve(client, self._peers.of(writer.get_extra_info("sockname"), theirs))
         finally:
             self._open -= 1
@@ -109,8 +112,6 @@ class Proxy:
             barred = [address for address in found if not self._allowed.allows_address(address, port)]
             if barred and (parent or barred == found):
                 raise refused(f"leads to {barred[0]}, which is not a public address", str(barred[0]))
-            if self._open > maxima.CONNECTIONS:
-                raise OSError(0, f"more than {maxima.CONNECTIONS} connections are open at once")
             if parent:
                 return await outward.connect(await outward.resolve(parent.host, parent.port), parent.port)
             server = await outward.connect([address for address in found if address not in barred], port)
@@ -167,11 +168,15 @@ def _joined(lines: list[bytes]) -> bytes:
     return b"\r\n".join(lines) + b"\r\n\r\n"
 
 
-async def _refuse(client: Streams, refusal: Refused) -> None:
+def _answer(refusal: Refused) -> bytes:
     # In the status line too: of a refused CONNECT, clients show nothing else.
     said = f"supervisor: {refusal.message}".encode()
     fields = [b"Content-Type: text/plain", b"Content-Length: %d" % (len(said) + 1), b"Connection: close"]
-    client[1].write(_joined([b"HTTP/1.1 %d %s" % (refusal.status, said), *fields]) + said + b"\n")
+    return _joined([b"HTTP/1.1 %d %s" % (refusal.status, said), *fields]) + said + b"\n"
+
+
+async def _refuse(client: Streams, refusal: Refused) -> None:
+    client[1].write(_answer(refusal))
     client[1].write_eof()
 
     async def discard() -> None:

@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import resource
+import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
+from .. import maxima
 from ..log import log
 
+DESCRIPTORS_PER_CONNECTION = 16  # It takes two. The rest are for the other doors, and for the recorder.
 T = TypeVar("T")
 Opening = Callable[[contextlib.AsyncExitStack], Awaitable[None]]
 
@@ -26,6 +30,24 @@ def in_thread(work: Callable[[], T]) -> Awaitable[T]:
 
     threading.Thread(target=run, name="lookup", daemon=True).start()
     return asyncio.wrap_future(result)
+
+
+def most_connections() -> int:
+    """For the proxy, and for each model. The agent must not be able to take the recorder's last descriptor."""
+    return min(maxima.CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // DESCRIPTORS_PER_CONNECTION)
+
+
+@contextlib.contextmanager
+def more_descriptors() -> Iterator[None]:
+    """Only for a while, so that no later sandbox inherits the higher limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS_PER_CONNECTION * maxima.CONNECTIONS)), hard)
+    )
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 @contextlib.contextmanager
@@ -56,5 +78,6 @@ def served(opening: Opening) -> Iterator[None]:
         loop.close()
 
 
-async def listen(stack: contextlib.AsyncExitStack, server: Awaitable[asyncio.Server]) -> None:
+async def listen(stack: contextlib.AsyncExitStack, server: Awaitable[asyncio.Server], door: socket.socket) -> None:
     stack.callback((await server).close)
+    door.listen(maxima.CONNECTIONS)  # asyncio has cut the queue to 100, and a burst past that would wait a second.

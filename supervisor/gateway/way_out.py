@@ -20,7 +20,7 @@ from .outward import Parents
 from .peers import Peers
 from .proxy import Proxy
 from .spending import Spending
-from .threads import listen, served
+from .threads import listen, more_descriptors, served
 
 HOME = "127.0.0.1"
 # The sandbox's own servers, the gateway and the allowed ports of the host are all found there.
@@ -57,10 +57,12 @@ class WayOut:
 
             async def opening(stack: contextlib.AsyncExitStack) -> None:
                 for door, targets in forwarded:
-                    await listen(stack, asyncio.start_server(partial(proxy.loopback, targets), sock=door))
+                    await listen(stack, asyncio.start_server(partial(proxy.loopback, targets), sock=door), door)
                 if entrance:
                     await listen(
-                        stack, asyncio.start_server(proxy.request, sock=entrance, limit=maxima.HTTP_HEAD_BYTES)
+                        stack,
+                        asyncio.start_server(proxy.request, sock=entrance, limit=maxima.HTTP_HEAD_BYTES),
+                        entrance,
                     )
                 for upstream, gate in zip(self.upstreams, gates, strict=True):
                     from .models import ModelGateway  # aiohttp takes a quarter of a second to import.
@@ -72,7 +74,7 @@ class WayOut:
                 command = _with_proxy(command, _address(entrance))
             for upstream, gate in zip(self.upstreams, gates, strict=True):
                 command = _with_gateway(command, upstream, _address(gate), self.policy.agent.gateway)
-            with served(opening):
+            with more_descriptors(), served(opening):
                 yield command
 
 

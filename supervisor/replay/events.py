@@ -36,6 +36,13 @@ def log_of(entry: Entry) -> str | None:
     return None
 
 
+def figures(entry: Entry) -> Json:
+    """What a timeline's JSON has of a request or a call, beside the sentence."""
+    if entry.type == "network.request":
+        return {"place": place(entry.data), "allowed": entry.data["allowed"]}
+    return {key: entry.data.get(key) for key in ("model", "usage", "ended")} if entry.type == "model.call" else {}
+
+
 def _request(data: Json) -> str:
     why = name_text(data.get("why") or "")
     if not data["allowed"]:

@@ -62,7 +62,7 @@ class Timeline:
                 self.printed(data["output"]["size"])
             if told := events.tell(entry):
                 step.said, step.failed = text.shorten(told[0], TEXT_CHARACTERS), told[1]
-                step.facts = {"type": entry.type, "log": events.log_of(entry)}
+                step.facts = {"type": entry.type, "log": events.log_of(entry)} | events.figures(entry)
                 self._place(step, self._commands.get(data.get("command", -1)))
 
     def printed(self, size: int) -> None:
@@ -148,16 +148,19 @@ def select(steps: list[Step], wanted: Callable[[Step], bool], *, with_own: bool)
 
 
 def fold(steps: list[Step], most_changes: int) -> list[Step]:
-    """Each stretch of housekeeping, and of changes beyond the first few, becomes one step."""
+    """Each stretch of housekeeping, and of changes or requests beyond the first few, becomes one step."""
     folded: list[Step] = []
-    changes = 0
+    changes = requests = 0
     for step in _without_passing_files(steps):
         changes = changes + 1 if step.kind == "change" else 0
+        requests = requests + 1 if "place" in step.facts and not step.failed else 0
         if step.depth and _only_looks(step):
             inner = [command for command in flatten([step]) if command.kind == "command"]
             _count(folded, step, "commands", [command.chore or "" for command in inner])
         elif changes > most_changes:
             _count(folded, step, "changes", [step.facts["change"]])
+        elif requests > most_changes:
+            _count(folded, step, "requests", [step.facts["place"]])
         else:
             step.below = fold(step.below, most_changes)
             folded.append(step)

@@ -46,7 +46,9 @@ def todays_policy(policies: Sequence[str], flags: Values, own: Json | None = Non
             said = any("mode" in layer.values.get("network", {}) for layer in resolved.layers if not layer.preset)
             carried["network"]["mode"] = today["network"]["mode"] if said else own["network"]["mode"]
         for table, values in checked(carried, "the run's own policy: ").items():
-            flags = flags | {table: values | flags.get(table, {})}
+            given = flags.get(table, {})
+            lists = {key: (*values[key], *given[key]) for key in values.keys() & given if isinstance(given[key], tuple)}
+            flags = flags | {table: values | given | lists}
         return resolve(Path(nowhere), "", policies, flags)
 
 

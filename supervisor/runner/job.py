@@ -109,7 +109,7 @@ def freeze(
 
 def _filtered(ours: Mapping[str, str], resolved: Resolved, texts: list[str]) -> dict[str, str]:
     environment = Environment(resolved, ours)
-    given = {*environment.for_agent()}
+    given = {*environment.for_agent(), *(name for upstream in environment.upstreams for name in upstream.variables)}
     given.update(name for check in resolved.policy.contract.check for name in environment.for_check(check))
     # The host reads some because the policy names them: a model's key, or those in a command that it runs.
     for_the_host = resolved.policy.model_dump(exclude={"contract": True, "agent": True, "sandbox": {"env", "caches"}})
