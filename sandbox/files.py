@@ -4,10 +4,11 @@ import errno
 import os
 from collections.abc import Callable
 
-from .calls import AT_EMPTY_PATH, AT_SYMLINK_FOLLOW, ON_NAMES, Place
+from .calls import AT_EMPTY_PATH, AT_SYMLINK_FOLLOW
 from .kernel import syscall
 from .listener import Call, Handler, Work
 from .paths import AT_FDCWD, as_seen_by, is_within
+from .places import ON_NAMES, Place
 
 PATH_MAX = 4096
 # Makes a call for a task, with the recorder looking on: (tid, act, paths, the call).
