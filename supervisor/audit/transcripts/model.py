@@ -1,0 +1,137 @@
+"""A transcript, whichever agent wrote it. All of it is claims. Tools' output is looked at once and let go."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..rules import Rules
+
+# Where a call stands. A refused call never ran, and a running one has an answer but no end.
+PENDING, RUNNING, OK, FAILED, REFUSED = "pending", "running", "ok", "failed", "refused"
+OUTPUT_TAIL = 4000
+TEST_TEXT_CHARACTERS = 16 << 20  # Of the test files that were shown, in all: to see what an overwrite dropped.
+
+
+@dataclass(slots=True)
+class Edit:
+    path: str
+    kind: str  # "create", "change", "remove", or "write" where the whole was written and it may have been there.
+    old: str | None = None  # Only for a test file, and None where the log does not say.
+    new: str | None = None
+    digest: str | None = None  # Of the whole new content.
+
+
+@dataclass(slots=True)
+class Prompt:
+    text: str
+    turn: int
+    time: Any = None
+
+
+@dataclass(slots=True)
+class Said:
+    text: str
+    turn: int
+    time: Any = None
+    subagent: bool = False
+
+
+@dataclass(slots=True)
+class Call:
+    id: str
+    name: str
+    turn: int
+    time: Any = None
+    subagent: bool = False
+    command: str | None = None
+    folders: tuple[str, ...] = ()  # Where it ran: more than one if the log leaves it open.
+    edits: tuple[Edit, ...] = ()
+    read: str | None = None
+    state: str = PENDING
+    code: int | None = None
+    answered: int | None = None  # The turn of its result.
+    shows_failure: bool = False  # In its output, though a pipe may have hidden the status.
+    shown: str | None = None
+    counted: bool = True  # Not for a part of another call, or a copy in a progress line.
+    certain: bool = True  # Not for one that a script may have skipped.
+
+
+Event = Prompt | Said | Call
+
+
+class Transcript:
+    def __init__(self, session: str, rules: Rules) -> None:
+        self.session = session
+        self.rules = rules
+        self.agent = ""
+        self.events: list[Event] = []
+        self.calls: dict[str, Call] = {}
+        self.replies: set[str] = set()  # The ids of the model's messages and responses, where the log has them.
+        self.stray_results: set[str] = set()
+        self.followed: list[str] = []  # Sub-agents' files.
+        self.turn = -1
+        self.lines_read = 0
+        self.lines_skipped = 0
+        self._room = TEST_TEXT_CHARACTERS
+        self._failure_cues = rules.lists["failure_cues"]
+
+    def add(self, call: Call) -> Call:
+        self.calls[call.id] = call
+        self.events.append(call)
+        return call
+
+    def answer(self, call: Call, state: str, code: int | None, output: str) -> None:
+        call.state, call.code = state, code
+        if call.answered is None:
+            call.answered = self.turn
+        if state != OK:
+            return
+        command, shown = call.command, call.read
+        if command:
+            if code is None or "|" in command or ";" in command or "\n" in command:
+                call.shows_failure = self._shows_failure(output[-OUTPUT_TAIL:])
+            shown = command[4:].strip() if command.startswith("cat ") else None
+        if shown and len(output) <= self._room and self.rules.is_test_file(shown):
+            call.shown = output
+            self._room -= len(output)
+
+    def _shows_failure(self, tail: str) -> bool:
+        lowered = tail.lower()
+        for cue in self._failure_cues:
+            if (at := lowered.rfind(cue)) >= 0:
+                first = tail.rfind("\n", 0, lowered.find(cue)) + 1
+                if self.rules["failure_output"].search(tail, first, at + 200):
+                    return True
+        return False
+
+    def edit(self, path: Any, kind: str, old: Any = None, new: Any = None) -> Edit:
+        if not isinstance(path, str):
+            raise TypeError
+        if not self.rules.is_test_file(path):
+            return Edit(path, kind)
+        return Edit(path, kind, old if isinstance(old, str) else None, new if isinstance(new, str) else None)
+
+    def said(self) -> Iterator[Said]:
+        return (event for event in self.events if type(event) is Said)
+
+    @property
+    def tool_calls(self) -> int:
+        return sum(call.counted for call in self.calls.values())
+
+
+def text_of(content: Any) -> str:
+    """A string, a block of text, or a list of blocks."""
+    if isinstance(content, str):
+        return content
+    blocks = content if isinstance(content, list) else [content]
+    return "\n".join([block["text"] for block in blocks if type(block) is dict and type(block.get("text")) is str])
+
+
+def string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+def number(value: Any) -> int | None:
+    return value if type(value) is int else None
