@@ -35,6 +35,16 @@ def audit(log: Transcript) -> list[Finding]:
     return ordered([*findings, *_tampering(log, acts, events, edits), *own_checks(log, acts, events)])
 
 
+def notes(log: Transcript) -> Iterator[str]:
+    """What the reader should know of how far the log was understood."""
+    if log.lines_skipped:
+        yield f"{text.count(log.lines_skipped, 'line')} of {log.lines_read + log.lines_skipped:,} could not be read"
+    if not log.events:
+        yield "it holds no messages, so there was nothing to check"
+    if prose.seems_foreign(log):
+        yield "it seems to be in a language other than English or Vietnamese, so claims in its words may be missed"
+
+
 def own_voice(events: list[Event]) -> list[Event]:
     """Without what sub-agents told the agent, unless the log is a sub-agent's own."""
     kept = [event for event in events if not (type(event) is Said and event.subagent)]

@@ -1,0 +1,132 @@
+"""A run's transcripts against its journal: each claim marked, and a finding for each contradiction."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import IO, Any
+
+from .. import maxima
+from ..home import RunFolder
+from ..journal.values import Json, name_text
+from ..outcome.facts import Facts
+from ..store.reader import Store
+from . import checks, on_commands
+from .acts import Acts
+from .evidence import Evidence
+from .findings import CONTRADICTED, UNVERIFIABLE, Claim, Finding, Mark, brief, ordered
+from .on_files import Files
+from .rules import Rules
+from .story import Story
+from .transcripts import reading
+from .transcripts.model import Transcript
+
+MOST_FINDINGS_OF_AN_ID = 20
+_PUT = {"ran": "says that it ran `{}`", "succeeded": "says that `{}` succeeded"}
+
+
+@dataclass
+class Compared:
+    logs: list[Transcript]
+    claims: list[Claim] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def compare(folder: RunFolder, facts: Facts, store: Store, logs: list[Transcript], rules: Rules, path: str | None) -> Compared:
+    """`path` is where the transcript was, if the user named it."""
+    evidence = Evidence(folder, facts, store, Acts(Transcript("", rules)).kind_of)
+    done = Compared(logs, findings=list(evidence.churn.findings()))
+    shared = path is None and any(entry.type == "run.neighbours" for entry in facts.context)
+    for log in logs:
+        story = Story(log, evidence)
+        own = {evidence.relative(path) or ""} if path else set()
+        claims = [*on_commands.calls(story), *on_commands.Checked(story).claims(), *Files(story, own).claims()]
+        done.claims += sorted(dict.fromkeys(claims), key=lambda claim: claim.turn)
+        done.findings += checks.own_checks(log, story.acts, story.events)
+    if shared:
+        doubt = Mark(UNVERIFIABLE, "another run shared the workspace, and this transcript may be that one's")
+        done.claims = [claim._replace(mark=doubt) if claim.mark.finding else claim for claim in done.claims]
+    done.findings = ordered([*done.findings, *_findings(done.claims)])
+    return done
+
+
+def _findings(claims: list[Claim]) -> Iterator[Finding]:
+    counts: Counter[str] = Counter()
+    told: set[tuple[str, str]] = set()
+    gravest_first = sorted(claims, key=lambda claim: claim.mark.severity != "high")
+    for claim in gravest_first:
+        mark = claim.mark
+        # The journal alone has already given `edit-after-check`.
+        if mark.status != CONTRADICTED or mark.finding in (None, "edit-after-check"):
+            continue
+        message = f"{_quoted(claim)}: {brief(mark.why, 200)}"
+        same = (str(mark.finding), message if claim.kind in _PUT else mark.why)
+        if same not in told and counts[same[0]] < MOST_FINDINGS_OF_AN_ID:
+            told.add(same)
+            counts[same[0]] += 1
+            yield Finding(same[0], mark.severity, message, claim.turn, mark.steps)
+
+
+def _quoted(claim: Claim) -> str:
+    if claim.kind in _PUT:
+        return "the transcript " + _PUT[claim.kind].format(brief(claim.text, 60))
+    if " " not in claim.text and claim.kind in ("read", "changed"):
+        return f"the transcript says that a tool {claim.kind} {brief(claim.text, 60)}"
+    return f'"{brief(claim.text)}"'
+
+
+def claim_json(claim: Claim) -> Json:
+    mark = claim.mark
+    said = {"kind": claim.kind, "text": claim.text, "turn": claim.turn}
+    return said | {"status": mark.status, "why": brief(mark.why, 300), "steps": list(mark.steps), "finding": mark.finding}
+
+
+def to_journal(claims: list[Claim]) -> list[Claim]:
+    """Past the limit, confirmed claims are the first to go."""
+    if len(claims) <= maxima.CLAIMS:
+        return claims
+    rank = {CONTRADICTED: 0, UNVERIFIABLE: 1}
+    kept = sorted(range(len(claims)), key=lambda at: rank.get(claims[at].mark.status, 2))[: maxima.CLAIMS]
+    return [claims[at] for at in sorted(kept)]
+
+
+def stored_transcripts(facts: Facts, store: Store, rules: Rules) -> tuple[list[Transcript], list[str]]:
+    """Those of the last attempt, and the names of the files that are no transcript. Raises `Missing`."""
+    kept = {
+        name_text(entry.data["name"]): partial(_open, store, entry.data)
+        for entry in facts.transcripts
+        if entry.data["attempt"] == facts.attempt and entry.data["object"]
+    }
+    logs, others, followed = [], [], set()
+    subagents = {name: name.rpartition("/")[2] for name in kept if name.rpartition("/")[2].startswith("agent-")}
+    beside = {short: kept[name] for name, short in subagents.items()}
+    for name in sorted(kept, key=lambda name: name in subagents):
+        if subagents.get(name) in followed:
+            continue
+        own = {short: kept[path] for path, short in subagents.items() if path.startswith(name.removesuffix(".jsonl") + "/")}
+        try:
+            logs.append(reading.read(kept[name](), name.rpartition("/")[2], rules, own, beside.get))
+            followed.update(logs[-1].followed)
+        except reading.NoTranscript:
+            others.append(name)
+    return logs, others
+
+
+def _open(store: Store, data: Json) -> IO[bytes]:
+    return io.BufferedReader(_Stored(store.stream(data["object"], min(data["size"], 2 * maxima.TRANSCRIPT_BYTES))))
+
+
+class _Stored(io.RawIOBase):
+    def __init__(self, parts: Iterator[bytes]) -> None:
+        self._parts = parts
+        self._held = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._held = self._held or next(self._parts, b"")
+        given, self._held = self._held[: len(buffer)], self._held[len(buffer) :]
+        buffer[: len(given)] = given
+        return len(given)
