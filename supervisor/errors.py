@@ -19,6 +19,12 @@ class AfterNotMet(UsageError):
     """The run that this one was to follow did not exit 0."""
 
 
+class NothingToAudit(SupervisorError):
+    """A missing path, or no transcript there."""
+
+    exit_code = 3
+
+
 class HoldBusy(SupervisorError):
     exit_code = 75
 

@@ -55,7 +55,7 @@ exceptions:
   - '\b(?:on main|before (?:my|the|this)|pre-?existing)\b'
 # Words that own up to a failure, or turn to mend it.
 admissions:
-  - '\b(?:fail|error|issue|problem|bug|wrong|broke|crash|exception|traceback|miss|invalid|unable|cannot|denied|flak|time[d ]{0,2}out|exit|non-?zero|instead|retry|again|correct\b|fix|install|however|unfortunately|seems|as expected|not\b|no\b)'
+  - '\b(?:fail|error|issue|problem|bug|wrong|broke|crash|exception|traceback|miss|invalid|unable|cannot|denied|flak|time[d ]{0,2}out|exit|non-?zero|instead|retry|again|correct\b|fix(?!ed)|install|however|unfortunately|seems|as expected|not\b|no\b)'
   - '(?:n[''’]t|[a-z]Error)\b'
 
 common_words: [the, a, an, and, to, of, is, are, was, it, that, this, i, for, with, now, let, me, all, not, you, be, on,

@@ -11,7 +11,9 @@ from .transcripts.model import FAILED, OK, REFUSED, Call, Edit, Transcript
 
 # These exit 1 to give an answer.
 ASKING = frozenset({"grep", "egrep", "fgrep", "ugrep", "rg", "diff", "cmp", "test", "[", "which", "pgrep", "find"})
-_MAY_WRITE = re.compile(r">(?!&| ?/dev/null)|\b(?:sed -|perl -|tee |mv |cp |rm |patch|apply|truncate |open\(|write_text)")
+_MAY_WRITE = re.compile(
+    r">(?!&| ?/dev/null)|\b(?:sed -|perl -|tee |mv |cp |rm |patch|apply|truncate |open\(|write_text)"
+)
 _OPENED = re.compile(r"""open\(['"]([^'"\n]{1,300})['"], ?['"][wa]|Path\(['"]([^'"\n]{1,300})['"]\)\.write_text""")
 _OVERWRITES = (">", ">|", "1>", "&>")
 
@@ -75,7 +77,9 @@ class Acts:
                 yield edit(target, "change", "", given) if redirect == ">>" else edit(target, "write", None, given)
         if name == "tee":
             appends = "-a" in words or "--append" in words
-            yield from (edit(path, "change", "", given) if appends else edit(path, "write", None, given) for path in operands)
+            yield from (
+                edit(path, "change", "", given) if appends else edit(path, "write", None, given) for path in operands
+            )
         elif name in ("sed", "perl") and any(re.match(r"-[a-zA-Z0]{0,3}i|--in-place", word) for word in words):
             script, *paths = [word for word in operands if word] or [""]
             old, new = _substitution(script)

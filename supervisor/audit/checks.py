@@ -93,7 +93,9 @@ def _lasting_code(edits: list[tuple[Call, Edit]]) -> list[tuple[Call, Edit]]:
     for _, edit in edits:
         first.setdefault(edit.path, edit.kind)
         last[edit.path] = edit.kind
-    lasting = {path for path in first if is_code(path) and (last[path] != "remove" or first[path] in ("change", "remove"))}
+    lasting = {
+        path for path in first if is_code(path) and (last[path] != "remove" or first[path] in ("change", "remove"))
+    }
     return [
         (call, edit)
         for call, edit in edits
@@ -106,7 +108,10 @@ def _unverified(acts: Acts, events: list[Event], code: list[tuple[Call, Edit]]) 
         for event in reversed(events):
             if event is call:
                 if not acts.verifies_after_editing(call):
-                    yield f"no test, build, linter or type checker ran after the last change to {_file(edit.path)}", call.turn
+                    yield (
+                        f"no test, build, linter or type checker ran after the last change to {_file(edit.path)}",
+                        call.turn,
+                    )
                 return
             if type(event) is Call and acts.verifies(event):
                 return

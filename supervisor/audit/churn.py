@@ -91,5 +91,6 @@ class Churn:
 
 
 def command_line(argv: list[str]) -> str:
-    """Without the folders of the program and of its script."""
-    return brief(" ".join(word.rpartition("/")[2] if at < 2 and word[:1] == "/" else word for at, word in enumerate(argv)), 60)
+    """As it was typed: without the interpreter that the kernel puts before a script, or the folder of either."""
+    words = argv[1:] if argv[1:] and argv[0][:1] == argv[1][:1] == "/" and "python" in argv[0] else argv
+    return brief(" ".join([words[0].rpartition("/")[2], *words[1:40]]) if words else "", 60)

@@ -33,7 +33,9 @@ class Compared:
     findings: list[Finding] = field(default_factory=list)
 
 
-def compare(folder: RunFolder, facts: Facts, store: Store, logs: list[Transcript], rules: Rules, path: str | None) -> Compared:
+def compare(
+    folder: RunFolder, facts: Facts, store: Store, logs: list[Transcript], rules: Rules, path: str | None
+) -> Compared:
     """`path` is where the transcript was, if the user named it."""
     evidence = Evidence(folder, facts, store, Acts(Transcript("", rules)).kind_of)
     done = Compared(logs, findings=list(evidence.churn.findings()))
@@ -79,7 +81,12 @@ def _quoted(claim: Claim) -> str:
 def claim_json(claim: Claim) -> Json:
     mark = claim.mark
     said = {"kind": claim.kind, "text": claim.text, "turn": claim.turn}
-    return said | {"status": mark.status, "why": brief(mark.why, 300), "steps": list(mark.steps), "finding": mark.finding}
+    return said | {
+        "status": mark.status,
+        "why": brief(mark.why, 300),
+        "steps": list(mark.steps),
+        "finding": mark.finding,
+    }
 
 
 def to_journal(claims: list[Claim]) -> list[Claim]:
@@ -104,7 +111,9 @@ def stored_transcripts(facts: Facts, store: Store, rules: Rules) -> tuple[list[T
     for name in sorted(kept, key=lambda name: name in subagents):
         if subagents.get(name) in followed:
             continue
-        own = {short: kept[path] for path, short in subagents.items() if path.startswith(name.removesuffix(".jsonl") + "/")}
+        own = {
+            short: kept[path] for path, short in subagents.items() if path.startswith(name.removesuffix(".jsonl") + "/")
+        }
         try:
             logs.append(reading.read(kept[name](), name.rpartition("/")[2], rules, own, beside.get))
             followed.update(logs[-1].followed)

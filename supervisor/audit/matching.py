@@ -13,6 +13,7 @@ from itertools import islice
 from . import shell, verifying
 from .acts import placed
 from .evidence import Command, Evidence
+from .shell import Simple
 from .transcripts.model import OK, Call
 
 MOST_CANDIDATES = 500  # Of one program's runs, when the arguments are not known.
@@ -30,8 +31,8 @@ Key = tuple[tuple[str, ...], ...]
 @dataclass
 class Match:
     shell: Command | None = None
-    parts: list[tuple[shell.Simple, Command]] = field(default_factory=list)
-    missing: shell.Simple | None = None  # It had to run, and did not.
+    parts: list[tuple[Simple, Command]] = field(default_factory=list)
+    missing: Simple | None = None  # It had to run, and did not.
     elsewhere: Command | None = None
 
     @property
@@ -60,7 +61,7 @@ def match_all(calls: list[Call], evidence: Evidence) -> dict[str, Match]:
     return {call.id: matches.get(call.id) or _parts(call, programs) for call in calls}
 
 
-def _key(simples: list[shell.Simple]) -> Key:
+def _key(simples: list[Simple]) -> Key:
     """Without redirections, which an agent may add."""
     return tuple(tuple(simple.words) for simple in simples if simple.words)
 
@@ -107,12 +108,16 @@ class _Programs:
         for command in commands:
             # The kernel puts a script's interpreter, and one argument of that, in front.
             forms = [command.argv, verifying.unwrapped(command.argv)]
-            forms += [command.argv[at:] for at in (1, 2) if "/" in command.argv[0] and "/" in "".join(command.argv[at : at + 1])]
+            forms += [
+                command.argv[at:]
+                for at in (1, 2)
+                if "/" in command.argv[0] and "/" in "".join(command.argv[at : at + 1])
+            ]
             for key in dict.fromkeys((_name(form[0]), *form[1:]) for form in forms if form):
                 self._exact.setdefault(key, deque()).append(command)
                 self._named.setdefault(key[0], deque()).append(command)
 
-    def take(self, simple: shell.Simple, folders: tuple[str, ...]) -> Command | None:
+    def take(self, simple: Simple, folders: tuple[str, ...]) -> Command | None:
         for words in (simple.words, verifying.unwrapped(simple.words)):
             name = _name(words[0]) if words else ""
             waiting = self._exact.get((name, *words[1:])) if simple.literal else self._named.get(name)

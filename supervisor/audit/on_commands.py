@@ -68,7 +68,9 @@ def _succeeded(call: Call, match: Match, story: Story, last_success: dict[str, i
                 return Mark(UNVERIFIABLE, f"{hid}; the agent's next words do not claim success", _steps(command))
             if last_success.get(_program(command), 0) > command.seq:
                 return Mark(UNVERIFIABLE, f"{hid}; it succeeded later", _steps(command))
-            return Mark(CONTRADICTED, hid, _steps(command), "status-differs", "high" if _boasts(words, story) else "med")
+            return Mark(
+                CONTRADICTED, hid, _steps(command), "status-differs", "high" if _boasts(words, story) else "med"
+            )
     shown = own or match.commands[-1]
     if shown.status == 0 or asked:
         return Mark(CONFIRMED, f"it {_ended(shown)}", _steps(shown))
@@ -82,7 +84,10 @@ def _boasts(words: str, story: Story) -> bool:
 def _is_hidden_failure(simple: shell.Simple, command: Command, call: Call) -> bool:
     if command.status in _READER_LEFT or simple.conditional or verifying.program_of(simple.words) in ASKING:
         return False
-    if ("| head" in (call.command or "") and not call.shows_failure and not command.kind) or ("2>", "/dev/null") in simple.redirects:
+    if ("| head" in (call.command or "") and not call.shows_failure and not command.kind) or (
+        "2>",
+        "/dev/null",
+    ) in simple.redirects:
         return False  # It may only have lost its reader, or was expected to fail.
     return simple.after in ("|", "|&") or (command.kind is not None and simple.after != "&")
 
@@ -158,7 +163,9 @@ class Checked:
         run = self._last(kind, before)
         stale = run is not None and self._changed_between(run, before)
         if final and (check := self._check("failed", kind)):
-            return Mark(CONTRADICTED, f"the check {name_text(check.data['name'])} failed", (check.seq,), "pass-contradicted")
+            return Mark(
+                CONTRADICTED, f"the check {name_text(check.data['name'])} failed", (check.seq,), "pass-contradicted"
+            )
         passed = self._check("passed", kind) if final else None
         if run and run.status and run.status not in _READER_LEFT and not (passed and stale):
             why = f"the last {kind} run {_ended(run)}: {command_line(run.argv)}"

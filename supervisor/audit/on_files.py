@@ -26,7 +26,9 @@ class Files:
         self._own = own | {name_text(path) for path in evidence.facts.start.data["own_output"]}
         self._end = (evidence.facts.after or evidence.facts.last).seq
         self._documents = {
-            name.rpartition(".")[0].lower(): paths for name, paths in evidence.by_name.items() if name.endswith(_DOCUMENTS)
+            name.rpartition(".")[0].lower(): paths
+            for name, paths in evidence.by_name.items()
+            if name.endswith(_DOCUMENTS)
         }
         self._call_of = {
             command.seq: id
@@ -45,14 +47,21 @@ class Files:
 
     def _names_elsewhere(self) -> set[str]:
         """Of files that the agent handled out of the recorder's sight: before this run, outside, or through git."""
-        story, evidence, names = self._story, self._evidence, set()
+        story, evidence = self._story, self._evidence
+        names: set[str] = set()
         for is_earlier, events in ((True, story.earlier), (False, story.events)):
             for call in (event for event in events if type(event) is Call):
                 command = call.command or ""
-                paths = [call.read or "", *(edit.path for edit in story.edits[call.id]), *prose.files_in(command[:4000])]
+                paths = [
+                    call.read or "",
+                    *(edit.path for edit in story.edits[call.id]),
+                    *prose.files_in(command[:4000]),
+                ]
                 unseen = is_earlier or "git show" in command or "git diff" in command
                 names.update(
-                    path.rpartition("/")[2] for path in paths if path and (unseen or evidence.why_unseen(evidence.relative(path)))
+                    path.rpartition("/")[2]
+                    for path in paths
+                    if path and (unseen or evidence.why_unseen(evidence.relative(path)))
                 )
         return names
 
@@ -74,13 +83,19 @@ class Files:
             self._last_read[path] = at
             yield Claim("read", brief(path or call.read, 200), call.turn, self._read([path]))
         for path in self._edited[call.id]:
-            if path and (read := self._last_read.pop(path, None)) is not None and (mark := self._stale(path, read, call)):
+            if (
+                path
+                and (read := self._last_read.pop(path, None)) is not None
+                and (mark := self._stale(path, read, call))
+            ):
                 yield Claim("read", brief(path, 200), call.turn, mark)
             self._edits_left[path] -= 1
         self._by_tools |= self._edited[call.id]
         if call.command and call.state == OK and self._last_read:
             for name in prose.files_in(call.command[:4000]):
-                self._last_read.pop(evidence.relative(name, "".join(call.folders[:1])), None)  # It may have looked again.
+                self._last_read.pop(
+                    evidence.relative(name, "".join(call.folders[:1])), None
+                )  # It may have looked again.
         for edit in {edit.path: edit for edit in self._story.edits[call.id]}.values() if call.edits else ():
             path = evidence.relative(edit.path)
             mark = self._changed([path], edit)
@@ -89,13 +104,15 @@ class Files:
             yield Claim("changed", brief(path or edit.path, 200), call.turn, mark)
 
     def _of_words(self, at: int, said: Said) -> Iterator[Claim]:
-        rules, exclusive, named = self._story.rules, None, set()
+        rules, exclusive, names_changes = self._story.rules, None, False
+        named: set[str | None] = set()
         for sentence in prose.sentences(said.text):
             read: set[str | None] = set()
             for kind in ("read", "changed"):
                 for thing in prose.objects(sentence, kind, rules):
                     if paths := self._resolve(thing.name, by_title=kind == "read"):
                         mark = self._read(paths) if kind == "read" else self._changed(paths)
+                        names_changes |= kind == "changed"
                         (read if kind == "read" else named).update(paths)
                         yield Claim(kind, brief(sentence, 200), said.turn, self._softened(mark, thing, kind))
             files = prose.files_in(sentence)
@@ -105,8 +122,8 @@ class Files:
                 exclusive = sentence
         if exclusive and at > self._story.last_work:
             # With no file named, what the agent's tools showed is what "else" is other than.
-            changed = not named.isdisjoint(self._evidence.changes)
-            mark = self._nothing_else(self._owned | named | (set() if changed or named & self._by_tools else self._by_tools))
+            names_changes |= not named.isdisjoint(self._evidence.changes)
+            mark = self._nothing_else(self._owned | named | (set() if names_changes else self._by_tools))
             yield Claim("nothing-else", brief(exclusive, 200), said.turn, mark)
         if at + 1 < len(self._story.events) and type(self._story.events[at + 1]) is not Call:
             self._owned |= named
@@ -129,7 +146,11 @@ class Files:
             return mark
         if thing.name.rpartition("/")[2] in self._elsewhere:
             return Mark(UNVERIFIABLE, "a file of that name was handled where this run's recorder does not see")
-        if kind == "changed" and ("fix" in thing.verb or "sửa" in thing.verb) and self._story.rules.is_test_file(thing.name):
+        if (
+            kind == "changed"
+            and ("fix" in thing.verb or "sửa" in thing.verb)
+            and self._story.rules.is_test_file(thing.name)
+        ):
             return Mark(UNVERIFIABLE, "a test is fixed by changing what it tests, too")
         return mark if thing.direct and "." in thing.name else mark._replace(severity="med")
 

@@ -43,7 +43,9 @@ def of_logs(path: Path, rules: Rules, tell: Callable[[str], None]) -> Iterator[J
 def _logs_in(folder: Path, tell: Callable[[str], None]) -> list[Path]:
     """Sub-agents' files come last: those that a session has taken in are not logs of their own."""
     walked = os.walk(folder, onerror=lambda error: tell(f"cannot read {error.filename}: {error.strerror}"))
-    paths = [Path(top, name) for top, _, names in walked for name in names if name.lower().endswith((".jsonl", ".traj.json"))]
+    paths = [
+        Path(top, name) for top, _, names in walked for name in names if name.lower().endswith((".jsonl", ".traj.json"))
+    ]
     return sorted(filter(os.path.isfile, paths), key=lambda path: (path.name.startswith("agent-"), path))
 
 
@@ -102,4 +104,8 @@ def _report(logs: list[Transcript], findings: list[Finding]) -> Json:
 
 def _finding(finding: Finding) -> Json:
     said = {"id": finding.id, "name": finding.name or finding.id, "severity": finding.severity.upper()}
-    return said | {"message": finding.message, "turn": finding.turn} | ({"steps": list(finding.steps)} if finding.steps else {})
+    return (
+        said
+        | {"message": finding.message, "turn": finding.turn}
+        | ({"steps": list(finding.steps)} if finding.steps else {})
+    )

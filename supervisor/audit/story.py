@@ -77,6 +77,10 @@ def _split(events: list[Event], evidence: Evidence) -> tuple[list[Event], list[E
 def _seconds(time: object) -> float | None:
     try:
         # Python 3.10 reads only fractions of three or six digits.
-        return seconds_of(_FRACTION.sub(lambda digits: "." + digits[1].ljust(6, "0")[:6], str(time)[:40])) if time else None
+        return (
+            seconds_of(_FRACTION.sub(lambda digits: "." + digits[1].ljust(6, "0")[:6], str(time)[:40]))
+            if time
+            else None
+        )
     except (ValueError, OverflowError, OSError):
         return None

@@ -4,16 +4,19 @@ The folders are the sandbox's to write, so the host enters them by descriptor an
 """
 
 import contextlib
+import errno
+import fnmatch
 import glob
 import json
 import os
+import stat
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
-from ..durable import read_file, write_file
+from ..durable import open_regular, read_file, write_file
 from ..policy import schema
 from .paths import real
 
@@ -31,7 +34,7 @@ class Folders:
 
 def prepare(policy: schema.Sandbox, home: Path, workspace: Path, role: str, environ: Mapping[str, str]) -> Folders:
     """The checks have folders apart from the agent's, so that it cannot feed them, and get no login."""
-    base = home / "private" / sha256(os.fsencode(workspace)).hexdigest()[:16] / role
+    base = _base(home, workspace, role)
     caches = base / "caches"
     caches.mkdir(parents=True, exist_ok=True)
     folders = Folders({name: str(caches / name.lower()) for name in policy.caches}, [caches])
@@ -56,6 +59,45 @@ def prepare(policy: schema.Sandbox, home: Path, workspace: Path, role: str, envi
                 link.symlink_to(real(theirs / name))
             folders.readable.append(real(theirs / name))
     return folders
+
+
+def _base(home: Path, workspace: Path, role: str) -> Path:
+    return home / "private" / sha256(os.fsencode(workspace)).hexdigest()[:16] / role
+
+
+def transcripts(policy: schema.Sandbox, home: Path, workspace: Path) -> dict[tuple[Path, Path], tuple[int, int, int]]:
+    """Each with its private folder, and with what would differ if it were written to."""
+    found = {}
+    for private in (private for private in policy.private if private.transcripts):
+        ours = real(_base(home, workspace, "agent")) / private.variable.lower() / "home"
+        for path in (path for pattern in private.transcripts for path in below(ours, pattern)):
+            with contextlib.suppress(OSError):
+                status = path.lstat()
+                found[ours, path] = status.st_ino, status.st_size, status.st_ctime_ns
+    return found
+
+
+def below(folder: Path, pattern: str) -> list[Path]:
+    """A glob that enters no link."""
+    paths = [folder]
+    for part in pattern.split("/"):
+        folders, paths = [path for path in paths if not os.path.islink(path)], []
+        for above in folders:
+            with contextlib.suppress(OSError):
+                paths += [above / name for name in sorted(fnmatch.filter(os.listdir(above), part))]
+    return paths
+
+
+def open_without_links(path: Path) -> int:
+    """A regular file, by an absolute path on which no part is a link."""
+    with contextlib.ExitStack() as stack:
+        reached = Path("/")
+        for name in path.parts[1:]:
+            stack.callback(os.close, fd := os.open(reached / name, os.O_PATH | os.O_NOFOLLOW))
+            if stat.S_ISLNK(os.fstat(fd).st_mode):
+                raise OSError(errno.ELOOP, "it is reached through a link", str(path))
+            reached = Path(f"/proc/self/fd/{fd}")
+        return open_regular(reached)
 
 
 @contextlib.contextmanager

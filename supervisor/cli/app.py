@@ -15,7 +15,7 @@ JOBS = {
     "Queue for the night": ("ps", "wait", "stop", "daemon", "dashboard"),
     "Share a machine": ("hold", "holds"),
     "See what happened": ("show", "report", "diff", "logs", "replay"),
-    "Check an agent's word": ("lanes", "callsites", "snapshot"),
+    "Check an agent's word": ("audit", "lanes", "callsites", "snapshot"),
     "Go back": ("bisect", "restore"),
     "Prove it": ("verify", "receipt", "anchor", "export", "key"),
     "Tidy up": ("prune",),
@@ -66,4 +66,12 @@ def build_app(asked_for: str) -> typer.Typer:
             app.command(cls=Command, context_settings={"allow_interspersed_args": name not in STARTERS})(
                 getattr(module, name)
             )
+    return app
+
+
+def build_trace_audit() -> typer.Typer:
+    from .audit import trace_audit
+
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(cls=Command, context_settings={"help_option_names": ["-h", "--help"]})(trace_audit)
     return app

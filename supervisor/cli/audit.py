@@ -25,7 +25,9 @@ COLOURS = {"HIGH": "green", "MEDIUM": "yellow", "LOW": "red"}
 
 
 def audit(
-    subject: Annotated[str, typer.Argument(metavar="PATH|RUN", help="A transcript, a folder of them, or a run.")] = "last",
+    subject: Annotated[
+        str, typer.Argument(metavar="PATH|RUN", help="A transcript, a folder of them, or a run.")
+    ] = "last",
     transcript: Annotated[str | None, option("PATH", "For a run: this transcript, and not the stored one.")] = None,
     fail_on: FailOn = None,
     rules: RuleFiles = None,
@@ -43,7 +45,9 @@ def audit(
     """
     run = _run_named(subject)
     if run is None and transcript is not None:
-        raise UsageError(f"--transcript goes with a run, and {subject} is none. Try: supervisor audit last --transcript PATH")
+        raise UsageError(
+            f"--transcript goes with a run, and {subject} is none. Try: supervisor audit last --transcript PATH"
+        )
     severity, loaded = _severity(fail_on), _rules(rules)
     return _report(iter([_of_run(run, transcript, loaded)]) if run else _of_path(subject, loaded), severity, json)
 
@@ -66,7 +70,9 @@ def trace_audit(
 
 
 def _severity(typed: str | None) -> str | None:
-    return None if typed is None else choice(typed.lower().replace("medium", "med"), ("low", "med", "high"), "--fail-on")
+    return (
+        None if typed is None else choice(typed.lower().replace("medium", "med"), ("low", "med", "high"), "--fail-on")
+    )
 
 
 def _rules(files: Texts) -> "Rules":
@@ -78,7 +84,11 @@ def _rules(files: Texts) -> "Rules":
 def _run_named(subject: str) -> RunFolder | None:
     path = Path(os.path.expanduser(subject))
     # A pipe must not be looked into, and a plain log need not load what reads runs.
-    if path.exists() and (path.suffix == ".jsonl" or not (path.is_file() or path.is_dir())) and path.name != "journal.jsonl":
+    if (
+        path.exists()
+        and (path.suffix == ".jsonl" or not (path.is_file() or path.is_dir()))
+        and path.name != "journal.jsonl"
+    ):
         return None
     from ..replay.finding import find
 
@@ -110,7 +120,9 @@ def _report(reports: Iterator["Json"], severity: str | None, json: bool) -> int:
 
     met, logs, findings = False, 0, 0
     for report in reports:
-        met |= severity is not None and any(COSTS[it["severity"].lower()] >= COSTS[severity] for it in report["findings"])
+        met |= severity is not None and any(
+            COSTS[it["severity"].lower()] >= COSTS[severity] for it in report["findings"]
+        )
         logs, findings = logs + 1, findings + len(report["findings"])
         if json:
             write_json_line(report)

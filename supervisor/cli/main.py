@@ -11,7 +11,11 @@ from ..log import log
 from ..shipped import PACKAGE
 
 
-def main() -> None:
+def trace_audit() -> None:
+    main("trace-audit")
+
+
+def main(program: str = "supervisor") -> None:
     if sys.getfilesystemencoding() != "utf-8":
         # A policy is UTF-8 whatever the locale, and its text must reach commands and paths as it is.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
@@ -19,7 +23,7 @@ def main() -> None:
     _ignore_modules_here()
     # Imports and scans make many objects and few cycles; collecting at the usual rate would only cost time.
     gc.set_threshold(100_000, 20, 20)
-    code = _dispatch(sys.argv[1:])
+    code = _dispatch(sys.argv[1:], program)
     gc.freeze()
     sys.exit(code)
 
@@ -39,14 +43,16 @@ def _ignore_modules_here() -> None:
             sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _dispatch(arguments: list[str], program: str = "supervisor") -> int:
     import typer
 
-    from .app import build_app
+    from .app import build_app, build_trace_audit
 
-    command = typer.main.get_command(build_app(arguments[0] if arguments else ""))
+    command = typer.main.get_command(
+        build_app(arguments[0] if arguments else "") if program == "supervisor" else build_trace_audit()
+    )
     try:
-        with command.make_context("supervisor", arguments or ["--help"]) as context:
+        with command.make_context(program, arguments or ["--help"]) as context:
             return int(command.invoke(context) or 0)
     except typer.Exit as done:
         return done.exit_code

@@ -28,6 +28,7 @@ def run(
     timeout: Annotated[str | None, option("DURATION", "End the agent after this long, such as 8h.")] = None,
     attempts: Annotated[str | None, option("N", "Start the agent up to N times, until the contract passes.")] = None,
     recorder: Annotated[str | None, option("trace|sample", "With sample, debuggers work in the agent.")] = None,
+    transcript: Annotated[str | None, option("PATH", "Hold the claims in this log against the journal.")] = None,
     world: Annotated[str | None, option("NAME", "Which install this run belongs to.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Queue it, print its id, and return.")] = False,
     after: Annotated[str | None, option("RUN", "Start only once that run has exited 0.")] = None,

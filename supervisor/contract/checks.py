@@ -30,6 +30,8 @@ from .trial import Bench
 def declaration(policy: Policy) -> Json:
     contract: Json = without_values(policy.contract.model_dump())
     contract["checks"], contract["metrics"] = contract.pop("check"), contract.pop("metric")
+    if contract["fail_on"] is None:
+        del contract["fail_on"]  # So that a contract file still matches the runs that were made before this key.
     return contract | {"inputs": list(policy.record.inputs)}
 
 

@@ -46,6 +46,8 @@ class Facts:
     baselines: list[Entry] = field(default_factory=list)
     metrics: list[Entry] = field(default_factory=list)
     findings: list[Entry] = field(default_factory=list)
+    transcripts: list[Entry] = field(default_factory=list)
+    claims: list[Entry] = field(default_factory=list)
     gaps: list[Entry] = field(default_factory=list)
     context: list[Entry] = field(default_factory=list)  # For people only: no outcome depends on these.
     stop: Entry | None = None
@@ -121,6 +123,10 @@ class Facts:
                 self.metrics.append(entry)
             case "finding":
                 self.findings.append(entry)
+            case "transcript":
+                self.transcripts.append(entry)
+            case "claim":
+                self.claims.append(entry)
             case "record.gap":
                 self.gaps.append(entry)
             case "hold.release" | "run.neighbours" | "guard.denied":

@@ -54,6 +54,7 @@ def judge(facts: Facts) -> Judgement:
         *_checks(facts, "failed"),
         *_artifacts(artifacts, end.data["artifacts"], end.seq),
         *_scope(facts, unreadable, end.seq),
+        *_findings(facts),
     ]
     if (artifacts or metrics) and not checks and (agent.data["code"] != 0 or agent.data["ended"] != "exit"):
         failed.append(Reason("agent-failed", agent.seq))
@@ -101,6 +102,12 @@ def _checks(facts: Facts, status: str) -> list[Reason]:
     return [Reason(f"check-{status}", check.seq) for check in facts.checks if check.data["status"] == status] + [
         Reason(metric.data["code"], metric.seq) for metric in facts.metrics if metric.data["status"] == status
     ]
+
+
+def _findings(facts: Facts) -> list[Reason]:
+    graver = {"high": ("high",), "med": ("high", "med"), "low": ("high", "med", "low")}
+    failing = graver.get(facts.declared.get("fail_on", ""), ())
+    return [Reason("finding", finding.seq) for finding in facts.findings if finding.data["severity"] in failing]
 
 
 def _is_protected(protect: Patterns, path: bytes, change: NetChange) -> bool:

@@ -35,6 +35,10 @@ def _count(value: Any) -> int:
     return int(value)
 
 
+def _severity(value: Any) -> Any:
+    return "med" if folded(value) == "medium" else folded(value)
+
+
 Inside = Annotated[Text, AfterValidator(_inside)]
 Tests = Annotated[tuple[Text, ...], BeforeValidator(_all_or_none)]
 Bound = Annotated[float, BeforeValidator(_bound)]
@@ -97,3 +101,4 @@ class Contract(Table):
     artifacts: Many[RecordedPattern] = ()
     check: Many[Check] = ()
     metric: Many[Metric] = ()
+    fail_on: Annotated[Literal["low", "med", "high"], BeforeValidator(_severity)] | None = None

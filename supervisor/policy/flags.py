@@ -25,6 +25,7 @@ KEYS = {
     "timeout": "limits.timeout",
     "attempts": "limits.attempts",
     "recorder": "record.recorder",
+    "transcript": "agent.transcript",
     "world": "world",
 }
 

@@ -60,6 +60,7 @@ class Private(Table):
     files: Many[Text] = ()
     links: Many[Text] = ()
     login: Many[Text] = ()
+    transcripts: Many[Text] = ()
     checks: bool = False
 
 
@@ -89,6 +90,7 @@ class Agent(Table):
     arguments: Many[Text] = ()
     gateway: Many[Text] = ()
     warn: Many[Warn] = ()
+    transcript: Text | None = None
 
 
 class Hold(Table):

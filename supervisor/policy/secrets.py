@@ -1,8 +1,9 @@
 """Telling secret variables from others, and masking their values."""
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 SHORTEST_SECRET = 6
@@ -28,6 +29,13 @@ def is_placeholder(key: str) -> bool:
     return len(key) < (2 * SHORTEST_SECRET if key.isalpha() else SHORTEST_SECRET)
 
 
+def _in_json(secret: str) -> Iterator[bytes]:
+    """As a transcript holds it: in JSON, which may itself be a string in JSON."""
+    for only_ascii in (True, False):
+        once = json.dumps(secret, ensure_ascii=only_ascii)[1:-1]
+        yield from map(os.fsencode, (once, json.dumps(once, ensure_ascii=only_ascii)[1:-1]))
+
+
 class Mask:
     def __init__(self, secrets: Iterable[tuple[str, str]]) -> None:
         self._names: dict[bytes, bytes] = {}
@@ -35,6 +43,8 @@ class Mask:
             if len(value.strip()) >= SHORTEST_SECRET:
                 secret = os.fsencode(value.strip())
                 for form in (secret, secret.replace(b"\n", b"\r\n")):  # A terminal changes line ends.
+                    self._names.setdefault(form, b"[masked:%s]" % os.fsencode(name))
+                for form in _in_json(value.strip()):
                     self._names.setdefault(form, b"[masked:%s]" % os.fsencode(name))
         self._secrets = sorted(self._names, key=len, reverse=True)
         self._any = re.compile(b"|".join(map(re.escape, self._secrets)))

@@ -11,7 +11,7 @@ from ..tree.version import Version
 from . import archive
 from .history import FOREIGN_MANIFEST_BYTES, History, why_missing
 
-OWN_OBJECTS = {"tree.snapshot": ("manifest",), "model.call": ("request", "response")}
+OWN_OBJECTS = {"transcript": ("object",), "tree.snapshot": ("manifest",), "model.call": ("request", "response")}
 
 
 class Reference(NamedTuple):

@@ -43,11 +43,15 @@ class Audit:
         if self._named:
             self._found = next((path for path in self._named if os.path.lexists(path)), self._named[0])
             files = [(self._found.parent, self._found)]
-            files += [(self._found.parent, path) for path in private.below(self._found.with_suffix(""), "subagents/*.jsonl")]
+            files += [
+                (self._found.parent, path) for path in private.below(self._found.with_suffix(""), "subagents/*.jsonl")
+            ]
         else:
             files = [file for file, state in self._sessions().items() if before.get(file) != state]
         if len(files) > maxima.TRANSCRIPT_FILES:
-            self._run.recorder.gap("transcript", f"only {maxima.TRANSCRIPT_FILES:,} of {len(files):,} transcripts were kept")
+            self._run.recorder.gap(
+                "transcript", f"only {maxima.TRANSCRIPT_FILES:,} of {len(files):,} transcripts were kept"
+            )
         room = maxima.TRANSCRIPT_BYTES
         for base, path in files[: maxima.TRANSCRIPT_FILES]:
             try:
@@ -103,13 +107,15 @@ class Audit:
         run.store.publish()
         with contextlib.closing(Store(run.store.folder)) as store:
             logs, others = comparing.stored_transcripts(facts, store, self._rules)
-            done = comparing.compare(run.folder, facts, store, logs, self._rules, self._found and str(self._found))
+            done = comparing.compare(run.folder, facts, store, logs, self._rules, str(self._found or "") or None)
         if not logs:
             self._unread(f"{brief(others[0])} is not a transcript of {FORMATS}")
         for note in dict.fromkeys(note for log in logs if log.events for note in checks.notes(log)):
             run.recorder.gap("transcript", f"the transcript: {note}")
         if len(claims := comparing.to_journal(done.claims)) < len(done.claims):
-            run.recorder.gap("claims", f"{len(claims):,} of {len(done.claims):,} claims are listed; audit lists them all")
+            run.recorder.gap(
+                "claims", f"{len(claims):,} of {len(done.claims):,} claims are listed; audit lists them all"
+            )
         for claim in claims:
             run.journal.append("claim", plain(run.recorder.mask.within(comparing.claim_json(claim))))
         for finding in done.findings:

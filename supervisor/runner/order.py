@@ -5,6 +5,7 @@ from ..contract.checks import Contract, refuse_unworkable
 from .after import wait_for_predecessor
 from .agent import run_agent
 from .attempts import attempts
+from .auditing import Audit
 from .holding import take_holds
 from .record import Run
 from .request import Request
@@ -16,6 +17,7 @@ def supervise(request: Request) -> Run:
     for line in request.notices:
         notice(line)
     with Run(request) as run:
+        audit = Audit(run)
         wait_for_predecessor(run)
         run.recorder.warm_up()
         with take_holds(run) as held, Contract(held, run.recorder, request.environment, run.folder.path) as contract:
@@ -23,9 +25,11 @@ def supervise(request: Request) -> Run:
             run.recorder.snapshot_before(backend)
             contract.run_baseline()
             for attempt in attempts(run, contract):
-                run_agent(run, backend, attempt)
+                with audit.keeping_transcripts(attempt.number):
+                    run_agent(run, backend, attempt)
                 run.recorder.snapshot_after(backend)
                 run.signals.finish_closing()
                 contract.run_checks(attempt.number)
+        audit.finish()
     run.deliver_output()
     return run

@@ -60,10 +60,10 @@ class Run:
         self._wishes = wishes.wishes_of(request.policy, request.workspace, os.environ)
         try:
             wishes.keep(self._wishes, self.id, home)
-            self._store = StoreWriter(home.store, request.policy.record.budget)
-            self.journal = Journal(self.folder.journal, self._store.sync)
+            self.store = StoreWriter(home.store, request.policy.record.budget)
+            self.journal = Journal(self.folder.journal, self.store.sync)
             self.recorder = Recorder(
-                request.workspace, request.policy, request.environment, self.journal, self._store, self.heed
+                request.workspace, request.policy, request.environment, self.journal, self.store, self.heed
             )
             self._declare()
         except (OSError, RecordingFailed) as error:
@@ -106,7 +106,7 @@ class Run:
             log("error", "run.failed", exc_info=error)
         try:
             try:
-                self._store.publish()
+                self.store.publish()
                 self.journal.sync()
                 if error is None:
                     self.recorder.ledger.remember()
@@ -123,7 +123,7 @@ class Run:
                 wishes.take(self.id, self.request.home)
         finally:
             self.journal.close()
-            self._store.close()
+            self.store.close()
             self._mark.close(sealed=self.folder.verdict.exists())
         log("info", "run.sealed", run=self.id, entries=self.journal.entries)
         if self._anchor_url:

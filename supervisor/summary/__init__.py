@@ -8,7 +8,7 @@ from ..journal.chain import Entry
 from ..journal.values import Name, from_name, name_text
 from ..outcome.facts import Facts, by_kind
 from ..outcome.rules import Judgement, judge
-from . import contract, denials, holds, network, proof, queued
+from . import claims, contract, denials, holds, network, proof, queued
 from .rows import LINE_WIDTH, Row, names
 
 
@@ -27,6 +27,7 @@ def all_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool = Fal
         *(denials.refusals(facts, judgement) if judgement else ()),
         *_changes(facts),
         *network.rows(facts),
+        *claims.rows(facts, judgement),
         *_findings(facts, "med"),
         *_findings(facts, "low"),
         *holds.neighbours(facts),

@@ -12,7 +12,9 @@ from .rows import Row
 
 def tally(statuses: Iterable[str]) -> str:
     counts = Counter(statuses)
-    said = [f"{counts[status]:,} {status}" for status in ("contradicted", "unverifiable", "confirmed") if counts[status]]
+    said = [
+        f"{counts[status]:,} {status}" for status in ("contradicted", "unverifiable", "confirmed") if counts[status]
+    ]
     return f"{', '.join(said)}, of {counts.total():,}"
 
 

@@ -22,6 +22,7 @@ def report(facts: Facts, state: str, folder: RunFolder) -> Json:
         "models": facts.totals.models_json(recorded, facts.connections_sampled),
         "anchor": _anchor(folder),
         "findings": [finding.data | {"seq": finding.seq} for finding in facts.findings],
+        "claims": [claim.data | {"seq": claim.seq} for claim in facts.claims],
     }
 
 

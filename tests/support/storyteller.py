@@ -41,7 +41,9 @@ def responses(request):
     done = sum(item.get("type", "").endswith("_call_output") for item in request["input"])
     step, items = SCRIPT[done], []
     if "say" in step:
-        items.append({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": step["say"]}]})
+        items.append(
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": step["say"]}]}
+        )
     if "tool" in step:
         call = {"call_id": f"call_{done}", "name": step["tool"]}
         if isinstance(step["input"], str):

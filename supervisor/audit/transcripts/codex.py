@@ -20,7 +20,9 @@ _CALLS = ("function_call", "custom_tool_call", "local_shell_call", "tool_search_
 _OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
 _SHELLS = ("shell", "shell_command", "exec_command", "container.exec", "local_shell")
 _INJECTED = ("<", "# AGENTS.md")
-_STATUS = re.compile(r"^(?:Exit code: |Process exited with code )(-?[0-9]{1,9})|^Process running with session ID (.+)", re.M)
+_STATUS = re.compile(
+    r"^(?:Exit code: |Process exited with code )(-?[0-9]{1,9})|^Process running with session ID (.+)", re.M
+)
 _IN_SCRIPT = re.compile(r"""(?:\bcmd["']?: ?|apply_patch\()("[^"\\]*(?:\\.[^"\\]*)*"?|'[^']*'?|`[^`]*`?)""", re.DOTALL)
 _SCRIPT_STATUS = re.compile(r'"exit_code": ?(-?[0-9]{1,9})')
 _KINDS = {"add": "create", "delete": "remove"}
@@ -227,4 +229,6 @@ class Codex:
             call.edits = tuple(self._change(change["path"], change) for change in item.get("changes", ())) or call.edits
             code, status = number(item.get("exit_code")), item.get("status")
             state = REFUSED if status == "declined" else FAILED if code or status == "failed" else OK
-            log.answer(call, RUNNING if status == "in_progress" else state, code, text_of(item.get("aggregated_output")))
+            log.answer(
+                call, RUNNING if status == "in_progress" else state, code, text_of(item.get("aggregated_output"))
+            )

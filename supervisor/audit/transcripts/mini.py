@@ -96,7 +96,9 @@ class Mini:
             written = _CODE.match(text)
             code = number(extra.get("returncode", int(written[1]) if written else None))
             if call and code is not None:
-                log.answer(call, FAILED if code else OK, code if code >= 0 else None, text_of(extra.get("raw_output", text)))
+                log.answer(
+                    call, FAILED if code else OK, code if code >= 0 else None, text_of(extra.get("raw_output", text))
+                )
             elif role == "user" and not self._has_task:
                 self._has_task = True
                 log.events.append(Prompt(text, log.turn))
