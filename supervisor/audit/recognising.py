@@ -1,9 +1,7 @@
 """Which bytes of a block belong to which lane."""
 
 import re
-import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -11,6 +9,7 @@ from .. import maxima
 from ..errors import UsageError
 from ..policy.lanes import Lane
 from .context import Block, size_of
+from .patience import cpu_limit
 
 Spans = list[tuple[int, int]]
 SAMPLE_CHARACTERS = 200
@@ -62,7 +61,7 @@ class Recogniser:
             return []
         if not pattern:
             return [(0, len(block.text))]
-        with _limited(lane):
+        with cpu_limit(maxima.PATTERN_SECONDS, _too_slow(lane)):
             return _joined(found.span() for found in pattern.finditer(block.text) if found.end() > found.start())
 
 
@@ -88,20 +87,9 @@ def _holds(outer: Spans, inner: Spans) -> bool:
     return _joined(iter(sorted(outer + inner))) == outer
 
 
-@contextmanager
-def _limited(lane: Lane) -> Iterator[None]:
+def _too_slow(lane: Lane) -> UsageError:
     """The text is an agent's, and the pattern may have come with a stranger's record."""
-
-    def give_up(*_: object) -> None:
-        raise UsageError(
-            f'the pattern of lane "{lane.name}" took over {maxima.PATTERN_SECONDS} seconds on one block. '
-            "Give it a fixed start and no repeats within repeats, and pass it with --policy."
-        )
-
-    before = signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, maxima.PATTERN_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
+    return UsageError(
+        f'the pattern of lane "{lane.name}" took over {maxima.PATTERN_SECONDS} seconds on one block. '
+        "Give it a fixed start and no repeats within repeats, and pass it with --policy."
+    )

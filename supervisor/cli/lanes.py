@@ -45,17 +45,22 @@ def lanes(
 
     declared = {lane.name: lane for lane in lanes_in(policy or [], Path.cwd())}
     found: dict[str, RunFolder] = {}
-    unseen = []
+    unseen, unobserved = [], []
     for run in runs or ["last"]:
         with opened(run) as (_, folder, facts):
             if found.setdefault(facts.run, folder) is folder:
-                unseen += [f"run {facts.run} {why}" for why in _unseen(facts)]
+                recorded = bool(facts.sandbox and facts.sandbox.data.get("models"))
+                unseen += (
+                    [] if recorded else [f"run {facts.run} had no model gateway. Set record.models, and name a model"]
+                )
+                unobserved.append(facts.totals.models_json(recorded, facts.connections_sampled)["unobserved"])
                 declared |= {} if policy else {lane.name: lane for lane in _declared(facts)}
     measure = Measure(list(declared.values()))
     for run, folder in found.items():
         with opened(folder) as (home, _, _), closing(open_store(folder, home)) as store:
             measure.add_run(run, read_calls(Reader(folder.journal), store))
     report: Json = {"runs": list(found)} | measure.as_json() | {"unseen": unseen}
+    report["unobserved"] = None if None in unobserved else sum(unobserved)
     if missing := report["calls"] - report["read"]:
         unseen.append(f"the store lacks {text.count(missing, 'request')}: pruned, left out, or past record.budget")
     problems = list(_problems(report))
@@ -70,11 +75,6 @@ def _declared(facts: "Facts") -> tuple["Lane", ...]:
     from ..policy.schema import Policy
 
     return Policy.model_validate({"lane": facts.start.data["policy"].get("lane", ())}).lane
-
-
-def _unseen(facts: "Facts") -> Iterator[str]:
-    if not facts.start.data["policy"]["record"].get("models"):
-        yield "did not record model calls. Set record.models = true"
 
 
 def _problems(report: Json) -> Iterator[str]:
@@ -95,6 +95,9 @@ def _write(report: Json, problems: list[str]) -> None:
     if report["lanes"]:
         _write_table(report["lanes"])
     lines = ["", *report["unseen"]]
+    if (round_it := report["unobserved"]) != 0:
+        went = f"{text.count(round_it, 'connection')} went" if round_it else "untraced connections may have gone"
+        lines.append(f"{went} round the gateway; model calls made that way are not measured")
     lines += [
         f"all the bytes of {lane['name']} are also under {lane['under']}"
         for lane in report["lanes"]

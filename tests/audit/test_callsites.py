@@ -1,4 +1,4 @@
-"""In each sample, MISSING, IDENTIFIED and EXCUSED end the lines on which a call site starts."""
+"""In each sample in callsites/, MISSING, IDENTIFIED and EXCUSED end the lines on which a call site starts."""
 
 import os
 import random
@@ -15,159 +15,7 @@ from support.inprocess import call
 RULES = Rules()
 STATES = {"MISSING": "missing", "IDENTIFIED": "identified", "EXCUSED": "turnless"}
 BARE = "client.messages.create(model='m')\n"
-
-SAMPLES = {
-    "text.py": '''
-        """client.messages.create(model="m")"""
-        # client.messages.create(model="m")
-        said = "client.messages.create()"
-        said = f"{client.messages.create()}"  # MISSING
-        client.messages.list()
-        client.beta.threads.messages.create(content="x")
-        handle = client.messages.create
-        queue.submit(work, client.files.create)
-    ''',
-    "names.py": """
-        import litellm as ll
-        from litellm import completion as ask
-        from elsewhere import acompletion
-        ask(model="m")  # MISSING
-        ll.acompletion(model="m")  # MISSING
-        acompletion(model="m")
-        (Anthropic()  # MISSING
-            .with_options(timeout=1)
-            .messages.with_raw_response
-            .create(model="m"))
-        chat = client.chat.completions
-        reply = chat.create()  # MISSING
-        pool.submit(log, reply)
-        asyncio.to_thread(client.responses.create, model="m")  # MISSING
-        partial(client.responses.create, user=run_id)  # IDENTIFIED
-        getattr(client.messages, "create")()  # MISSING
-        def shadowed(ask):
-            ask()
-        class Agent:
-            def step(self):
-                self.brain.invoke("x")  # MISSING
-                requests.post(self.url, json={})  # MISSING
-            def __init__(self):
-                self.brain = ChatOpenAI().bind_tools([])
-                self.url = f"{base}/chat/completions"
-        @app.post("/v1/chat/completions")
-        def serve(): ...
-    """,
-    "ids.py": """
-        c.messages.create(trace_id=t)  # IDENTIFIED
-        c.messages.create(metadata={"user_id": context.run_id})  # IDENTIFIED
-        c.messages.create(extra_headers={"X-Conversation-ID": x})  # IDENTIFIED
-        c.messages.create(metadata=dict(user_id=str(trace.id)))  # IDENTIFIED
-        c.messages.create(trace_id=None, run_id="")  # MISSING
-        c.messages.create(rerun_id=1, user="trace_id")  # MISSING
-        c.messages.create(messages=[{"content": f"run {run_id}"}], tools=[{"run_id": 1}])  # MISSING
-        c.messages.create(model="a" if run_id else "b")  # MISSING
-        log(c.messages.create(), run_id=r)  # MISSING
-        def one(**options):
-            options["metadata"] = {"run_id": r}
-            c.messages.create(**options)  # IDENTIFIED
-        def two(**options):
-            c.messages.create(**options)  # MISSING
-        def three():
-            options = {}
-            options.update(trace_id=t)
-            c.messages.create(**options)  # IDENTIFIED
-        def circle():
-            a = b
-            b = a
-            a.messages.create(a)  # MISSING
-    """,
-    "excuses.py": """
-        # TURNLESS: a health probe
-        x = 1
-
-        c.messages.create()  # EXCUSED
-        c.messages.create()  # MISSING
-        # TURNLESS:
-        # TURNLESS: <why>
-        why = "# TURNLESS: only a string"
-        c.messages.create()  # MISSING
-        # turnless: typed small
-        c.messages.create()  # EXCUSED
-    """,
-    "text.js": r"""
-        // client.messages.create({})
-        /* client.messages.create({})
-           client.messages.create({}) */
-        const a = "client.messages.create({})", b = 'it\'s client.messages.create({})';
-        const t = `client.messages.create({}) ${`client.messages.create({})`}
-          ${await client.messages.create({})}`; // MISSING
-        const r = /client.messages.create(["'`/])/, s = /[/*]/;
-        if (x) /'/.test(y); client.messages.create({}); // MISSING
-        const half = total / 2; client.messages.create({}); const q = a++ / 3; // MISSING
-        const url = "http://x"; client.messages.create({}); // MISSING
-        const page = <p>Don't client.messages.create() {client.messages.create({})}</p>; // MISSING
-        function generateText(options) {}
-        class Own { generateText(options) {} }
-    """,
-    "names.mjs": """
-        import { generateText as write } from "ai";
-        import { query } from "@anthropic-ai/claude-agent-sdk";
-        const { streamText: flow } = require("ai");
-        write({}); // MISSING
-        flow({}); // MISSING
-        query({}); // MISSING
-        db.query("select");
-        client?.messages?.create?.({}); // MISSING
-        client["messages"]["create"]({}); // MISSING
-        (0, ai_1.generateText)({}); // MISSING
-        const sent = client // MISSING
-          .chat.completions /* why not */
-          .create({}).then(done);
-        withResponse.call(sent);
-        const create = client.messages.create.bind(client.messages);
-        create({}); // MISSING
-        client.messages.create.call(client, {}); // MISSING
-        fetch(`${base}/v1/messages`, { body }); // MISSING
-        app.post("/v1/messages", serve);
-    """,
-    "ids.ts": """
-        c.messages.create({ metadata: { traceId } }); // IDENTIFIED
-        c!.messages.create<Reply>({}, { headers: { "x-run-id": id as string } }); // IDENTIFIED
-        c.messages.create({ user: `run-${this.context.runId}` }); // IDENTIFIED
-        c.messages.create({ traceId: undefined, /* runId */ note: "runId" }); // MISSING
-        c.messages.create({ messages: [{ content: runId }], onEnd: () => log(runId) }); // MISSING
-        c.messages.create({ messages }); // MISSING
-        const messages = [runId];
-        function one(options: Options) {
-          const shared = { conversationId: id } satisfies Shared;
-          return c.messages.create({ ...shared }); // IDENTIFIED
-        }
-        function two(shared: Shared) {
-          return (<Client>c).messages.create({ ...shared }); // MISSING
-        }
-        const three = async <T,>(body: T) => {
-          body.metadata = { run_id: 1 };
-          return c.messages.create(body); // IDENTIFIED
-        };
-        interface Maker { generateText(options: Options): string }
-    """,
-    "excuses.tsx": """
-        // TURNLESS: a health probe
-        c.messages.create({}); // EXCUSED
-        const why = "// TURNLESS: only a string";
-        /* TURNLESS: */
-        const page = <b>// TURNLESS: only text {c.messages.create({})}</b>; // MISSING
-        /**
-         * TURNLESS: warms the cache
-         * and a long
-         * explanation
-         */
-        c.messages.create({}); // EXCUSED
-    """,
-}
-
-
-def sample(name):
-    return re.sub(r"(?m)^ {8}", "", SAMPLES[name]).rstrip() + "\n"
+SAMPLES = {path.stem: path.read_text() for path in sorted(Path(__file__).with_name("callsites").iterdir())}
 
 
 def marked(source):
@@ -181,15 +29,15 @@ def search(name, saved):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_exactly_the_marked_lines_are_found(name):
-    found = search(name, sample(name).encode())
-    assert (found.problem, [(site.line, site.state) for site in found.sites]) == (None, marked(sample(name)))
+    found = search(name, SAMPLES[name].encode())
+    assert (found.problem, [(site.line, site.state) for site in found.sites]) == (None, marked(SAMPLES[name]))
 
 
 @pytest.mark.parametrize("name", ["excuses.py", "excuses.tsx"])
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("latin-1", "\r")])
 def test_file_reads_the_same_however_it_was_saved(name, encoding, end):
-    saved = ('"é\f"' + sample(name)).replace("\n", end).encode(encoding)
-    assert search(name, saved) == search(name, sample(name).encode())
+    saved = (SAMPLES[name] + '"é\f"').replace("\n", end).encode(encoding)
+    assert search(name, saved) == search(name, SAMPLES[name].encode())
 
 
 def test_call_is_found_among_any_decoys():
@@ -251,6 +99,17 @@ def test_file_that_may_hide_a_call_never_passes(project, name, content, code):
     project.write(name, content)
     done = call(project, "callsites")
     assert done.code == code and f"{name}: " in done.out and "read 0 of 1 file" in done.out, done
+
+
+@pytest.mark.parametrize(
+    ("name", "filler"),
+    [("a.js", "/* "), ("a.js", ".b()"), ("a.py", "a" + ".b()" * 200 + "\n")],
+    ids=["parser", "chain", "chains"],
+)
+def test_file_that_is_made_to_be_slow_is_given_up(monkeypatch, name, filler):
+    monkeypatch.setattr(maxima, "SOURCE_SECONDS_A_MIB", 0.1)
+    found = search(name, (BARE + filler * (100_000 // len(filler))).encode())
+    assert (found.undecided, found.problem) == (True, "it takes too long to search")
 
 
 def test_links_and_fifos_are_not_followed(project):

@@ -11,6 +11,7 @@ from supervisor.journal.chain import Entry
 from supervisor.policy.lanes import Lane
 from supervisor.replay.calls import ModelCall
 from support.inprocess import call
+from support.talking import talk
 
 
 def model_call(request, api="messages", reply=None, seq=1):
@@ -179,3 +180,40 @@ def test_run_that_recorded_no_calls_cannot_pass_the_check(project):
     done = call(project, "lanes", "--check", "--json")
     assert (done.code, [lane["budget"] for lane in done.json["lanes"]]) == (3, [1024])
     assert "record.models" in done.json["unseen"][0]
+
+
+def test_calls_through_the_gateway_are_measured(project):
+    declared = """
+        lane = [
+          { name = "rules", role = "system", budget = 5, trust = "ours" },
+          { name = "talk", role = ["user", "assistant"] },
+          { name = "found", tool = "grep" },
+          { name = "toast", pattern = "TOAST", emits = "receipt" },
+        ]"""
+    project.write("supervisor.toml", declared)
+    requests = [request | {"model": "m"} for request in CONVERSATIONS.values()]
+    requests[0]["max_tokens"] = 1
+    clean = talk(project, requests)
+    done = call(project, "lanes", clean.id, clean.id, "--check", "--json")
+    assert (done.code, done.json["calls"], done.json["undeclared_bytes"], done.json["unobserved"]) == (0, 3, 0, 0)
+    assert [(lane["state"], lane["bytes"]) for lane in done.json["lanes"]] == [
+        *(("live", 15), ("live", 33), ("live", 9), ("dead", 0))
+    ]
+
+    for change, problem in [
+        (("budget = 5", "budget = 4"), "rules was over its 4 bytes in 3 of 3 calls"),
+        (("TOAST", "hit"), 'toast is declared emits = "receipt", yet 3 calls'),
+        (('"grep"', '"find"'), 'tool = "grep": 9 B in 3 calls'),
+    ]:
+        policy = project.policy(declared.replace(*change))
+        done = call(project, "lanes", *policy, "--check")
+        assert done.code == 1 and problem in done.out, done
+        assert call(project, "lanes", *policy).code == 0
+
+    talk(project, [{"model": "m", "messages": [{"role": "developer", "content": "\x1b[2Jsmuggled"}]}])
+    call(project, "export", clean.id, "-o", project.outside / "clean.zip")
+    done = call(project, "lanes", project.outside / "clean.zip", "last", "--check")
+    assert done.code == 1 and "4 of 4 model calls in 2 runs" in done.out and "\\x1b[2Jsmuggled" in done.out, done
+    call(project, "prune", "--keep", "0")
+    done = call(project, "lanes", clean.id, "--check")
+    assert done.code == 3 and "read 0 of 3" in done.out, done

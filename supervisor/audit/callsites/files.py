@@ -11,10 +11,11 @@ from typing import Any
 from ... import maxima, text
 from ...durable import open_regular, read_file
 from ...tree.ignoring import Ignoring
+from ..patience import cpu_limit
 from .python import Python
 from .rules import Rules
 from .sites import Site, find_sites
-from .syntax import Syntax, Unparsed
+from .syntax import Syntax, TooSlow, Unparsed
 
 GRAMMARS = {
     **dict.fromkeys((".py", ".pyw"), "python"),
@@ -86,17 +87,17 @@ def _search_file(path: Path, grammar: str, rules: Rules, *, follow: bool) -> Sea
 def search_source(path: Path, saved: bytes, grammar: str, rules: Rules) -> Searched:
     source = _decode(saved, grammar)
     suspect = rules.might_call(source)
+    seconds = maxima.SOURCE_SECONDS_A_MIB * max(len(saved) / maxima.MIB, 0.5)
     try:
-        syntax = _parse(source, grammar)
+        syntax = _parse(source, grammar, seconds)
         if not suspect:
             return Searched(path)
-        sites = find_sites(syntax, rules)
+        with cpu_limit(seconds, TooSlow()):
+            sites = find_sites(syntax, rules)
+            torn = next((line for line, stretch in syntax.damage() if rules.might_hide_call(stretch)), None)
     except Unparsed as error:
         return Searched(path, problem=str(error), undecided=suspect)
-    for line, stretch in syntax.damage():
-        if rules.might_hide_call(stretch):
-            return Searched(path, sites, f"line {line} does not parse", undecided=True)
-    return Searched(path, sites)
+    return Searched(path, sites, f"line {torn} does not parse" if torn else None, undecided=bool(torn))
 
 
 def _decode(saved: bytes, grammar: str) -> str:
@@ -112,9 +113,9 @@ def _decode(saved: bytes, grammar: str) -> str:
     return text.decode(saved.decode("utf-8", "replace").encode())
 
 
-def _parse(source: str, grammar: str) -> Syntax[Any]:
+def _parse(source: str, grammar: str, seconds: float) -> Syntax[Any]:
     if grammar == "python":
         return Python(source)
     from .javascript import JavaScript
 
-    return JavaScript(source, grammar)
+    return JavaScript(source, grammar, seconds)

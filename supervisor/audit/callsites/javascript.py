@@ -1,13 +1,14 @@
 """JavaScript and TypeScript, through tree-sitter's grammars."""
 
 import re
+import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache
 
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Language, Node, Parser, Tree
 
-from .syntax import RESULT, Call, Comment, Name, Scope, Syntax
+from .syntax import RESULT, Call, Comment, Name, Scope, Syntax, TooSlow
 
 FUNCTIONS = frozenset(
     ["arrow_function", "function_expression", "function_declaration", "generator_function", "method_definition"]
@@ -18,6 +19,7 @@ WORDS = frozenset(("identifier", "this", "shorthand_property_identifier", "short
 SEEN_THROUGH = {"type_assertion"} | {
     f"{kind}_expression" for kind in ("parenthesized", "await", "non_null", "as", "satisfies", "sequence")
 }
+READ_BYTES = 4096
 LOADERS = ("import", "require")
 CALLEES = {"call_expression": "function", "new_expression": "constructor"}
 
@@ -32,6 +34,19 @@ def _language(grammar: str) -> Language:
     return Language(getattr(tree_sitter_typescript, f"language_{grammar}")())
 
 
+def _parse(source: bytes, grammar: str, seconds: float) -> Tree:
+    deadline = time.process_time() + seconds
+
+    # No signal can stop the parser, but it ends when its text does.
+    def read(offset: int, _: object) -> bytes:
+        return source[offset : offset + READ_BYTES] if time.process_time() < deadline else b""
+
+    tree = Parser(_language(grammar)).parse(read)
+    if time.process_time() >= deadline:
+        raise TooSlow
+    return tree
+
+
 def _children(node: Node | None) -> list[Node]:
     return [child for child in node.named_children if child.type != "comment"] if node else []
 
@@ -43,12 +58,12 @@ def _bare(node: Node) -> Node:
 
 
 class JavaScript(Syntax[Node]):
-    def __init__(self, source: str, grammar: str) -> None:
+    def __init__(self, source: str, grammar: str, seconds: float) -> None:
         self._source = source.encode("utf-8", "replace")
-        self._tree = Parser(_language(grammar)).parse(self._source)
+        self._tree = _parse(self._source, grammar, seconds)
         if self._tree.root_node.has_error and grammar == "javascript":
             # Flow's annotations are close enough to TypeScript's.
-            typed = Parser(_language("tsx")).parse(self._source)
+            typed = _parse(self._source, "tsx", seconds)
             self._tree = self._tree if typed.root_node.has_error else typed
         self._line_ends = [found.end() for found in re.finditer(b"\n", self._source)]
         self._comments: list[Node] = []

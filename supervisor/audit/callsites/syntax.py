@@ -15,6 +15,11 @@ class Unparsed(Exception):
     pass
 
 
+class TooSlow(Unparsed):
+    def __init__(self) -> None:
+        super().__init__("it takes too long to search")
+
+
 @dataclass
 class Variable(Generic[N]):
     """All that a name is ever given, in whatever order the program would get there."""
