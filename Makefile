@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 AGENTS := $(abspath $(VENV))/agents
 PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench image agents
+.PHONY: demo test lint bench fuzz image agents
 
 demo: $(VENV)/installed
 	PATH="$(BIN):$$PATH" sh examples/demo.sh
@@ -29,6 +29,10 @@ bench: $(VENV)/installed
 # Builds the Dockerfile and runs a job in it. It takes root, dockerd, docker-compose and debootstrap.
 image: $(VENV)/installed
 	"$(BIN)/python" benchmarks/compose.py
+
+fuzz: $(VENV)/installed
+	$(PIP) install -e '.[fuzz]'
+	"$(BIN)/python" benchmarks/fuzz/run.py $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"

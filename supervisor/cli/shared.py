@@ -54,11 +54,16 @@ def opened(run: str | RunFolder) -> Iterator[tuple[Home, RunFolder, "Facts"]]:
     """A run to report on. Its journal may be a stranger's, and lack what ours always have."""
     from ..outcome.facts import MALFORMED
     from ..replay.finding import find_run, read_facts
+    from ..store.reader import Missing
 
     home = Home(settings().home)
     folder = run if isinstance(run, RunFolder) else find_run(run, home)
     try:
         yield home, folder, read_facts(folder)
+    except Missing as error:
+        if folder.path.parent in (home.runs, home.undos):
+            raise
+        raise UsageError(f"{error}. {folder.source or folder.path} came without it: get a whole export.") from None
     except (*MALFORMED, OverflowError) as error:
         log.log("error", "journal.malformed", exc_info=error)
         record = folder.source or folder.journal

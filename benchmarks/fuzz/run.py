@@ -1,0 +1,66 @@
+"""Fuzz each of our parsers with atheris, one at a time. Exits 1 if anything was found.
+
+python benchmarks/fuzz/run.py [--seconds N] [--keep DIR] [TARGET...]
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from specimens import Specimens
+from targets import TARGETS
+
+ENGINE = Path(__file__).resolve().with_name("engine.py")
+LIMITS = ["-timeout=20", "-rss_limit_mb=2048", "-print_final_stats=1"]
+
+
+def fuzz(name: str, specimens: Specimens, seconds: int, keep: Path) -> bool:
+    corpus, finds = keep / name / "corpus", keep / name / "finds"
+    shutil.rmtree(finds, ignore_errors=True)
+    for folder in (corpus, finds):
+        folder.mkdir(parents=True, exist_ok=True)
+    seeds = list(TARGETS[name](specimens).seeds())
+    for number, seed in enumerate(seeds):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    options = [*LIMITS, f"-max_len={2 * max(4096, *map(len, seeds))}", f"-artifact_prefix={finds}/"]
+    argv = [sys.executable, ENGINE, name, specimens.base, finds, corpus, f"-max_total_time={seconds}", *options]
+    ended = subprocess.run(
+        argv, cwd=specimens.work, env=specimens.env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
+    log = ended.stderr.decode(errors="replace")
+    (keep / name / "log").write_text(log)
+    runs, edges = (int([0, *re.findall(sign, log)][-1]) for sign in (r"executed_units: (\d+)", r" cov: (\d+)"))
+    found = sorted(path for path in finds.iterdir() if path.suffix != ".txt" and not path.name.startswith("slow-"))
+    print(f"{name:12}{len(seeds):6}{runs:12,}{edges:8,}{len(found):7}", flush=True)
+    for path in found:
+        print(f"  {path}")
+    if ended.returncode:
+        print(f"  the fuzzer ended with status {ended.returncode}: see {keep / name / 'log'}")
+    return not (found or ended.returncode)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
+    parser.add_argument("--seconds", type=int, default=60, help="for each target")
+    parser.add_argument("--keep", type=Path, default=Path("build/fuzz"), help="where corpora and finds are kept")
+    given = parser.parse_args()
+    if unknown := set(given.targets) - set(TARGETS):
+        parser.error(f"no such target: {', '.join(unknown)}")
+    os.nice(19)
+    with tempfile.TemporaryDirectory() as base, tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        Path(base, "fast").symlink_to(memory)  # Most targets write a file for each input.
+        specimens = Specimens(Path(base))
+        specimens.make()
+        print(f"{'target':12}{'seeds':>6}{'executions':>12}{'edges':>8}{'finds':>7}")
+        clean = [fuzz(name, specimens, given.seconds, given.keep.resolve()) for name in given.targets or TARGETS]
+    return int(not all(clean))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+"""Source code, as `callsites` reads it."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from target import Target
+
+from supervisor.audit.callsites.files import GRAMMARS, search_source
+from supervisor.audit.callsites.rules import Rules
+
+SAMPLES = Path(__file__).resolve().parents[2] / "tests/audit/callsites"
+# Ends any input, so that no file is passed over for naming no client.
+CALL = b"\nclient.messages.create()\n"
+
+
+class JavaScript(Target):
+    """Any text is searched without a fault, and a call is never placed on a line that the file lacks."""
+
+    suffixes = (".js", ".ts", ".tsx")
+
+    @cached_property
+    def _rules(self) -> Rules:
+        return Rules()
+
+    def seeds(self) -> Iterator[bytes]:
+        python = self.suffixes == (".py",)
+        return (path.read_bytes() for path in sorted(SAMPLES.iterdir()) if (".py" in path.suffixes) == python)
+
+    def check(self, data: bytes) -> None:
+        suffix = self.suffixes[len(data) % len(self.suffixes)]
+        found = search_source(Path("a"), data + CALL, GRAMMARS[suffix], self._rules)
+        assert all(1 <= site.line <= len(re.findall(b"[\r\n]", data + CALL)) for site in found.sites)
+
+
+class Python(JavaScript):
+    suffixes = (".py",)

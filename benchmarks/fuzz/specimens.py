@@ -1,0 +1,99 @@
+"""What the product itself writes in one busy run. Every seed starts from these."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+SUPPORT = Path(__file__).resolve().parents[2] / "tests/support"
+POLICY = """
+record.reads = true
+record.models = true
+sandbox.env = ["ANTHROPIC_BASE_URL", "OPENAI_BASE_URL"]
+contract.artifacts = ["out.json"]
+contract.protect = ["kept"]
+[[contract.metric]]
+file = "out.json"
+key = "loss"
+max = 1
+[[contract.check]]
+name = "tests"
+run = "test -f out.json && touch checked"
+[[lane]]
+name = "task"
+role = "user"
+"""
+AGENT = r"""
+echo '{"loss": 0.5}' > out.json; cat old; echo more >> old; mkdir d; mv gone d/moved; ln -s old link
+printf x > "$(printf 'caf\351')"; chmod +x old; rm d/moved; touch ../refused; /bin/false; echo All tests pass
+python talker.py "$@" > replies.txt
+"""
+TOOLS = [{"name": "Bash", "description": "Runs a command."}]
+USE, RESULT = {"id": "t", "call_id": "t", "name": "Bash"}, {"tool_use_id": "t", "tool_call_id": "t", "call_id": "t"}
+TASK = {"role": "user", "content": [{"type": "text", "text": "Fix it."}]}
+REQUESTS = [
+    {"max_tokens": 1, "system": "Be brief.", "tools": TOOLS, "messages": [TASK]},
+    {
+        "max_tokens": 1,
+        "messages": [TASK, {"role": "user", "content": [RESULT | {"type": "tool_result", "content": "a"}]}],
+    },
+    {"messages": [TASK, {"role": "assistant", "tool_calls": [{"function": USE}]}, RESULT | {"role": "tool"}]},
+    {"input": [TASK, USE | {"type": "function_call"}, RESULT | {"type": "function_call_output", "output": "a"}]},
+]
+# `supervisor`, keeping a copy of what its sandboxes send.
+LISTENING = """
+import sys
+from supervisor.backends import channel
+from supervisor.cli.main import main
+def split_events(buffer, real=channel.split_events, copy=open(sys.argv.pop(1), "wb", buffering=0)):
+    before = bytes(buffer)
+    events = real(buffer)
+    copy.write(before[: len(before) - len(buffer)])
+    return events
+channel.split_events = split_events
+main()
+"""
+
+
+class Specimens:
+    def __init__(self, base: Path) -> None:
+        self.base = base
+        self.work, self.state, self.scratch = base / "work", base / "state", (base / "fast/scratch").resolve()
+        self.events, self.export = base / "events", base / "run.zip"
+        self.receipts = [base / f"{kind}.json" for kind in ("supervisor", "verify-proof", "sigstore")]
+        self.env = {
+            "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
+            "LANG": "C.UTF-8",
+            "HOME": str(base / "home"),
+            "SUPERVISOR_HOME": str(self.state),
+            "SUPERVISOR_LOCK_DIR": str(base / "locks"),
+        }
+
+    @property
+    def run(self) -> Path:
+        return next((self.state / "runs").iterdir())
+
+    def make(self) -> None:
+        for folder in (self.work, self.scratch, self.base / "home"):
+            folder.mkdir(parents=True)
+        for name in ("old", "gone", "kept"):
+            (self.work / name).write_text(f"{name}\n" * 100)
+        (self.base / "policy.toml").write_text(POLICY)
+        run = ["run", "--hold", "card", "--policy", self.base / "policy.toml", "--", "sh", "-c", AGENT, "sh"]
+        run += [json.dumps({"model": "mock"} | request) for request in REQUESTS]
+        shutil.copy(SUPPORT / "talker.py", self.work)
+        model = [SUPPORT / "mock_model.py", "honest", "env", "ANTHROPIC_BASE_URL={url}", "OPENAI_BASE_URL={url}/v1"]
+        self._call(sys.executable, *model, sys.executable, "-c", LISTENING, self.events, *run)
+        ours, theirs, bundle = self.receipts
+        self._call("supervisor", "receipt", "-o", ours, "--reveal", "contract.declare")
+        self._call("supervisor", "receipt", "-o", theirs, "--format", "verify-proof", "--keep-secret")
+        self._call("supervisor", "export", "-o", bundle, "--format", "sigstore")
+        self._call("supervisor", "export", "-o", self.export)
+
+    def _call(self, *argv: object) -> None:
+        words = list(map(str, argv))
+        done = subprocess.run(words, cwd=self.work, env=self.env, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            raise RuntimeError(f"making the specimens: exit {done.returncode}: {done.stderr.decode(errors='replace')}")

@@ -1,0 +1,8 @@
+from events import Events, Frames
+from network import Bodies, Prompts, Proxy, Replies
+from records import Export, Forgery, Journal, Receipt
+from sources import JavaScript, Python
+from target import Target
+
+KINDS = [Journal, Forgery, Receipt, Export, Frames, Events, Proxy, Replies, Bodies, Prompts, JavaScript, Python]
+TARGETS: dict[str, type[Target]] = {kind.__name__.lower(): kind for kind in KINDS}
