@@ -60,6 +60,8 @@ def write_export(
         if path and (secret.match(path.lower()) or excluded.match(path)) and not included.match(path)
     } - {EMPTY}
     withheld |= archive.withheld(folder)
+    if not output:
+        withheld |= {entry.data["object"] for entry in facts.transcripts}  # They hold tools' output.
     done = Exported(len({digest for digest, _, _ in found}))
     done.left_out = {path for digest, path, _ in found if path and digest in withheld}
 
