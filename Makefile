@@ -24,6 +24,7 @@ bench: $(VENV)/installed
 	"$(BIN)/python" benchmarks/holds.py
 	"$(BIN)/python" benchmarks/gateway.py
 	"$(BIN)/python" benchmarks/crashes.py
+	"$(BIN)/python" benchmarks/daemon.py
 	"$(BIN)/python" benchmarks/pages.py
 
 # Builds the Dockerfile and runs a job in it. It takes root, dockerd, docker-compose and debootstrap.

@@ -27,11 +27,12 @@ PAIRS = 15
 
 def exactly_once(place: Place, jobs: int, kills: int, rng: random.Random) -> bool:
     """Kills fall while jobs are being submitted, started and run. Whichever client comes next starts a new daemon."""
-    with closing(Night(place)) as night, ThreadPoolExecutor(2) as clients:
+    place.env["SUPERVISOR_MAX_RUNS"] = "2"  # Fewer than the clients, so that a queue builds up.
+    with closing(Night(place)) as night, ThreadPoolExecutor(4) as clients:
 
         def submit(number: int) -> str:
             flags = ["--hold", f"card-{number % 2}"] if number % 5 == 0 else []
-            return night.submit(f"echo {number} >> ran", *flags)
+            return night.submit(f"echo {number} >> ran; sleep .2", *flags)
 
         def ran() -> list[str]:
             return (place.work / "ran").read_text().split() if (place.work / "ran").exists() else []

@@ -15,6 +15,10 @@ class GuardMissing(UsageError):
     """The host cannot give a guard or property that the policy needs."""
 
 
+class StateUnusable(UsageError):
+    """Nothing can be kept in the state folder, at least for now."""
+
+
 class AfterNotMet(UsageError):
     """The run that this one was to follow did not exit 0."""
 

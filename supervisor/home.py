@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from .durable import sync_folder
-from .errors import UsageError
+from .errors import StateUnusable
 
 JOURNAL = "journal.jsonl"
 VERDICT = "verdict.dsse.json"
@@ -112,8 +112,8 @@ class Home:
         except OSError as error:
             raise self.unusable(error) from None
 
-    def unusable(self, error: OSError) -> UsageError:
-        return UsageError(
+    def unusable(self, error: OSError) -> StateUnusable:
+        return StateUnusable(
             f"cannot keep state in {self.path}: {error.strerror}. "
             "Set SUPERVISOR_HOME to a folder of your own with room in it."
         )

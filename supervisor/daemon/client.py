@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 
 from ..console import notice
-from ..contract.checks import refuse_unworkable
 from ..errors import SupervisorError, UsageError
 from ..home import Home
 from ..journal.values import Json
@@ -18,12 +17,11 @@ from ..policy.secrets import secret_in
 from ..replay import pending
 from ..runner.interpreter import own_python
 from ..runner.job import OUR_OWN, freeze, submitting
+from ..runner.rehearsal import rehearse
 from ..runner.request import Request
-from ..verdict.anchoring import check_url
-from ..verdict.keys import own_key
 from . import presence
 from .logfile import DAEMON_LOG, open_log
-from .warning import tell_of_damage
+from .warning import tell_if_unattended, tell_of_damage
 
 HEADING = b'{"format": 1, "request": "submit"}\n'
 PATIENCE_SECONDS = 60
@@ -33,11 +31,8 @@ MOST_STARTS = 3
 def submit(request: Request) -> str:
     """Returns the run's id, once the job is durable."""
     home = request.home
-    refuse_unworkable(request.policy, request.confinement)
-    if url := request.policy.anchor.url:
-        check_url(url, "anchor.url")
+    rehearse(request)
     presence.create_folder(home)
-    own_key(home)
     for line in request.notices:
         notice(line)
     frozen = freeze(request.argv, request.workspace, request.resolved, home, on=pending.DAEMON, after=request.after)
@@ -51,6 +46,7 @@ def submit(request: Request) -> str:
             "to apply, end it with supervisor daemon --stop; the next job starts another."
         )
     tell_of_damage(home)
+    tell_if_unattended(home, [job.run])
     return job.run
 
 

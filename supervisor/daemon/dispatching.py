@@ -10,24 +10,25 @@ import os
 import subprocess
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from hashlib import sha256
 
 from .. import maxima, text
-from ..durable import write_all
 from ..errors import SupervisorError, UsageError
 from ..home import Home
+from ..outcome.facts import MALFORMED
 from ..replay import pending
 from ..replay.glancing import ending
 from ..runner.after import has_ended
-from ..runner.interpreter import own_python
-from ..runner.job import Job
+from ..runner.job import Job, note_of
 from ..runner.living import has_dead_runs, seal_dead_runs
-from ..runner.unstarted import seal_unstarted
 from .choosing import Predecessor, choose
 from .logfile import DAEMON_LOG, JOBS_LOG, tell, trim
 from .queue import Damaged, Queue, Queued, salvage
+from .spawning import spawn
 from .turns import STARTING, Active, Turns
+from .warning import is_short_of_room
 
 MOST_CRASHES = 5
 LONGEST_PAUSE_SECONDS = 60
@@ -41,6 +42,7 @@ class Dispatcher:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._sealer: subprocess.Popen[bytes] | None = None
         self._setbacks: dict[str, tuple[int, float]] = {}  # How often a job's process failed, and when to try again.
+        self._lost: dict[str, str] = {}  # Why, until each is sealed.
         self._turns.set_limit(limit)
         with self._mending():
             self._queue.create()
@@ -78,9 +80,14 @@ class Dispatcher:
             active, now = self._turns.active(), time.monotonic()
             queued = self._queue.in_order()
             due = [job for job in queued if self._setbacks.get(job.run, (0, now))[1] <= now]
+            if due and is_short_of_room(self._home):
+                raise SupervisorError(f"{self._home.path} is nearly full, so no job is started")
             chosen = list(choose(due, active, limit, cache(self._predecessor)))
+            lost = len(self._lost)
             for run, turn in chosen:
                 self._start(run, turn)
+            if len(self._lost) > lost:
+                self._seal()
             return bool(queued), bool(chosen) or any(job.phase == STARTING for job in active.values())
         return True, True
 
@@ -102,22 +109,28 @@ class Dispatcher:
             self._setbacks[run] = self._setbacks.get(run, (0, 0))[0], time.monotonic() + 1
             return
         note, encoded = pending.read(folder), self._queue.job(run) or b""
+        if note is None:
+            self._replace_note(run, encoded)
         if note is None or note.digest != sha256(encoded).hexdigest():
-            self._give_up(run, "its copy in the queue is damaged")
+            self._give_up(run, "its copy in the queue, or its note, is damaged")
             return
-        with contextlib.ExitStack() as stack:
-            # Whole before the process begins, so that our death cannot leave it with half.
-            stack.callback(os.close, given := os.memfd_create("job"))
-            write_all(given, encoded)
-            os.lseek(given, 0, os.SEEK_SET)
-            stack.callback(os.close, fd := self._turns.open(run, turn))
-            command = [*own_python("supervisor.daemon.starting"), str(fd), run]
-            try:
-                self._children[run] = _spawn(command, Job.decode(encoded).environment, given, fd)
-            except (OSError, UsageError, ValueError) as error:
-                self._set_back(run, f"its process cannot be started: {error}", crashed=True)
-                return
+        fd = self._turns.open(run, turn)
+        try:
+            environment = Job.decode(encoded).environment
+            self._children[run] = spawn("supervisor.daemon.starting", [str(fd), run], environment, encoded, fd)
+        except (OSError, UsageError, ValueError) as error:
+            self._set_back(run, f"its process could not be started ({error})", crashed=True)
+            return
+        finally:
+            os.close(fd)
         tell("info", "job.started", run=run, pid=self._children[run].pid)
+
+    def _replace_note(self, run: str, encoded: bytes) -> None:
+        """Only so that its loss can be put on record: nothing vouches for the job any more."""
+        try:
+            pending.amend(replace(note_of(Job.decode(encoded)), digest=""), self._home)
+        except (UsageError, *MALFORMED):
+            pending.remove(self._home.run(run))
 
     def _reap(self) -> None:
         for run, child in list(self._children.items()):
@@ -132,7 +145,7 @@ class Dispatcher:
             else:
                 self._setbacks.pop(run, None)
             if status < 0:
-                self._seal_dead_runs()
+                self._seal()
 
     def _set_back(self, run: str, why: str, *, crashed: bool) -> None:
         times = self._setbacks.get(run, (0, 0))[0] + 1
@@ -143,21 +156,17 @@ class Dispatcher:
             self._give_up(run, f"it was tried {times} times, and {why} before the agent could start")
 
     def _give_up(self, run: str, why: str) -> None:
-        tell("error", "job.lost", run=run, why=why)
-        folder = self._home.run(run)
-        if note := pending.read(folder):
-            seal_unstarted(note, self._home, "job-lost", f"{why}. Submit it again.")
-        else:
-            pending.remove(folder)
-        if not folder.pending.exists():
-            self._queue.erase(run)
+        """Out of the queue, its note is all that is left, and the sealer makes a record of that."""
+        if run not in self._lost:
+            tell("error", "job.lost", run=run, why=why)
+            self._lost[run] = why
+        self._queue.erase(run)
 
     def tidy(self) -> None:
         """Make the rows, the notes and the processes agree again, whatever was killed or damaged."""
         for name in (DAEMON_LOG, JOBS_LOG):
             trim(self._home.queue / name)
         self._turns.sweep()
-        self._seal_dead_runs()
         with self._mending():
             rows, notes = {job.run for job in self._queue.in_order()}, set(self._home.pending_ids())
             self._setbacks = {run: setback for run, setback in self._setbacks.items() if run in notes}
@@ -168,12 +177,13 @@ class Dispatcher:
                 note = None if folder.path.exists() or pending.is_being_announced(folder) else pending.read(folder)
                 if note and note.is_for_this_daemon:
                     self._give_up(run, "it is not in the queue, which was damaged, or which it never reached")
+            self._lost = {run: why for run, why in self._lost.items() if run in notes}
+        self._seal()
 
-    def _seal_dead_runs(self) -> None:
-        """In a process of its own, since it may have to read a large workspace."""
-        if (self._sealer is None or self._sealer.poll() is not None) and has_dead_runs(self._home):
+    def _seal(self) -> None:
+        if (self._sealer is None or self._sealer.poll() is not None) and (self._lost or has_dead_runs(self._home)):
             environment = {**os.environ, "SUPERVISOR_HOME": str(self._home.path)}
-            self._sealer = _spawn(own_python("supervisor.daemon.sealing"), environment, subprocess.DEVNULL)
+            self._sealer = spawn("supervisor.daemon.sealing", [], environment, json.dumps(self._lost).encode())
 
     @contextlib.contextmanager
     def _mending(self) -> Iterator[None]:
@@ -188,18 +198,3 @@ class Dispatcher:
                 if (encoded := salvage(aside, note.run)) and sha256(encoded).hexdigest() == note.digest:
                     with contextlib.suppress(SupervisorError):
                         self._add(Job.decode(encoded), encoded)
-
-
-def _spawn(command: list[str], environment: dict[str, str], stdin: int, *fds: int) -> subprocess.Popen[bytes]:
-    """With nothing of ours: no terminal, no signal meant for us, and no pipe whose reader would wait for it."""
-    nowhere = subprocess.DEVNULL
-    return subprocess.Popen(
-        command,
-        stdin=stdin,
-        stdout=nowhere,
-        stderr=nowhere,
-        pass_fds=fds,
-        env=environment,
-        cwd="/",
-        start_new_session=True,
-    )

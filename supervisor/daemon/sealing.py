@@ -1,12 +1,32 @@
-"""A process that seals the runs which lost their supervisor."""
+"""A process that seals the runs which lost their supervisor, and the jobs named on standard input, each with why.
+
+The daemon never does it itself: it may mean reading a large workspace, or waiting for a notification to go out.
+"""
+
+import json
+import sys
 
 from .. import console
+from ..errors import SupervisorError
 from ..home import Home
+from ..replay import pending
 from ..runner.living import seal_dead_runs
+from ..runner.unstarted import seal_unstarted
 from ..settings import load_settings
 from .logfile import JOBS_LOG, appending
 
-if __name__ == "__main__":
+
+def seal(lost: dict[str, str]) -> None:
     home = Home(load_settings().home)
     console.divert(appending(home.queue / JOBS_LOG, "-"))
     seal_dead_runs(home)
+    for run, why in lost.items():
+        try:
+            if note := pending.read(home.run(run)):
+                seal_unstarted(note, home, "job-lost", f"{why}. Submit it again.")
+        except SupervisorError as error:
+            console.notice(str(error))
+
+
+if __name__ == "__main__":
+    seal(json.load(sys.stdin))

@@ -9,6 +9,7 @@ from ..errors import UsageError
 from ..holds.label import boot_id, start_ticks
 from ..home import Home, RunFolder
 from ..journal.values import Json, name_text
+from ..replay import pending
 from ..replay.finding import first_entry, still_queued
 from ..runner.after import LOOK_SECONDS, has_ended
 from ..runner.living import seal_dead_runs
@@ -31,6 +32,8 @@ def stop_run(folder: RunFolder, home: Home, *, now: bool = False) -> None:
                 break
         elif start := first_entry(folder):
             pid = _process_of(start.data)
+            if pid:
+                pending.remove(folder)  # Or else a job that waits for its holds would only go back into the queue.
             # The second request is the one that insists.
             if pid and (pid not in asked or (now and time.monotonic() - asked[pid] > 1.2 * SAME_REQUEST_SECONDS)):
                 asked[pid] = time.monotonic()

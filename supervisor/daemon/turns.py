@@ -7,6 +7,7 @@ The file holds the job's phase in its first byte, and then what it needs.
 import contextlib
 import fcntl
 import os
+import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -90,6 +91,11 @@ class OurTurn(Turn):
     def begin(self) -> None:
         self._enter(GOING)
         erase(self._home, self._run)
+
+    def give_back(self, number: int) -> None:
+        """As at a shutdown: `stop` removes the note first. To die unsealed puts the job back in the queue."""
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
     def _enter(self, phase: bytes) -> None:
         if phase != self._phase:

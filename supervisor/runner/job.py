@@ -33,7 +33,7 @@ from .opening import contract_data, start_data
 FORMAT = 1
 # What supervisor itself reads on the host. The agent still gets only what the policy names.
 OUR_OWN = re.compile(
-    r"SUPERVISOR_(?!RUN$|WORLD$|HELD$).*|HOME|PATH|USER|LOGNAME|LANG|LC_.*|TZ|TMPDIR|XDG_.*|DBUS_SESSION_BUS_ADDRESS"
+    r"SUPERVISOR_(?!RUN$|WORLD$|HELD$).*|HOME|PATH|USER|LOGNAME|LANG|LC_.*|TZ|TMPDIR|XDG_.*|DBUS_.*|DISPLAY"
     r"|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|DOCKER_HOST"
     r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|(?i:(https?|all|no)_proxy)"
 )
@@ -111,6 +111,8 @@ def _filtered(ours: Mapping[str, str], resolved: Resolved, texts: list[str]) -> 
     environment = Environment(resolved, ours)
     given = {*environment.for_agent(), *(name for upstream in environment.upstreams for name in upstream.variables)}
     given.update(name for check in resolved.policy.contract.check for name in environment.for_check(check))
+    # Without these, a key would go to the provider and not to the address that the submitter uses.
+    given.update(name for upstream in environment.upstreams for name in upstream.variables)
     # The host reads some because the policy names them: a model's key, or those in a command that it runs.
     for_the_host = resolved.policy.model_dump(exclude={"contract": True, "agent": True, "sandbox": {"env", "caches"}})
     given.update(re.findall(r"\w+", "\0".join(_texts(for_the_host))))

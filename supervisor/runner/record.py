@@ -102,6 +102,8 @@ class Run:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if self.signals.stop is not None and self.folder.pending.exists():
+            self.request.turn.give_back(self.signals.stop)
         if error is not None and not isinstance(error, SupervisorError):
             log("error", "run.failed", exc_info=error)
         try:

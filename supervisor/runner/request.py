@@ -37,6 +37,9 @@ class Turn:
     def begin(self) -> None:
         """It has its holds."""
 
+    def give_back(self, number: int) -> None:
+        """This signal came before it had its holds. If it is to wait for another turn, this does not return."""
+
     def most_grace(self) -> float | None:
         """Once it is told to stop: how long the agent may take, if a scheduler's KILL is on its way."""
         return None

@@ -15,7 +15,7 @@ from pathlib import Path
 from .. import log, maxima
 from ..console import notice
 from ..durable import read_file
-from ..errors import SupervisorError, UsageError
+from ..errors import StateUnusable, SupervisorError, UsageError
 from ..home import Home
 from ..journal.values import Json
 from ..outcome.rules import judge
@@ -53,13 +53,16 @@ def run_job(job: Job, turn: Turn | None = None, *, over: Mapping[str, str] = {},
     if (note := pending.read(home.run(job.run))) is None:
         raise Taken(f"run {job.run} is not waiting in {home.path}: it has started already, or was stopped.")
     try:
-        request = prepare_here(job.argv, find_workspace(job.workspace), job.resolved, settings)
+        if (workspace := find_workspace(job.workspace)) != Path(job.workspace):
+            # An earlier job may have put the link there, to have this one given another folder.
+            raise UsageError(f"its workspace {job.workspace} has become a link to {workspace}")
+        request = prepare_here(job.argv, workspace, job.resolved, settings)
         facts = job.queued | (queued or {})
         sealed = supervise(replace(request, run=job.run, after=job.after, queued=facts, turn=turn or Turn()))
     except UsageError as error:
         # What was true at submission no longer is. With no room for a record, the job stays as it was.
         message = Environment(job.resolved, os.environ).mask.within(str(error))
-        if not isinstance(error, Taken):
+        if not isinstance(error, Taken | StateUnusable):
             seal_unstarted(note, home, "cannot-start", message)
         raise
     return judge(sealed.facts).exit_code

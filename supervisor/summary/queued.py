@@ -27,6 +27,8 @@ def wait_and_world(facts: Facts) -> Iterator[Row]:
         yield "queued", f"for {text.duration(seconds_of(facts.start.time) - seconds_of(queued['since']))} before that"
         if queued.get("job"):
             yield "slurm", f"job {name_text(queued['job'])} on {name_text(queued['node'])}"
+    if not (facts.holds or facts.before) and (wants := wanted(facts.start.data["policy"]["hold"])):
+        yield "wants", ", ".join(wants)
     yield from _after_and_world(facts)
 
 

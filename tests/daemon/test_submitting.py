@@ -76,11 +76,13 @@ def test_job_gets_its_submitters_surroundings_and_never_the_daemons(night, proje
         (["--policy", "strcit", "--", "true"], 'did you mean "strict"'),
         (["--after", "2001", "--", "true"], "--after: there is no run"),
         (["--hold", "/dev/absent", "--", "true"], "plugged in"),
+        (["--policy", "../container.toml", "--", "true"], 'needs "container"'),
         (["--", "true", "x" * JOB_BYTES], "a job may have 16 MiB"),
     ],
-    ids=["program", "flag", "policy", "after", "device", "size"],
+    ids=["program", "flag", "policy", "after", "device", "guard", "size"],
 )
-def test_mistake_fails_at_submission(night, arguments, said):
+def test_mistake_fails_at_submission(night, project, arguments, said):
+    project.write("../container.toml", 'sandbox.require = ["container"]')
     done = night.call("run", "--detach", *arguments)
     assert (done.code, done.out) == (125, "") and said in done.err, done
     assert not night.rows() and not night.about

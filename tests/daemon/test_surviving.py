@@ -10,6 +10,7 @@ import pytest
 from supervisor.daemon import presence
 from supervisor.daemon.queue import Damaged, Queue, Queued
 from supervisor.errors import UsageError
+from support.needs import with_private_mounts
 from support.project import SUPERVISOR, until
 from support.queueing import gate
 
@@ -33,17 +34,18 @@ def test_killed_daemon_stops_no_run_and_loses_no_job(night, project):
     assert [event["run"] for event in night.events("job.started")] == runs
 
 
-def test_after_a_crash_of_everything_running_jobs_are_sealed_and_the_rest_go_on(night):
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, 70), (signal.SIGTERM, 130)], ids=["crash", "shutdown"])
+def test_when_everything_ends_running_jobs_are_sealed_and_the_rest_go_on(night, number, code):
     night.start()
     runs = [night.submit(script, "--hold", "card") for script in (gate("a"), "echo b >> order", "echo c >> order")]
     night.until_states(runs, "running", "waiting", "queued")
     assert night.order == ["a"]
     night.kill()
-    night.kill_run(runs[1])
-    night.kill_run(runs[0])
+    night.kill_run(runs[1], number)
+    night.kill_run(runs[0], number)
     night.start()
     until((night.record(runs[0]).path / "verdict.dsse.json").exists, "the daemon to seal it unasked")
-    assert [night.wait(run) for run in runs] == [70, 0, 0]
+    assert [night.wait(run) for run in runs] == [code, 0, 0]
     assert night.order == list("abc") and night.record(runs[0]).outcome == "interrupted"
 
 
@@ -67,6 +69,34 @@ def test_damaged_queue_is_set_aside_and_its_jobs_are_accounted_for(night):
     until(lambda: len(night.events("queue.damaged")) == 2)
     night.let_go("a")
     assert night.wait(whole) == 0 and night.order == ["a", "whole"]
+
+
+def test_job_that_was_altered_or_lost_its_note_is_sealed_and_never_run(night):
+    night.start("--max-runs", "1")
+    night.submit(gate("a"))
+    altered, unvouched = night.submit("echo honest >> order"), night.submit("echo unvouched >> order")
+    night.kill()
+    night.database.write_bytes(night.database.read_bytes().replace(b"honest", b"hoXest"))
+    night.home.run(unvouched).pending.write_text("{")
+    night.let_go("a")
+    night.start()
+    assert [night.wait(run) for run in (altered, unvouched)] == [125, 125] and night.order == ["a"]
+    assert night.record(altered).one("run.stop")["why"] == "job-lost"
+
+
+def test_jobs_stay_queued_while_the_disk_is_full(project):
+    script = f"""
+        mkdir {project.state}; mount -t tmpfs -o size=20m,mode=700 none {project.state}
+        supervisor run --detach -- true > first; supervisor wait $(cat first)
+        head -c 19500k /dev/zero > {project.state}/filler
+        supervisor run --detach -- touch made > second
+        until grep -q "nearly full" {project.state}/queue/*/daemon.log; do sleep .05; done
+        supervisor ps -n 0
+        rm {project.state}/filler
+        supervisor wait $(cat second) && ls made; supervisor daemon --stop
+    """
+    done = with_private_mounts(project, script)
+    assert "queued" in done.out and done.out.endswith("made\n") and "is nearly full" in done.err, done
 
 
 def test_queue_of_a_newer_format_is_left_alone(night):

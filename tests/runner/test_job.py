@@ -47,6 +47,21 @@ def test_job_runs_once_as_it_was_submitted(project):
     assert again.code == 125 and "started already" in again.err
 
 
+def test_job_keeps_the_address_of_its_model(project):
+    project.configure('record.models = true\n[[model]]\napi = "anthropic"\nkey = "THE_KEY"')
+    env = {"THE_KEY": "made-up-key", "ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}
+    assert env.items() <= json.loads(freeze(project, "true", env=env))["environment"].items()
+
+
+def test_job_is_not_run_in_a_workspace_that_became_a_link(project):
+    (folder := project.root / "sub").mkdir()
+    frozen = freeze(project, "touch", "made", cwd=folder)
+    folder.rmdir()
+    folder.symlink_to(project.outside)
+    done = project.bare(*THAW, input=frozen)
+    assert done.outcome == "not-started" and "has become a link" in done.err and not list(project.outside.iterdir())
+
+
 def test_job_that_can_no_longer_start_leaves_a_sealed_record(project):
     script = project.write("agent.sh", "#!/bin/sh\n", 0o755)
     frozen = freeze(project, "./agent.sh")

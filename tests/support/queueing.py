@@ -71,8 +71,8 @@ class Night:
     def order(self):
         return self.project.wait_for("order").split()
 
-    def kill_run(self, run):
-        os.kill(pid := self.record(run).one("run.start")["pid"], signal.SIGKILL)
+    def kill_run(self, run, number):
+        os.kill(pid := self.record(run).one("run.start")["pid"], number)
         until(lambda: not is_alive(pid))
 
     def on_disk(self):
