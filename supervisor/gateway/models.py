@@ -17,7 +17,7 @@ from .. import maxima, text
 from ..policy.hosts import spelt
 from ..policy.models import Upstream
 from . import outward
-from .front import Front, response, too_large_a_head
+from .front import MOST_HEADERS, Front, response, too_large_a_head
 from .keys import Fields, Keys
 from .notes import Call, Note, Request
 from .outward import Parents
@@ -90,7 +90,8 @@ class ModelGateway:
             front.serving(False)
 
     def _check(self, request: web.BaseRequest, path: str) -> None:
-        if sum(len(name) + len(value) for name, value in request.raw_headers) > maxima.HTTP_HEAD_BYTES:
+        sizes = [len(name) + len(value) for name, value in request.raw_headers]
+        if sum(sizes) > maxima.HTTP_HEAD_BYTES or len(sizes) > MOST_HEADERS:
             raise too_large_a_head()
         below = self._url.raw_path.rstrip("/") + "/"
         climbs = any(part.partition(";")[0] == ".." for part in unquote(path).replace("\\", "/").split("/"))

@@ -43,7 +43,7 @@ class Observer:
         for event in events:
             if event[0] == b"denied":
                 self._denials.note(self._steps.get(event[1]), event[2].decode(), event[3])
-        self._recorder.traffic.write(self._sandbox)
+        self._recorder.traffic.after_batch(self._sandbox)
         if time.monotonic() < self._next_tick:
             return
         self._suspects.read_due(self._busy)

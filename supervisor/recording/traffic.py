@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ..replay.bodies import Body, Recent
 
 REMEMBERED_SOCKETS = 65536
-PATIENCE_NANOSECONDS = 200_000_000
 
 
 class Traffic:
@@ -32,7 +31,7 @@ class Traffic:
         self._noted: deque[tuple[int, Note]] = deque()
         self._commands: OrderedDict[int | None, int | None] = OrderedDict()  # By the inode of the socket.
         self._direct: set[tuple[int | None, str, int]] = set()
-        self._requests = 0
+        self._requests = self._heard_up_to = self._last_batch = 0
         self._recent: Recent | None = None
         self.doors: set[tuple[str, int]] = set()
 
@@ -64,11 +63,17 @@ class Traffic:
             why = "cannot be reached directly: the sandbox has a network of its own" if walled else None
             self._write_request(Request(host, port, "direct", inode, allowed=not walled, why=why), command, None)
 
+    def after_batch(self, sandbox: "Sandbox") -> None:
+        """A batch of the tracer's events holds all that happened before the end of the batch before it."""
+        self._heard_up_to = self._last_batch
+        self.write(sandbox)
+        self._last_batch = time.time_ns()
+
     def write(self, sandbox: "Sandbox", until: int | None = None, *, patiently: bool = True) -> None:
         """What was noted up to that time, so that a call stands before the command that its reply asked for."""
         while self._noted and (until is None or self._noted[0][0] <= until):
             when, note = self._noted[0]
-            if patiently and note.inode not in self._commands and time.time_ns() - when < PATIENCE_NANOSECONDS:
+            if patiently and note.inode not in self._commands and when > self._heard_up_to:
                 return  # The tracer's word of its socket may still be in the pipe.
             self._noted.popleft()
             command = self._commands.get(note.inode)

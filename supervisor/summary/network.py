@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from .. import text
 from ..journal.values import Json, name_text
@@ -18,8 +19,10 @@ def rows(facts: Facts) -> Iterator[Row]:
         refused = totals.refused and f"{totals.refused.total():,} refused"
         reached = totals.reached and f"{text.count(totals.reached.total(), 'request')} to {_places(totals.reached)}"
         yield "network", "; ".join(part for part in (reached, refused) if part)
+    models = facts.sandbox and facts.sandbox.data.get("models")
+    served = {urlsplit(model["url"]).hostname for model in models or ()}
     latest = list(totals.refusals.items())[::-1]
-    yield from (("refused", _refusal(*item)) for item in latest[:MOST_SHOWN])
+    yield from (("refused", _refusal(place, data, served)) for place, data in latest[:MOST_SHOWN])
     if len(latest) > MOST_SHOWN:
         yield "refused", f"and {len(latest) - MOST_SHOWN:,} more; show --json lists them"
     yield from _models(facts)
@@ -29,10 +32,12 @@ def _places(counted: Counter[str]) -> str:
     return text.some([text.shorten(name, 60) for name, _ in counted.most_common()])
 
 
-def _refusal(place: str, data: Json) -> str:
+def _refusal(place: str, data: Json, served: set[str]) -> str:
     why = text.shorten(name_text(data.get("why") or "was refused"), 200)
     if data.get("via") == "gateway":
         return f"a call to {place}: {why}"
+    if data["host"] in served and data.get("via") == "tunnel":
+        return f"{place} {why}. Model calls go there through the gateway, and need no entry"
     fix = f". Allow it with --allow-host {shlex.quote(name_text(data['allow']))}" if data.get("allow") else ""
     return f"{text.shorten(place, 80)} {why}{fix}"
 
@@ -50,6 +55,6 @@ def _models(facts: Facts) -> Iterator[Row]:
         yield "models", "no call went through the gateway"
     if totals.unobserved:
         went = f"{text.count(totals.unobserved.total(), 'connection')} went round the gateway"
-        yield "", f"unobserved: {went}, to {_places(totals.unobserved)}"
+        yield "gap", f"unobserved: {went}, to {_places(totals.unobserved)}"
     elif facts.connections_sampled:
-        yield "", "unobserved: connections were not traced, so any may have gone round the gateway"
+        yield "gap", "unobserved: connections were not traced, so any may have gone round the gateway"

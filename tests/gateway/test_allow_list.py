@@ -89,10 +89,14 @@ def test_an_open_network_reaches_all_of_those_and_journals_each_address(project,
 
 @pytest.mark.parametrize("trusted", [True, False])
 def test_the_gateway_checks_its_upstreams_certificate(project, namespaces, internet, trusted):
-    policy = 'network.mode = "none"\nrecord.models = true\n[[model]]\napi = "anthropic"\nurl = "https://files.test"'
-    run = [SUPERVISOR, "run", *project.policy(policy), "--", "sh", "-c", "curl -s $ANTHROPIC_BASE_URL/hello"]
+    script = "curl -s $ANTHROPIC_BASE_URL/hello; curl -s https://files.test/hello"
+    policy = (
+        'network.mode = "allow-list"\nrecord.models = true\n[[model]]\napi = "anthropic"\nurl = "https://files.test"'
+    )
+    run = [SUPERVISOR, "run", *project.policy(policy), "--", "sh", "-c", script]
     done = internet(*run, SSL_CERT_FILE=str(project.outside / "cert.pem") if trusted else None)
     assert (done.out == "hello\n", "its certificate" in done.out) == (trusted, not trusted), done
+    assert "files.test:443 is not on the allow-list. Model calls go there through the gateway" in done.err
 
 
 def test_a_local_port_and_the_gateway_are_reached_from_every_kind_of_sandbox(project, with_mounts, model):

@@ -6,8 +6,12 @@ from contextlib import closing
 
 import pytest
 
+from supervisor.home import Home
 from supervisor.journal.reader import Reader
+from supervisor.policy.environment import Environment
+from supervisor.policy.layers import resolve
 from supervisor.replay.calls import read_calls
+from supervisor.runner.job import freeze
 from supervisor.store.reader import Store
 from support.inprocess import call
 from support.mock_model import CLAIM
@@ -134,3 +138,14 @@ def test_a_sampled_run_cannot_say_that_nothing_went_round(project, run):
     done = run(ASK % "", "--recorder", "sample")
     assert (done.one("model.call")["command"], "connections were not traced" in done.err) == (None, True)
     assert call(project, "show", "--json").json["models"]["unobserved"] is None
+
+
+def test_a_queued_job_keeps_the_models_key_and_its_address(project, monkeypatch):
+    for name, value in {"HOME": str(project.home), "REAL": KEY, "ANTHROPIC_BASE_URL": "https://relay.example"}.items():
+        monkeypatch.setenv(name, value)
+    _, policy = project.policy('record.models = true\n[[model]]\napi = "anthropic"\nkey = "REAL"')
+    job = freeze(
+        ["agent"], project.root, resolve(project.root, "agent", [policy], {}), Home(project.state), on="daemon"
+    )
+    (upstream,) = Environment(job.resolved, job.environment).upstreams
+    assert (upstream.url, [*upstream.keys.values()]) == ("https://relay.example", [KEY])

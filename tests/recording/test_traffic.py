@@ -1,0 +1,47 @@
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from supervisor import maxima
+from supervisor.gateway.notes import Request
+from supervisor.journal.reader import Reader
+from supervisor.journal.writer import Journal
+from supervisor.policy.secrets import Mask
+from supervisor.recording.traffic import Traffic
+from supervisor.replay.timeline import Timeline, fold
+
+WALLED = SimpleNamespace(confinement=SimpleNamespace(own_network=True), in_force=SimpleNamespace(unguarded=[]))
+LOOPBACK = (socket.AF_INET.to_bytes(2, "little") + b"\0\x50\x7f\0\0\1").hex().encode()
+
+
+@pytest.fixture
+def traffic(tmp_path):
+    journal, gaps = Journal(tmp_path / "journal.jsonl", lambda: None), []
+    journal.append("run.start", {"format": 1})
+    traffic = Traffic(journal, None, Mask([("TOKEN", "hunter2")]), lambda what, _: gaps.append(what))
+    traffic.gaps, traffic.entries = gaps, lambda: journal.sync() or list(Reader(journal.path))[1:]
+    yield traffic
+    journal.close()
+
+
+def test_a_request_waits_one_batch_for_word_of_its_command_and_no_longer(traffic):
+    traffic.note(Request("a.test", 80, "http", 41))
+    traffic.note(Request("hunter2.test", 80, "http", 42))
+    traffic.after_batch(WALLED)
+    assert traffic.entries() == []
+    traffic.connected(WALLED, 7, b"41", LOOPBACK)
+    traffic.after_batch(WALLED)
+    written = [(entry.data["host"], entry.data["command"]) for entry in traffic.entries()]
+    assert written == [("a.test", 7), ("[masked:TOKEN].test", None)]
+
+
+def test_a_flood_of_requests_is_cut_off_with_a_gap_and_folded_in_the_timeline(traffic, monkeypatch):
+    monkeypatch.setattr(maxima, "NETWORK_REQUESTS", 20)
+    for number in range(30):
+        traffic.note_unobserved(Request("a.test", 80, "http", None, allowed=number != 19))
+    timeline = Timeline()
+    for entry in traffic.entries():
+        timeline.add(entry)
+    *_, folded, refused = fold(timeline.take(live=False), 8)
+    assert (traffic.gaps, folded.facts, refused.failed) == (["network"], {"requests": {"a.test:80": 11}}, True)
