@@ -21,6 +21,8 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	"$(BIN)/python" benchmarks/speed.py
+	"$(BIN)/python" benchmarks/scale.py
+	"$(BIN)/python" benchmarks/refusals.py
 	"$(BIN)/python" benchmarks/holds.py
 	"$(BIN)/python" benchmarks/gateway.py
 	"$(BIN)/python" benchmarks/crashes.py
@@ -38,6 +40,7 @@ fuzz: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"
 	$(PIP) install -e '.[test]'
+	"$(BIN)/python" -m compileall -q supervisor sandbox
 	touch "$@"
 
 $(VENV)/projects: tests/projects.txt | $(VENV)/installed

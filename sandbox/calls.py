@@ -30,6 +30,7 @@ from .wire import Events
 AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x400, 0x1000
 # What remains to be done when a call returns.
 AFTER, OPENED, CHDIR, REFUSAL, READ = 1, 2, 4, 8, 16
+O_NEW = os.O_CREAT | os.O_EXCL
 REFUSALS = (-errno.EACCES, -errno.EROFS, -errno.EBUSY)
 
 
@@ -109,7 +110,8 @@ class Calls:
             return 0
         if flags & os.O_CREAT and (entry := entry_at(seen)) and not entry[2]:
             return self._enter_creating(tid, command, seen, *entry[:2])
-        path = self._paths.target(seen)
+        # With O_EXCL, what is there is left alone.
+        path = b"" if flags & O_NEW == O_NEW else self._paths.target(seen)
         self._aim(tid, seen)
         if not path:
             return OPENED

@@ -13,6 +13,7 @@ LABEL_TEXT_CHARACTERS = 500
 DURATION_SECONDS = 366 * 24 * 3600
 SIZE_BYTES = (1 << 53) - 1
 
+FILES_IN_TREE = 2_000_000  # ImageNet has 1,400,000.
 FOLDER_DEPTH = 256
 HOLE_BYTES = 8 * GIB  # A sparse file costs the agent nothing to make, and us a second for each GiB.
 EVERY_VERSION_BYTES = 1 * MIB

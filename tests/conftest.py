@@ -56,6 +56,15 @@ def everywhere(request, project):
     return set_up(request, project, request.param)
 
 
+# Root keeps some capabilities, may read anything, and gets /proc set up differently.
+FOR_ROOT_TOO = ("test_guards.py", "test_everywhere.py", "test_protection.py", "test_commands.py", "test_readme.py")
+
+
+def pytest_itemcollected(item):
+    if item.path.name in FOR_ROOT_TOO:
+        item.add_marker("root_too")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("root") and os.geteuid() != 0:
         pytest.skip("needs root")

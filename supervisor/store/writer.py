@@ -11,6 +11,7 @@ import zstandard
 from ..durable import sync_folder, write_all
 from ..errors import RecordingFailed
 from . import pack
+from .beginnings import MOST_CHUNKS, Beginnings, Chunk
 from .index import Index
 from .pins import Pins
 from .reader import CHUNK_BYTES
@@ -40,6 +41,7 @@ class StoreWriter:
         self._pins = Pins(folder, self._name)
         self._pinned: set[bytes] = set()
         self._new_in_a_row = 0
+        self._beginnings = Beginnings()
         self._fd: int | None = None
         self._lock = threading.Lock()
         self._buffer = bytearray(pack.MAGIC)
@@ -57,11 +59,22 @@ class StoreWriter:
 
     def put_chunks(self, chunks: Iterable[bytes], *, always: bool = False) -> tuple[str, bool]:
         whole, listed, stored = sha256(), [], True
-        for chunk in chunks:
+        beginning: list[Chunk] = []
+        for number, chunk in enumerate(chunks):
+            if number == 0:
+                beginning = self._beginnings.take(chunk)
+            if number < len(beginning) and beginning[number].data == chunk:
+                listed.append(beginning[number].digest)
+                whole = beginning[number].so_far.copy()
+                continue
+            del beginning[number:]
             whole.update(chunk)
             if stored:
                 listed.append(sha256(chunk).digest())
                 stored = self._put_blob(listed[-1], chunk, always)
+            if stored and number < MOST_CHUNKS:
+                beginning.append(Chunk(chunk, listed[-1], whole.copy()))
+        self._beginnings.keep(beginning)
         digest = whole.digest()
         if stored and not self._has(digest):
             self._append(digest, pack.CHUNKS, b"".join(listed))

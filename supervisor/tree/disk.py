@@ -119,8 +119,10 @@ class Disk:
             raise OSError(errno.ENAMETOOLONG, f"it lies more than {maxima.FOLDER_DEPTH} folders deep")
         fd = self.open(folder or b".", os.O_DIRECTORY)
         try:
-            entries = {}
-            for name in os.fsencode("/".join(os.listdir(fd))).split(b"/"):
+            entries, names = {}, os.listdir(fd)
+            if len(names) > maxima.FILES_IN_TREE:
+                raise OSError(errno.EFBIG, f"it has more than {maxima.FILES_IN_TREE:,} entries")
+            for name in os.fsencode("/".join(names)).split(b"/"):
                 try:
                     entries[name] = os.lstat(name, dir_fd=fd)
                 except FileNotFoundError:

@@ -2,8 +2,11 @@
 
 import os
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterator
 
+from .. import maxima
+from ..errors import UsageError
 from ..patterns import Patterns
 from ..store.writer import StoreWriter
 from . import memory
@@ -126,6 +129,7 @@ class Ledger:
         first = at_start and not self.tree.files
         remembered = memory.recall(self._store.folder, self.disk.root) if first else {}
         self.unreadable, self.folders = {}, {b""}
+        found = 0
         unseen, suspect, known = set(self.tree.files), [], self._signatures
         for path, status in self.disk.walk(self.ignoring, at_start=at_start):
             if isinstance(status, OSError):
@@ -135,6 +139,8 @@ class Ledger:
                 self.folders.add(path)
             else:
                 unseen.discard(path)
+                if first and (found := found + 1) == maxima.FILES_IN_TREE // 10:
+                    self._refuse_too_many()
                 signed = signature(status)
                 if known.get(path) == signed and path not in self._unsure:
                     continue
@@ -142,6 +148,18 @@ class Ledger:
                 if not (was and was[0] == signed and self._recall(path, status, *was)):
                     suspect.append((path, status))
         return sorted(unseen), sorted(suspect, key=lambda found: found[0])
+
+    def _refuse_too_many(self) -> None:
+        """Counted by itself, before the list of them has taken the memory."""
+        counted = Counter[bytes]()
+        for number, (path, _) in enumerate(self.disk.walk(self.ignoring, at_start=True), start=1):
+            counted[path.partition(b"/")[0] if b"/" in path else b"."] += 1
+            if number > maxima.FILES_IN_TREE:
+                fullest = os.fsdecode(max(counted, key=counted.__getitem__))
+                raise UsageError(
+                    f"the workspace has more than {maxima.FILES_IN_TREE:,} files and folders, most of them in "
+                    f"{fullest}/. List what the agent will not change under record.ignore, or work in a smaller folder."
+                )
 
     def _recall(self, path: bytes, status: os.stat_result, signed: bytes, version: Version) -> bool:
         wanted = self.should_store(path, version.size)

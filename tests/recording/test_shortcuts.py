@@ -30,7 +30,8 @@ os.write(fd, b" and later")
 def test_writers_that_race_for_new_names_are_each_named(project):
     script = "for i in $(seq 300); do (set -C; echo $0 > f$i) 2>/dev/null; done; true"
     done = run_and_check(project, ["sh", "-c", f"for w in a b c; do sh -c '{script}' $w & done; wait"])
-    named = {change["path"]: done.argv_of(change["command"])[-1] for change in done.data("file.change")}
+    last = {change["path"]: change["command"] for change in done.data("file.change")}
+    named = {path: done.argv_of(command)[-1] for path, command in last.items()}
     assert named == {f"f{i}": (project.root / f"f{i}").read_text().strip() for i in range(1, 301)}
 
 

@@ -48,3 +48,20 @@ def test_damaged_pack_never_gives_wrong_content(tmp_path):
             except Missing:
                 missing += 1
     assert missing >= 30
+
+
+@pytest.mark.parametrize("budget", [1 << 30, 1 << 20])
+def test_versions_that_begin_alike_each_get_their_own_digest_and_content(tmp_path, budget):
+    rng, writer, kept = random.Random(budget), StoreWriter(tmp_path, budget), {}
+    logs = [bytearray(rng.randbytes(70_000)) for _ in range(3)]
+    for _ in range(150):
+        log = rng.choice(logs)
+        at = rng.choice([len(log), len(log), rng.randrange(len(log)), 65536])
+        log[at : at + rng.choice([0, 1, 100_000])] = rng.randbytes(rng.choice([0, 1, 65536, 90_000]))
+        log += b"." * (not log)
+        digest, stored = writer.put(bytes(log))
+        assert digest == sha(log)
+        kept |= {digest: bytes(log)} if stored else {}
+    writer.publish()
+    assert writer.over_budget == (budget == 1 << 20) and kept
+    assert {digest: Store(tmp_path).read(digest) for digest in kept} == kept

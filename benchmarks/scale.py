@@ -1,0 +1,81 @@
+"""Time, memory and store at the usual size and at ten times it. Start-up's share is taken from each.
+
+python benchmarks/scale.py [files] [entries] [commands]
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import loads
+from bench import SUPERVISOR, Place, machine, places
+from long_journal import long_run
+
+LOG_LINE = "step $i of a long job, with a loss of 0.$i and a rate of 0.000$i, all is well"
+NOISE_MB = 5
+
+
+class Figures(NamedTuple):
+    what: str
+    seconds: float
+    peak_mb: float
+    stored_mb: float
+
+
+def measured(place: Place, what: str, *arguments: str) -> Figures:
+    def stored() -> int:
+        return sum(path.stat().st_size for path in (place.base / "state").rglob("*") if path.is_file())
+
+    os.sync()
+    before, cost = stored(), place.time(SUPERVISOR, *arguments)
+    return Figures(what, *cost, (stored() - before) / 1e6)
+
+
+def files(place: Place, count: int) -> Iterator[Figures]:
+    loads.fill(place, count, size=1000)
+    yield measured(place, "first snapshot", "run", "--", "true")
+    yield measured(place, "later run", "run", "--", "true")
+    yield measured(place, "replay --to", "replay", "last", "--to", str(place.base / "tree"))
+
+
+def entries(place: Place, count: int) -> Iterator[Figures]:
+    run = str(long_run(place, max(count, 1000)))
+    yield measured(place, "verify", "verify", run)
+    yield measured(place, "show", "show", run)
+    yield measured(place, "receipt", "receipt", run, "-o", str(place.base / "receipt"))
+
+
+def commands(place: Place, count: int) -> Iterator[Figures]:
+    yield measured(place, "run", "run", "--", *loads.loop(count, f'/bin/echo "{LOG_LINE}" >> log'))
+    yield measured(place, "replay", "replay", "last")
+
+
+WORK: dict[str, tuple[Callable[[Place, int], Iterator[Figures]], int]] = {
+    "files": (files, 20_000),
+    "entries": (entries, 100_000),
+    "commands": (commands, 1000),
+}
+
+
+def column(idle: float, usual: float, large: float, unit: str, noise: float) -> str:
+    growth = (
+        f"{(large - idle) / (usual - idle):.1f}x" if usual - idle > noise else "flat" if large - idle < noise else ""
+    )
+    return f"{usual:7.1f}{large:8.1f} {unit:3}{growth:>6}"
+
+
+def main() -> None:
+    print(f"{machine()}\n\n{'':35}{'time':>15}{'memory':>25}{'stored':>25}")
+    for name in sys.argv[1:] or WORK:
+        work, count = WORK[name]
+        with places() as fresh:
+            for idle, usual, large in zip(*(list(work(next(fresh), n)) for n in (1, count, 10 * count)), strict=True):
+                time = column(idle.seconds, usual.seconds, large.seconds, "s", 0.1)
+                memory = column(idle.peak_mb, usual.peak_mb, large.peak_mb, "MB", NOISE_MB)
+                stored = column(idle.stored_mb, usual.stored_mb, large.stored_mb, "MB", 0.1)
+                print(f"{f'{count:,} {name}: {usual.what}':35}{time}{memory}{stored}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+import pytest
+
+from supervisor import maxima
+from supervisor.errors import UsageError
+from supervisor.patterns import Patterns
+from supervisor.store.writer import StoreWriter
+from supervisor.tree.disk import Disk
+from supervisor.tree.ignoring import Ignoring
+from supervisor.tree.ledger import Ledger
+
+
+def test_workspace_with_too_many_files_is_refused_unless_they_are_ignored(project, monkeypatch):
+    monkeypatch.setattr(maxima, "FILES_IN_TREE", 30)
+    for number in range(40):
+        project.write(f"images/{number % 2}/{number}", "")
+    project.write("train.py", "")
+
+    def survey(*ignore):
+        ledger = Ledger(Disk(project.root), Ignoring(ignore, ()), StoreWriter(project.state, 0), Patterns(()), 0)
+        return [path for path, _ in ledger.survey(at_start=True)[1]]
+
+    with pytest.raises(UsageError, match=r"more than 30 files.*in images/.*record\.ignore"):
+        survey()
+    assert survey("images/") == [b"train.py"]
