@@ -98,13 +98,12 @@ class Idleness:
     def __init__(self, seconds: float, progress: Callable[[], object], gpus: Sequence[nvml.Gpu]) -> None:
         self._seconds, self._progress, self._gpus = seconds, progress, gpus
         self._seen, self._traffic = progress(), Traffic(0, 0, 0)
-        self._looked = self._window = time.monotonic()
-        self._cpu = self._quiet = 0.0
+        self._looked = self._window = self._cpu = self._quiet = 0.0
 
     def __call__(self, census: Census) -> Breach | None:
         now = time.monotonic()
         # Capped, as the time for which we were suspended together with the agent is not the agent's doing.
-        passed, self._looked = min(now - self._looked, 2 * LONGEST_SECONDS), now
+        passed, self._looked = min(now - (self._looked or now), 2 * LONGEST_SECONDS), now
         signs = [self._has_progressed(), self._has_moved_data(census.traffic()), self._has_computed(census, now)]
         busy = any(signs) or any(nvml.usage(gpu).load for gpu in self._gpus)
         self._quiet = 0.0 if busy else self._quiet + passed
@@ -140,6 +139,8 @@ def watching(sandbox: Sandbox, gauges: Sequence[Gauge]) -> Iterator[None]:
     def watch() -> None:
         pause = SHORTEST_SECONDS
         while not over.wait(pause):
+            if not sandbox.started:
+                continue
             began = time.thread_time()
             census = Census(sandbox.tracer)
             for gauge in gauges:

@@ -36,6 +36,7 @@ class Sandbox:
         self.status: int | None = None  # The command's own; negative for a signal.
         self.suspended_by: int | None = None
         self.leftovers: list[list[str]] = []
+        self.started = False
         self.ended_by: Reached | None = None
         self.confinement = confinement
         self._name = name
@@ -64,6 +65,7 @@ class Sandbox:
     def go(self, timeout: float | None) -> None:
         if timeout is not None:
             self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        self.started = True
         self.channel.answer(True)
 
     def reach_limit(self, limit: str, why: str, *, at_once: bool = False) -> None:

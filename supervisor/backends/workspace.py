@@ -38,6 +38,7 @@ class Command:
     stdio: tuple[int, int, int]
     temp_variables: Mapping[str, str] = field(default_factory=dict)  # Each names a path in the temp folder.
     temp_files: Mapping[str, bytes] = field(default_factory=dict)
+    gauges: Sequence[limits.Gauge] = ()  # Beside those for any command.
     trace: bool = False
     read_only: bool = False  # For our own probes, which never run in an image.
     terminal: int | None = None
@@ -115,7 +116,7 @@ class Backend:
             elif "writes" in sandbox.in_force.unguarded:
                 raise GuardMissing("nothing on this host can confine supervisor's own git")
             if not command.read_only:
-                stack.enter_context(limits.watching(sandbox, limits.for_any_command(policy.limits)))
+                stack.enter_context(limits.watching(sandbox, [*limits.for_any_command(policy.limits), *command.gauges]))
             yield sandbox
 
     def _confinement_for(self, command: Command) -> Confinement:

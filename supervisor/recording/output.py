@@ -21,6 +21,10 @@ def check_output_name(number: int, attempt: int = 1) -> str:
     return f"check-{number}.log" if attempt == 1 else f"check-{number}-attempt-{attempt}.log"
 
 
+def feedback_name(attempt: int) -> str:
+    return f"feedback-{attempt}.log"
+
+
 class KeptOutput:
     """The first part is `NAME`, and later ones `NAME.OFFSET`. Those between the head and the tail are removed.
 

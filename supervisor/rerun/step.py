@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import stat
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ..journal.reader import Reader
 from ..journal.values import Json, from_name, name_text
 from ..outcome.facts import Changes, note_change
 from ..recording.observing import status_json
+from ..recording.output import feedback_name, read_kept
 from ..recording.unobserved import run_shell
 from ..replay.recorded import Recorded
 from ..tree.disk import Disk
@@ -22,6 +24,7 @@ from ..tree.version import Version, same
 from .copy import Copy, Subject
 
 NAMED = "RERUN_PATHS"
+OLD_FEEDBACK = re.compile(r"/.*/supervisor-\d+/\w+/t/feedback\.txt")
 
 
 @dataclass
@@ -96,7 +99,7 @@ def rerun(subject: Subject, seq: int, timeout: float, show: Callable[[object, by
     programs = [os.fsdecode(word) for word in command.argv[:1]]
     with contextlib.closing(Copy(subject, programs)) as copy:
         absent = copy.fill(tree)
-        variables = copy.environment.for_agent()
+        variables = copy.environment.for_agent() | _as_in_its_attempt(subject, command, copy)
         # In a file, since one argument may be only a fraction of what all of them may be.
         script = copy.beside / "command.sh"
         script.write_bytes(os.fsencode(_script(command, copy, variables)))
@@ -117,8 +120,20 @@ def rerun(subject: Subject, seq: int, timeout: float, show: Callable[[object, by
     return Rerun(command, status_json(sandbox.status), sandbox.timed_out, agreeing, differing, absent)
 
 
+def _as_in_its_attempt(subject: Subject, command: Command, copy: Copy) -> dict[str, str]:
+    attempt = 1 + sum(earlier.next.seq < command.start.seq for earlier in subject.facts.earlier)
+    variables = {"SUPERVISOR_ATTEMPT": str(attempt)}
+    if attempt > 1:
+        kept = b"".join(data for _, data in read_kept(subject.folder.path / feedback_name(attempt)))
+        (feedback := copy.beside / "feedback.txt").write_bytes(kept)
+        variables["SUPERVISOR_FEEDBACK"] = str(feedback)
+    return variables
+
+
 def _script(command: Command, copy: Copy, variables: dict[str, str]) -> str:
     words = [shlex.quote(copy.unmasked(os.fsdecode(word), variables)) for word in command.argv]
+    if feedback := variables.get("SUPERVISOR_FEEDBACK"):  # It lay in a temp folder, which is gone.
+        words = [shlex.quote(feedback) if OLD_FEEDBACK.fullmatch(word) else word for word in words]
     data = command.start.data
     folder = copy.moved(name_text(data["cwd"])) if data["cwd"] else str(copy.root)
     inside = (os.path.normpath(folder) + "/").startswith(f"{copy.root}/")

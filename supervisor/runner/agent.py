@@ -41,17 +41,14 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
         observing.enter_context(private.sharing_logins(folders.logins))
         with closing(Streams(output, signals)) as streams:
             run.undelivered += streams.pumps
-            with backend.launch(_command(run, streams, attempt), run.heed) as sandbox:
+            with backend.launch(_command(run, backend, streams, attempt), run.heed) as sandbox:
                 streams.handed_over()
                 _announce(run, sandbox)
                 observer = observing.enter_context(closing(_observer(run, sandbox, output)))
                 if streams.terminal:
                     streams.terminal.start()
                 sandbox.go(request.policy.limits.timeout)
-                with (
-                    closing(UsageSampler(run.journal, sandbox, request.workspace, backend.gpus)),
-                    limits.watching(sandbox, list(_gauges(run, backend, output))),
-                ):
+                with closing(UsageSampler(run.journal, sandbox, request.workspace, backend.gpus)):
                     stopped = _attend(run, sandbox, observer, streams, output)
 
         if streams.terminal and streams.terminal.interrupted and sandbox.status in INTERRUPTED:
@@ -72,7 +69,7 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
     run.recorder.note_leftovers("the agent", sandbox.leftovers, step)
 
 
-def _command(run: Run, streams: Streams, attempt: Attempt) -> Command:
+def _command(run: Run, backend: Backend, streams: Streams, attempt: Attempt) -> Command:
     request, terminal = run.request, streams.terminal
     return Command(
         [request.argv[0], *request.policy.agent.arguments, *request.argv[1:]],
@@ -81,6 +78,7 @@ def _command(run: Run, streams: Streams, attempt: Attempt) -> Command:
         streams.stdio,
         temp_variables={"SUPERVISOR_FEEDBACK": FEEDBACK} if attempt.feedback else {},
         temp_files={FEEDBACK: attempt.feedback} if attempt.feedback else {},
+        gauges=list(_gauges(run, backend, attempt.output)),
         trace=request.policy.record.recorder == "trace",
         terminal=terminal.slave if terminal else None,
         foreground=bool(terminal and terminal.starts_attached),

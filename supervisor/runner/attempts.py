@@ -12,7 +12,7 @@ from ..journal.reader import Reader
 from ..journal.values import plain
 from ..outcome.facts import Facts, gather
 from ..outcome.rules import Judgement, judge
-from ..recording.output import AGENT_OUTPUT, KeptOutput
+from ..recording.output import AGENT_OUTPUT, KeptOutput, feedback_name
 from .record import Run
 
 # What no later attempt can put right.
@@ -50,7 +50,7 @@ def attempts(run: Run, contract: Contract) -> Iterator[Attempt]:
         from .feedback import feedback  # Seldom needed.
 
         told = feedback(facts, judgement, run.folder, contract, most).encode("utf-8", "backslashreplace")
-        kept = KeptOutput(run.folder.path / f"feedback-{number}.log", mask)
+        kept = KeptOutput(run.folder.path / feedback_name(number), mask)
         kept.add(None, told)
         run.heed()
         run.journal.append(

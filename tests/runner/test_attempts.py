@@ -6,6 +6,8 @@ import pytest
 
 import supervisor
 from supervisor import maxima
+from supervisor.errors import UsageError
+from supervisor.policy.flags import flag_layer
 from supervisor.policy.secrets import Mask
 from supervisor.recording.output import KeptOutput, read_kept
 from support.project import until
@@ -29,6 +31,12 @@ def test_agent_is_started_again_with_the_failures_until_it_passes(project, every
     assert [data["attempt"] for data in done.data("agent.exit")] == [1, 2]
     assert done.one("hold.acquire")["seq"] < done.one("attempt.start")["seq"] < done.one("hold.release")["seq"]
     assert (os.listdir(project.root), "2 of 5; before it: failed" in done.err) == (["n"], True)
+
+
+def test_step_is_run_again_with_the_feedback_of_its_attempt(project):
+    done = project.run(f"{TELL} > told-$SUPERVISOR_ATTEMPT", *TWICE, "--contract", "false")
+    again = project.cli("replay", "--rerun", "--at", str(done.changes("told-2")[-1]["seq"]))
+    assert (again.code, "did not pass" in (project.root / "told-2").read_text()) == (0, True), again
 
 
 def test_every_reader_agrees_with_a_run_of_several_attempts(project):
@@ -120,10 +128,11 @@ def test_no_attempt_is_made_that_cannot_help(project, landlock_alone, agent, che
 
 
 def test_bytecode_of_an_earlier_attempt_is_not_loaded(project):
-    project.write("test_app.py", "import app\ndef test_x(): assert app.x == 2\n")
+    test = "import app, unittest\nclass T(unittest.TestCase):\n    def test_x(self): assert app.x == 2\n"
+    project.write("test_app.py", test)
     project.write("app.py", "x = 0\n")
     agent = 'echo "x = $SUPERVISOR_ATTEMPT" > app.py; touch -d 2020-01-01 app.py'
-    done = project.run(agent, *TWICE, "--contract", "pytest -q")
+    done = project.run(agent, *TWICE, "--contract", "python -m unittest")
     assert done.outcome == "passed"
 
 
@@ -164,9 +173,9 @@ def test_python_takes_attempts(project, monkeypatch):
 
 
 @pytest.mark.parametrize(("typed", "said"), [("0", "above 0"), ("many", "above 0"), ("101", "The most is 100")])
-def test_bad_number_of_attempts_is_refused(project, typed, said):
-    done = project.run("true", "--attempts", typed)
-    assert (done.code, done.made_run, "--attempts" in done.err, said in done.err) == (125, False, True, True)
+def test_bad_number_of_attempts_is_refused(tmp_path, typed, said):
+    with pytest.raises(UsageError, match=f"--attempts.*{said}"):
+        flag_layer({"attempts": typed}, tmp_path)
 
 
 def test_output_of_many_attempts_is_kept_until_there_is_too_much(tmp_path, monkeypatch):
