@@ -34,9 +34,11 @@ def test_agent_is_started_again_with_the_failures_until_it_passes(project, every
 
 
 def test_step_is_run_again_with_the_feedback_of_its_attempt(project):
-    done = project.run(f"{TELL} > told-$SUPERVISOR_ATTEMPT", *TWICE, "--contract", "false")
-    again = project.cli("replay", "--rerun", "--at", str(done.changes("told-2")[-1]["seq"]))
-    assert (again.code, "did not pass" in (project.root / "told-2").read_text()) == (0, True), again
+    done = project.run('cp "${SUPERVISOR_FEEDBACK:-/dev/null}" told-$SUPERVISOR_ATTEMPT; true', *TWICE, "--contract", "false")
+    assert "did not pass" in (project.root / "told-2").read_text()
+    for shell_or_cp in done.data("command.start")[-2:]:
+        again = project.cli("replay", "--rerun", "--at", str(shell_or_cp["seq"]))
+        assert again.code == 0, again
 
 
 def test_every_reader_agrees_with_a_run_of_several_attempts(project):
