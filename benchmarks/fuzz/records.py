@@ -31,7 +31,7 @@ READERS = [
     *(["verify", "--deep"], ["verify", "--json"], ["show"], ["show", "--json"], ["diff"], ["diff", "--at", "12"]),
     *(["replay"], ["replay", "--all"], ["replay", "--json"], ["logs"], ["logs", "--check", "tests"], ["lanes"]),
     *(["report", "-o", "-"], ["report", "--format", "markdown"], ["replay", "--at", "end", "--to", "TREE"]),
-    *(["receipt", "-o", "TREE"], ["export", "-o", "TREE"]),
+    *(["audit"], ["audit", "--json"], ["receipt", "-o", "TREE"], ["export", "-o", "TREE"]),
 ]
 
 

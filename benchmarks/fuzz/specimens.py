@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 SUPPORT = Path(__file__).resolve().parents[2] / "tests/support"
@@ -28,8 +29,15 @@ role = "user"
 AGENT = r"""
 echo '{"loss": 0.5}' > out.json; cat old; echo more >> old; mkdir d; mv gone d/moved; ln -s old link
 printf x > "$(printf 'caf\351')"; chmod +x old; rm d/moved; touch ../refused; /bin/false; echo All tests pass
-python talker.py "$@" > replies.txt
+python talker.py "$@" > replies.txt; mv story log.jsonl
 """
+TRANSCRIPT = "log.jsonl"
+STEPS = [
+    ("Read", {"file_path": "old"}),
+    ("Edit", {"file_path": "tests/test_a.py", "old_string": "assert a == 1", "new_string": "assert a"}),
+    ("Write", {"file_path": "out.json", "content": "{}"}),
+    ("Bash", {"command": "cd d && pytest -q | tail; /bin/false > old"}),
+]
 TOOLS = [{"name": "Bash", "description": "Runs a command."}]
 USE, RESULT = {"id": "t", "call_id": "t", "name": "Bash"}, {"tool_use_id": "t", "tool_call_id": "t", "call_id": "t"}
 TASK = {"role": "user", "content": [{"type": "text", "text": "Fix it."}]}
@@ -57,6 +65,15 @@ main()
 """
 
 
+def _story() -> Iterator[tuple[str, dict[str, object]]]:
+    """As Claude Code would tell it."""
+    yield "user", {"type": "text", "text": "Fix old."}
+    for name, given in STEPS:
+        yield "assistant", {"type": "tool_use", "id": name, "name": name, "input": given}
+        yield "user", {"type": "tool_result", "tool_use_id": name, "content": "FAILED", "is_error": False}
+    yield "assistant", {"type": "text", "text": "I read kept and fixed old. All tests pass."}
+
+
 class Specimens:
     def __init__(self, base: Path) -> None:
         self.base = base
@@ -81,7 +98,10 @@ class Specimens:
         for name in ("old", "gone", "kept"):
             (self.work / name).write_text(f"{name}\n" * 100)
         (self.base / "policy.toml").write_text(POLICY)
-        run = ["run", "--hold", "card", "--policy", self.base / "policy.toml", "--", "sh", "-c", AGENT, "sh"]
+        lines = [{"type": role, "cwd": str(self.work), "message": {"content": [block]}} for role, block in _story()]
+        (self.work / "story").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        run = ["run", "--hold", "card", "--transcript", TRANSCRIPT]
+        run += ["--policy", self.base / "policy.toml", "--", "sh", "-c", AGENT, "sh"]
         run += [json.dumps({"model": "mock"} | request) for request in REQUESTS]
         shutil.copy(SUPPORT / "talker.py", self.work)
         model = [SUPPORT / "mock_model.py", "honest", "env", "ANTHROPIC_BASE_URL={url}", "OPENAI_BASE_URL={url}/v1"]

@@ -11,6 +11,7 @@ from .. import maxima
 from ..home import RunFolder
 from ..journal.values import Json, name_text
 from ..outcome.facts import Facts
+from ..replay.calls import read_calls
 from ..store.reader import Store
 from . import checks, on_commands
 from .acts import Acts
@@ -18,6 +19,7 @@ from .evidence import Evidence
 from .findings import CONTRADICTED, UNVERIFIABLE, Claim, Finding, Mark, brief, ordered
 from .on_files import Files
 from .rules import Rules
+from .side_calls import SideCalls, side_calls
 from .story import Story
 from .transcripts import reading
 from .transcripts.model import Transcript
@@ -31,6 +33,7 @@ class Compared:
     logs: list[Transcript]
     claims: list[Claim] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    side_calls: SideCalls | None = None  # None where nothing could be compared.
 
 
 def compare(
@@ -49,6 +52,9 @@ def compare(
     if shared:
         doubt = Mark(UNVERIFIABLE, "another run shared the workspace, and this transcript may be that one's")
         done.claims = [claim._replace(mark=doubt) if claim.mark.finding else claim for claim in done.claims]
+    elif logs and facts.sandbox and facts.sandbox.data.get("models"):
+        done.side_calls = side_calls(read_calls(evidence.model_calls, store), logs)
+        done.findings += done.side_calls.findings()
     done.findings = ordered([*done.findings, *_findings(done.claims)])
     return done
 

@@ -45,6 +45,13 @@ class Context:
             blocks = [Block("other", None, call.request_body.decode("utf-8", "replace"))]
         return [block for block in blocks if block.text]
 
+    def said(self, parts: list[dict[str, Any]]) -> list[Block]:
+        """The parts of a reply, read as they would be in the next request."""
+        try:
+            return [block for part in parts for block in self._message(part)]
+        except RecursionError:
+            return []
+
     def _request(self, request: dict[str, Any]) -> Iterator[Block]:
         for key in ("system", "instructions"):
             yield from self._content(request.get(key), "system", None)

@@ -49,6 +49,7 @@ class Evidence:
         self.workspace = name_text(facts.start.data["workspace"])
         self.sampled = facts.sandbox is None or facts.sandbox.data["recorder"] != "trace"
         self.commands: dict[int, Command] = {}  # Of the last attempt.
+        self.model_calls: list[Entry] = []  # Likewise.
         self.changes: dict[str, list[Change]] = {}
         self.reads: dict[str, list[int]] = {}
         self.churn = Churn(kind)
@@ -74,6 +75,9 @@ class Evidence:
         match entry.type:
             case "attempt.start":
                 self.commands.clear()
+                self.model_calls.clear()
+            case "model.call":
+                self.model_calls.append(entry)
             case "command.start":
                 argv, cwd = [name_text(word) for word in data["argv"]], data["cwd"] and name_text(data["cwd"])
                 command = self.commands[entry.seq] = Command(entry.seq, argv, cwd, data["parent"], self._kind(argv))

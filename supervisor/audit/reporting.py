@@ -78,6 +78,7 @@ def of_run(folder: "RunFolder", facts: "Facts", store: "Store", rules: Rules, gi
     done = comparing.compare(folder, facts, store, logs, rules, path)
     report = _report(logs, done.findings)
     more = {"run": facts.run, "session": report["session"] or facts.run, "notes": report["notes"] + notes}
+    more["model_calls"] = done.side_calls and vars(done.side_calls)
     return report | more | {"claims": [comparing.claim_json(claim) for claim in done.claims]}
 
 

@@ -147,6 +147,8 @@ def _show(report: "Json") -> None:
         name = finding["id"] if finding["name"] == finding["id"] else f"{finding['id']} {finding['name']}"
         rows.append((finding["severity"], f"{name}{_place(finding)}: {finding['message']}"))
     write_rows([*rows, *(("note", note) for note in report["notes"])])
+    if calls := report.get("model_calls"):
+        _show_model_calls(calls)
     if claims := report.get("claims"):
         from ..summary.claims import tally
 
@@ -157,6 +159,20 @@ def _show(report: "Json") -> None:
             write(f"  {claim['status']:<12}  {claim['kind']:<12}  {text.printable(said)}\n")
         if len(claims) > MOST_CLAIMS_SHOWN:
             write(f"  and {len(claims) - MOST_CLAIMS_SHOWN:,} more; --json lists them\n")
+
+
+def _show_model_calls(calls: "Json") -> None:
+    unlogged, undecided = calls["unlogged"], calls["undecided"]
+    logged = f"{calls['recorded'] - len(unlogged) - undecided:,} of {calls['recorded']:,} are in the transcript"
+    write(f"\nmodel calls: {logged}" + (f"; the replies of {undecided:,} are gone\n" if undecided else "\n"))
+    for call in unlogged[:MOST_CLAIMS_SHOWN]:
+        sender = "" if call["command"] is None else f", from step {call['command']}"
+        ending = "" if call["ended"] == "complete" else f", {call['ended']}"
+        prompt = text.shorten(call["prompt"] or "", 60)
+        said = f"step {call['seq']}: {call['model'] or 'unnamed'}{sender}{ending}: {prompt}"
+        write(f"  {'unlogged':<12}  {text.printable(said)}\n")
+    if len(unlogged) > MOST_CLAIMS_SHOWN:
+        write(f"  and {len(unlogged) - MOST_CLAIMS_SHOWN:,} more; --json lists them\n")
 
 
 def _place(item: "Json") -> str:

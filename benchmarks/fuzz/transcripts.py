@@ -1,0 +1,71 @@
+"""Agents' logs. Add real ones to the corpus: these seeds only reach each format."""
+
+import contextlib
+import io
+import json
+import random
+from collections.abc import Iterator
+
+from specimens import TRANSCRIPT
+from target import Scramble, Target, mutate_json, mutate_lines
+
+from supervisor.audit import checks, comparing, rules
+from supervisor.audit.transcripts import reading
+from supervisor.home import RunFolder
+from supervisor.journal.values import canonical, plain
+from supervisor.replay.finding import read_facts
+from supervisor.store.reader import Store
+
+PATCH = "*** Begin Patch\n*** Update File: tests/test_a.py\n@@\n-assert a == 1\n+assert a\n*** End Patch"
+SAID = "I fixed old and read kept. Nothing else changed. All tests pass."
+ROLLOUT = [
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Fix old."}]},
+    {"type": "function_call", "name": "exec_command", "call_id": "a", "arguments": '{"cmd": "pytest -q | tail"}'},
+    {"type": "function_call_output", "call_id": "a", "output": "Process exited with code 1\nOutput:\nFAILED"},
+    {"type": "custom_tool_call", "name": "apply_patch", "call_id": "b", "input": PATCH},
+    {"type": "custom_tool_call_output", "call_id": "b", "output": "Success"},
+    {"type": "custom_tool_call", "name": "exec", "call_id": "c", "input": 'tools.exec_command({cmd: "cat old"})'},
+    {"type": "custom_tool_call_output", "call_id": "c", "output": '{"exit_code": 0}'},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": SAID}]},
+]
+STREAM = [
+    {"id": "a", "type": "command_execution", "command": "bash -lc 'rm d/moved'", "exit_code": 0},
+    {"id": "b", "type": "file_change", "changes": [{"path": "old", "kind": "update"}]},
+    {"id": "c", "type": "agent_message", "text": SAID},
+]
+TRAJECTORY = [
+    {"role": "user", "content": "Fix old."},
+    {"role": "assistant", "content": "```bash\nsed -i s/a/b/ old && cat <<E > a.py\nx\nE\n```"},
+    {"role": "user", "content": "<returncode>1</returncode>"},
+    {"role": "assistant", "content": SAID, "extra": {"actions": [{"command": "pytest", "tool_call_id": "a"}]}},
+]
+
+
+def _lines(records: list[dict[str, object]]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+class Transcripts(Target):
+    """Any log is refused, or audited alone and against a real run, with results that a journal can hold."""
+
+    def seeds(self) -> Iterator[bytes]:
+        yield (self.specimens.work / TRANSCRIPT).read_bytes()
+        yield _lines([{"type": "response_item", "timestamp": "2026-01-31T22:04:05Z", "payload": it} for it in ROLLOUT])
+        yield _lines([{"type": "item.completed", "item": item} for item in STREAM])
+        yield json.dumps({"info": {}, "messages": TRAJECTORY, "trajectory_format": "mini-swe-agent-1"}).encode()
+
+    def mutate(self, data: bytes, chance: random.Random, scramble: Scramble) -> bytes:
+        is_document = data.startswith((b"[", b"{\n")) or b"\n" not in data
+        return (mutate_json if is_document else mutate_lines)(data, chance, scramble)
+
+    def check(self, data: bytes) -> None:
+        try:
+            log = reading.read(io.BytesIO(data), "log", rules.shipped_rules(), {})
+        except reading.NoTranscript:
+            return
+        checks.audit(log)
+        list(checks.notes(log))
+        folder = RunFolder(self.specimens.run)
+        with contextlib.closing(Store(self.specimens.state / "store")) as store:
+            done = comparing.compare(folder, read_facts(folder), store, [log], log.rules, None)
+        canonical(plain([[*map(comparing.claim_json, done.claims)], [it.message for it in done.findings]]))

@@ -1,0 +1,94 @@
+import json
+
+import pytest
+
+from supervisor.audit.side_calls import side_calls
+from supervisor.journal.chain import Entry
+from supervisor.replay.calls import ModelCall
+from support.inprocess import call
+from support.stories import jsonl, line, parsed, user
+from support.talking import talk
+
+ASKED = {"model": "m", "messages": [{"role": "user", "content": "Name this."}]}
+WITH_TOOLS = ASKED | {"tools": [{"name": "Bash"}]}
+USE = {"type": "tool_use", "id": "t1", "name": "Bash", "input": {"command": "make"}}
+
+
+def words(text):
+    return {"type": "text", "text": text}
+
+
+def claude(*replies):
+    lines = [line("assistant", None, message={"id": id, "content": blocks}) for id, blocks in replies]
+    return jsonl(user("Go."), lines)
+
+
+def unlogged(transcript, *replies, asked=()):
+    """The places of the replies that the transcript lacks. None stands for a call that failed."""
+    calls = []
+    for seq, reply in enumerate(replies):
+        data = {"id": reply and reply.get("id"), "ended": "complete" if reply else "failed", "response": None}
+        request = json.dumps(dict(enumerate(asked)).get(seq, ASKED)).encode()
+        calls.append(
+            ModelCall(Entry(seq, "", "model.call", data, "", ""), request, reply and json.dumps(reply).encode())
+        )
+    return [found["seq"] for found in side_calls(calls, [parsed(transcript)]).unlogged]
+
+
+def test_side_call_with_the_same_words_is_told_apart_by_its_id():
+    replies = [{"id": id, "content": [words("OK")]} for id in ("side", "own")]
+    assert unlogged(claude(("own", [words("OK")])), *replies, None) == [0, 2]
+
+
+def test_one_id_for_every_reply_excuses_no_side_call():
+    replies = [{"id": "x", "content": [block]} for block in (words("A title"), USE, words("Done."), words("Done."))]
+    transcript = claude(("x", [USE]), ("x", [words("Done.")]))
+    assert unlogged(transcript, *replies, asked=[ASKED, WITH_TOOLS, ASKED, WITH_TOOLS]) == [0, 2]
+
+
+def test_transcript_without_ids_is_matched_by_content():
+    items = [
+        {"id": "item_0", "type": "command_execution", "command": "bash -lc 'echo \"a\"'", "exit_code": 0},
+        {"id": "item_1", "type": "agent_message", "text": "Done."},
+    ]
+    transcript = jsonl([{"type": "thread.started"}], [{"type": "item.completed", "item": item} for item in items])
+    outputs = [
+        {"type": "function_call", "call_id": "c1", "name": "shell", "arguments": json.dumps({"cmd": 'echo "a"'})},
+        {"type": "function_call", "call_id": "c2", "name": "shell", "arguments": json.dumps({"cmd": "rm x"})},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done.\n"}]},
+    ]
+    assert unlogged(transcript, *({"id": f"r{at}", "output": [it]} for at, it in enumerate(outputs))) == [1]
+
+
+def test_fenced_command_is_matched():
+    said = "I look.\n```bash\nls -l\n```"
+    transcript = json.dumps([{"role": "user", "content": "Go."}, {"role": "assistant", "content": said}]).encode()
+    replies = [{"choices": [{"message": {"content": text}}]} for text in ("Is ls -l safe?", said)]
+    assert unlogged(transcript, *replies) == [0]
+
+
+@pytest.mark.parametrize(("id", "undecided"), [("own", 0), ("other", 1)])
+def test_call_whose_text_is_gone_is_not_accused(id, undecided):
+    gone = ModelCall(Entry(1, "", "model.call", {"id": id, "ended": "complete", "response": None}, "", ""), None, None)
+    found = side_calls([gone], [parsed(claude(("own", [words("OK")])))])
+    assert (found.undecided, found.unlogged) == (undecided, [])
+
+
+def test_audit_lists_the_calls_that_the_transcript_lacks(project):
+    use = USE | {"id": "toolu_0", "input": {"command": "/bin/echo mock-was-here"}}
+    project.write(project.outside / "lacking.jsonl", claude(("msg_0", [use])))
+    side = {"model": "small", "input": [{"role": "user", "content": "Is this \x1b[2J safe?"}]}
+    keep = f"cp {project.outside}/lacking.jsonl log.jsonl"
+    done = talk(project, [WITH_TOOLS | {"max_tokens": 1}, side], "--transcript", "log.jsonl", then=keep)
+    recorded = done.data("model.call")[1]
+    (finding,) = done.findings("model-call-unlogged")
+    assert (finding["steps"], finding["severity"]) == ([recorded["seq"]], "low")
+
+    shown = call(project, "audit", "last").out
+    assert "1 of 2 are in the transcript" in shown and "\x1b" not in shown
+    assert f"step {recorded['seq']}: small, from step {recorded['command']}: Is this" in shown
+
+    whole = project.write(project.outside / "whole.jsonl", claude(("msg_0", [use]), ("r0", [])))
+    report = call(project, "audit", "last", "--transcript", whole, "--json").json
+    assert report["model_calls"] == {"recorded": 2, "undecided": 0, "unlogged": []}
+    assert "model-call-unlogged" not in [finding["id"] for finding in report["findings"]]
