@@ -18,6 +18,7 @@ from .record import Run
 # What no later attempt can put right.
 BEYOND_MENDING = {
     "protected-changed-by-check": "a check changed a protected path",
+    "finding": "a finding has reached fail_on",
     "passed-before": "a check that had to fail at the start passed",
 }
 

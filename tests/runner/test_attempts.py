@@ -34,7 +34,9 @@ def test_agent_is_started_again_with_the_failures_until_it_passes(project, every
 
 
 def test_step_is_run_again_with_the_feedback_of_its_attempt(project):
-    done = project.run('cp "${SUPERVISOR_FEEDBACK:-/dev/null}" told-$SUPERVISOR_ATTEMPT; true', *TWICE, "--contract", "false")
+    done = project.run(
+        'cp "${SUPERVISOR_FEEDBACK:-/dev/null}" told-$SUPERVISOR_ATTEMPT; true', *TWICE, "--contract", "false"
+    )
     assert "did not pass" in (project.root / "told-2").read_text()
     for shell_or_cp in done.data("command.start")[-2:]:
         again = project.cli("replay", "--rerun", "--at", str(shell_or_cp["seq"]))
@@ -117,6 +119,7 @@ def test_protected_file_stays_changed_until_an_attempt_puts_it_back(project, lan
     ("agent", "check", "policy", "why"),
     [
         ("true", "echo 2 > answer", 'contract.protect = ["answer"]', "a check changed a protected path"),
+        ("sleep 600 &", "true", 'contract.fail_on = "low"', "a finding has reached fail_on"),
         ("rm agent", "false", "", "./agent is gone"),
         ("sleep 600", "false", 'limits.disk_free = "1000TB"', "the disk is nearly full"),
     ],
