@@ -25,7 +25,7 @@ from night import Night
 
 from supervisor.daemon.queue import Queue
 
-DISK = "1g"
+DISK = "512m"
 MOST_AHEAD = 12
 GROWTH_MB, GROWTH_FDS = 5, 2
 JOBS = [

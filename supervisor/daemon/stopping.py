@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from ..errors import UsageError
+from ..errors import SupervisorError, UsageError
 from ..holds.label import boot_id, start_ticks
 from ..home import Home, RunFolder
 from ..journal.values import Json, name_text
@@ -17,6 +17,8 @@ from ..runner.signals import SAME_REQUEST_SECONDS
 from ..runner.unstarted import seal_unstarted
 from .turns import erase
 
+UNSEEN_SECONDS = 10
+
 
 def stop_run(folder: RunFolder, home: Home, *, now: bool = False) -> None:
     """Returns once it is sealed. With `now`, it gets no grace period and no closing scan."""
@@ -26,13 +28,20 @@ def stop_run(folder: RunFolder, home: Home, *, now: bool = False) -> None:
         stop_job(folder, home, now=now)
         return
     asked: dict[int, float] = {}  # When each process was last asked. A job that went back to the queue has had two.
+    seen = time.monotonic()
     while not has_ended(folder, home):
         if note := still_queued(folder):
             if seal_unstarted(note, home, "stopped", "stopped while it was queued"):
                 break
         elif start := first_entry(folder):
             pid = _process_of(start.data)
+            if pid is None and time.monotonic() - seen > UNSEEN_SECONDS:
+                raise SupervisorError(
+                    f"run {folder.path.name} is not sealed yet, and its process cannot be seen from here. "
+                    "If it runs in a container, stop it there; else see how it ends with: supervisor wait"
+                )
             if pid:
+                seen = time.monotonic()
                 pending.remove(folder)  # Or else a job that waits for its holds would only go back into the queue.
             # The second request is the one that insists.
             if pid and (pid not in asked or (now and time.monotonic() - asked[pid] > 1.2 * SAME_REQUEST_SECONDS)):

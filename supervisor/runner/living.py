@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from ..errors import UsageError
 from ..holds.label import boot_id, process_stat, start_ticks
 from ..home import Home, new_id
 from ..replay import pending
+
+RETRY_SECONDS = 30
+_next_try: dict[str, float] = {}  # For runs that could not be sealed. A command that waits asks ten times a second.
 
 
 class Taken(UsageError):
@@ -77,12 +81,16 @@ def seal_dead_runs(home: Home, only: str | None = None) -> None:
             shutil.rmtree(folder.path, ignore_errors=True)
             mark.unlink(missing_ok=True)
             continue
+        if time.monotonic() < _next_try.get(run, 0):
+            continue
         from .recovery import recover  # Slow to import, and seldom needed.
 
         if recover(folder, home):
             if folder.path.exists():
                 pending.remove(folder)
             mark.unlink(missing_ok=True)
+        else:
+            _next_try[run] = time.monotonic() + RETRY_SECONDS
 
 
 def has_dead_runs(home: Home) -> bool:

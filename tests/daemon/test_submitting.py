@@ -10,6 +10,7 @@ from supervisor import run
 from supervisor.daemon.client import HEADING
 from supervisor.daemon.queue import Queue
 from supervisor.maxima import JOB_BYTES
+from support.docker_engine import IMAGE
 from support.project import is_alive, until
 from support.queueing import gate
 
@@ -114,6 +115,14 @@ def test_bad_requests_are_refused_and_the_daemon_goes_on(night):
     assert list(night.rows()) == [first, second] and Queue(night.home).job(second) is None
     night.daemon.terminate()
     assert night.daemon.wait() == 0 and night.events("daemon.ended") and not list(night.home.queue.glob("*.sock"))
+
+
+@pytest.mark.root
+def test_job_runs_in_its_submitters_docker_engine(night, project, engine):
+    night.start()
+    job = night.submit("touch made", "--image", IMAGE, env={"DOCKER_HOST": engine.address})
+    assert night.wait(job) == 0 and (project.root / "made").exists()
+    assert "container" in night.record(job).one("sandbox.start")["guards"]
 
 
 def test_python_queues_and_waits(night, project, monkeypatch):
