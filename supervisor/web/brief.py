@@ -70,7 +70,7 @@ def _why(facts: Facts, state: str, judgement: Judgement | None) -> str:
     if judgement.outcome == "unchecked" and facts.agent:
         agent = facts.agent.data
         how = (
-            f"ended with {events.status(agent)}" if agent["ended"] == "exit" else f"reached its {agent['ended']} limit"
+            f"ended with {events.status(agent)}" if agent["ended"] == "exit" else f"reached the {agent['ended']} limit"
         )
         return f"Nothing was declared, so nothing was checked. The agent {how}."
     return _first_reason(facts, judgement)

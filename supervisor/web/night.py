@@ -39,6 +39,7 @@ class Night:
         for row in begun:
             run = _line(row) | self._told(row, may_read=time.monotonic() < until)
             groups[_group(row, run)].append(run)
+        groups["troubled"].sort(key=lambda run: run["outcome"] not in ("failed", "void", "unreadable"))
 
         counts = Counter(row["outcome"] for row in begun if is_recent(row))
         outcomes = {outcome: counts[outcome] for outcome in OUTCOMES if counts[outcome]}
