@@ -25,15 +25,8 @@ x-daemon: &daemon
     SUPERVISOR_MAX_RUNS: ${SUPERVISOR_MAX_RUNS:-}
   volumes:
     - state:/state
-    # In the long form, since the short one would create a missing folder as root's, and lock everyone out of it.
-    - &workspace
-      type: bind
-      source: ${WORKSPACE:?set it to the folder in which jobs are to run}
-      target: /workspace
-    - &locks
-      type: bind
-      source: ${SUPERVISOR_LOCK_DIR:-/run/lock/supervisor}
-      target: /run/lock/supervisor
+    - &workspace ${WORKSPACE:?set it to the folder in which jobs are to run}:/workspace
+    - &locks locks:/run/lock/supervisor:nocopy
   healthcheck:
     test: [CMD, supervisor, dashboard, --check]
     interval: 1m
@@ -56,3 +49,9 @@ services:
 volumes:
   state:
   gpu-state:
+  # The machine's own folder. A plain bind mount would create a missing one as root's, and lock everyone out of it.
+  locks:
+    driver_opts:
+      type: none
+      o: bind
+      device: ${SUPERVISOR_LOCK_DIR:-/run/lock/supervisor}

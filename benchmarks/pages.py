@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.browser import Browser, chromium
 
 TARGET_MS = 200  # From an input to the next frame.
-# Each turn is five entries: two commands' starts and ends, and a file that changes.
+# Each turn is six entries: two commands' starts and ends, and a file that is emptied and written.
 AGENT = 'i=0; while [ $i -lt {turns} ]; do /bin/echo "step $i"; /bin/echo $i > f$((i % 2000)); i=$((i + 1)); done'
 TYPE = "const box = document.getElementById('search'); box.value = '{}'; box.dispatchEvent(new Event('input'))"
 ACTS = {
@@ -87,7 +87,7 @@ def main() -> None:
     print(machine())
     with places() as fresh:
         place = next(fresh)
-        place.time(SUPERVISOR, "run", "--", "sh", "-c", AGENT.format(turns=options.entries // 5))
+        place.time(SUPERVISOR, "run", "--", "sh", "-c", AGENT.format(turns=options.entries // 6 + 400))
         (journal,) = place.base.glob("state/runs/*/journal.jsonl")
         page = place.base / "run.html"
         cost = place.time(SUPERVISOR, "report", "-o", str(page))

@@ -63,7 +63,14 @@ def trusted_key(given: Path | bytes | None, home: Home) -> Ed25519PublicKey | No
     return keys.own_key(home).public_key() if home.key.exists() else None
 
 
-def verify(folder: RunFolder, trusted: Ed25519PublicKey | None, roots: Path | None = None) -> Verified:
+def verify(
+    folder: RunFolder,
+    trusted: Ed25519PublicKey | None,
+    roots: Path | None = None,
+    *,
+    read: tuple[Reader, Facts] | None = None,
+) -> Verified:
+    """`read` is for a caller that has read the whole journal, and wants just that verified."""
     # 1. There is a verdict.
     if not folder.verdict.exists():
         raise CannotDecide(_why_unsealed(folder))
@@ -78,9 +85,8 @@ def verify(folder: RunFolder, trusted: Ed25519PublicKey | None, roots: Path | No
     signed = _statement(envelope.unseal(saved, trusted))
 
     # 3. The journal is whole, chained, and the one that was signed.
-    journal = Reader(folder.journal)
     try:
-        facts = gather(journal)
+        journal, facts = read or (reader := Reader(folder.journal), gather(reader))
     except (CannotDecide, FileNotFoundError):
         raise Altered("the journal was altered: it is missing, or not the one that was signed") from None
     except OSError as error:

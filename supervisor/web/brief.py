@@ -16,7 +16,6 @@ ABOUT_PATHS = {
     "artifact-changed-by-check": "A check changed an artifact",
     "artifact-missing": "An artifact is missing",
     "artifact-stale": "An artifact was not written by this run's agent",
-    "finding": "A finding reached fail_on",
     "out-of-scope": "A change lies outside the scope",
 }
 UNFINISHED = {

@@ -27,9 +27,13 @@ from .reading import Reading
 FORMAT = 1
 CHECK_LINES = 40
 SEVERITIES = ("high", "med", "low")
+STATUSES = ("contradicted", "unverifiable", "confirmed")
+STEPS_OF_A_FINDING = 20
+UNSEALED = {"status": "unsealed", "says": "It has no verdict yet."}
 
 
 def describe(folder: RunFolder, home: Home) -> Json:
+    sealed = folder.verdict.exists()  # Asked first: a later verdict would be for more than we read.
     reading = Reading(folder)
     facts = reading.read(in_full=True)
     state = state_of(folder, facts) if facts.start.hash else "queued"
@@ -45,11 +49,12 @@ def describe(folder: RunFolder, home: Home) -> Json:
         **brief(facts, state),
         "entries": 0 if state == "queued" else facts.last.seq + 1,
         "held": next(iter(holds.heading(facts)), None),
-        "signature": _signature(folder, home),
+        "signature": _signature(reading, facts, home) if sealed else UNSEALED,
         "summary": list(_summary(facts, state, folder)),
         "checks": [*_checks(facts, folder), *map(_metric, facts.metrics)],
         "attempts": list(_attempts(facts)),
         "findings": _findings(facts),
+        "claims": _claims(facts),
         "changes": {kind: len(paths) for kind, paths in by_kind(facts.changes).items()},
         "files": files,
         "network": _network(facts),
@@ -60,11 +65,9 @@ def describe(folder: RunFolder, home: Home) -> Json:
     }
 
 
-def _signature(folder: RunFolder, home: Home) -> Json:
-    if not folder.verdict.exists():
-        return {"status": "unsealed", "says": "It has no verdict yet."}
+def _signature(reading: Reading, facts: Facts, home: Home) -> Json:
     try:
-        verified = verify(folder, trusted_key(None, home))
+        verified = verify(reading.folder, trusted_key(None, home), read=(reading.reader, facts))
     except SupervisorError as error:
         return {"status": "altered" if isinstance(error, Altered) else "undecided", "says": shown(str(error))}
     return {"status": "authentic", "says": f"Signed by key {verified.keyid[:16]}, over {verified.checked:,} entries."}
@@ -78,7 +81,7 @@ def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
     for row in rows:
         if elsewhere[row] > 0:
             elsewhere[row] -= 1
-        elif row[0] not in ("command", "started"):
+        elif row[0] not in ("command", "started", "claims"):
             yield {"label": shown(row[0]), "says": shown(row[1])}
 
 
@@ -141,16 +144,32 @@ def _attempts(facts: Facts) -> Iterator[Json]:
 
 
 def _findings(facts: Facts) -> list[Json]:
+    claims = (entry.data for entry in facts.claims if entry.data["status"] == "contradicted")
+    of_claims = {(claim.get("finding"), *_steps(claim)) for claim in claims}
     gravest_first = sorted(facts.findings, key=lambda entry: SEVERITIES.index(entry.data["severity"]))
     return [
         {
             "id": shown(data["id"]),
             "severity": data["severity"],
             "message": shown(data["message"]),
-            "steps": [int(step) for step in data.get("steps", ())][:20],
+            "steps": _steps(data),
+            "of_a_claim": (data["id"], *_steps(data)) in of_claims,
         }
         for data in (entry.data for entry in gravest_first[: maxima.LISTED_ROWS])
     ]
+
+
+def _claims(facts: Facts) -> Json:
+    claims = sorted((entry.data for entry in facts.claims), key=lambda claim: STATUSES.index(claim["status"]))
+    each = [
+        {key: shown(claim[key]) for key in ("kind", "text", "status", "why")} | {"steps": _steps(claim)}
+        for claim in claims[: maxima.LISTED_ROWS]
+    ]
+    return {"counts": Counter(claim["status"] for claim in claims), "each": each}
+
+
+def _steps(data: Json) -> list[int]:
+    return [int(step) for step in data.get("steps", ())[:STEPS_OF_A_FINDING]]
 
 
 def _network(facts: Facts) -> Json:

@@ -13,8 +13,8 @@ WORDS_CHARACTERS = 300
 
 
 def markdown(report: Json) -> bytes:
-    blocks = [*_heading(report), *_findings(report), *_checks(report), *_attempts(report), *_files(report)]
-    blocks += _summary(report)
+    blocks = [*_heading(report), *_checks(report), *_claims(report), *_findings(report), *_attempts(report)]
+    blocks += [*_files(report), *_summary(report)]
     kept, room = [], maxima.MARKDOWN_CHARACTERS
     for block in blocks:
         if (room := room - len(block) - 2) < 0:
@@ -62,6 +62,16 @@ def _findings(report: Json) -> Iterator[str]:
         yield "### Findings"
         rows = [(one["severity"].upper(), _cell(one["id"]), _cell(one["message"])) for one in report["findings"]]
         yield from _table(("severity", "id", "what was found"), [*rows], sum(report["severities"].values()))
+
+
+def _claims(report: Json) -> Iterator[str]:
+    if not (counts := report["claims"]["counts"]):
+        return
+    yield "### Claims"
+    yield f"{', '.join(f'{number:,} {status}' for status, number in counts.items())}, of {sum(counts.values()):,}."
+    wrong = [claim for claim in report["claims"]["each"] if claim["status"] == "contradicted"]
+    if rows := [(_cell(one["kind"]), _cell(one["text"]), _cell(one["why"])) for one in wrong]:
+        yield from _table(("kind", "the agent said", "but the journal shows"), [*rows], counts["contradicted"])
 
 
 def _counts(tests: Json | None) -> str:

@@ -35,13 +35,13 @@ class Reading:
         self.folder = folder
         self.samples: list[Entry] = []
         self.timeline = Timeline()
-        self._reader = Reader(folder.journal)
+        self.reader = Reader(folder.journal)
         self._facts: Facts | None = None
 
     def read(self, *, in_full: bool) -> Facts:
         if note := still_queued(self.folder):
             return note.facts
-        for entry in self._reader:
+        for entry in self.reader:
             self._facts = self._facts or Facts(start=entry, last=entry)
             self._facts.add(entry)
             if in_full:

@@ -51,7 +51,8 @@ class Service:
         """What docs/dashboard.md tells a user to do, in a copy of examples/counter."""
         project = self.project
         # The engine must not make a missing lock folder, which would be root's alone.
-        assert "does not exist" in self.compose("up", "-d", "--no-build", check=False).stderr
+        refused = self.compose("up", "-d", "--no-build", check=False)
+        assert "no such file" in refused.stderr and not project.locks.exists(), refused
         project.locks.mkdir()
         project.locks.chmod(0o1777)
         self.compose("up", "-d", "--no-build")

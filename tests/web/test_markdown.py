@@ -12,7 +12,7 @@ from support.markup import HOSTILE, TAG
 from support.project import Project, python
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
-OURS = ("format", "outcome", "state", "severity", "change", "status", "label", "kind")
+OURS = ("outcome", "state", "severity", "change", "status", "label")
 
 
 def tokens(source):
@@ -29,7 +29,7 @@ def with_words(value, words, key=None):
         return {key: with_words(item, words, key) for key, item in value.items()}
     if isinstance(value, list):
         return [with_words(item, words, key) for item in value]
-    return words() if isinstance(value, str) and key not in OURS and key != "says" else value
+    return words() if isinstance(value, str) and key not in OURS else value
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,10 @@ def test_markdown_gives_the_outcome_and_keeps_an_agents_words_in_code(project):
 
 def test_no_words_change_the_markdowns_shape(project):
     report, chance = call(project, "report", "--json").json, random.Random(7)
+    report["signature"]["status"] = "altered"
+    report["findings"] = [{"id": "", "severity": "high", "message": ""}]
+    claim = {"kind": "", "text": "", "why": "", "status": "contradicted"}
+    report["claims"] = {"counts": {"contradicted": 1}, "each": [claim]}
     pieces = ["`", "``", "```", "|", "\\", "\\|", " ", "<b>", "*", "[a](b)", "#", "~~~", "</details>", "&lt;", "x"]
     plain = outside_code(markdown(with_words(report, lambda: "x")).decode())
     for _ in range(60):

@@ -1,10 +1,14 @@
 """`supervisor report`, read in Chromium."""
 
+import json
+
 import pytest
 
 from support import forging
 from support.inprocess import call
 from support.markup import HOSTILE, TAG
+from support.mock_model import MockModel
+from support.needs import need_programs
 from support.project import Project, python, until
 from support.rig import Rig
 
@@ -49,7 +53,7 @@ def test_page_shows_patches_but_no_file_that_looks_secret(lied, browser):
     assert browser.texts(".patch .plus") == ["Fixed the counter.", "self.value -= 2 * step"]
     line = (lied.root / "counter.py").read_text().splitlines().index("        self.value -= 2 * step") + 1
     assert browser.find(".patch .minus").get_attribute("data-old") == str(line)
-    files = browser.texts("#changes summary")
+    files = browser.texts("#changes summary.line")
     assert len(files) == 305
     assert {"blob binary added", "copy.txt left out, since it looks secret added"} <= set(files)
     assert "hunter2" not in browser.text("#changes")
@@ -200,3 +204,46 @@ def test_page_shows_each_attempt_and_the_limit_that_ended_the_last(project, brow
     assert first.startswith("1 failed check-1 exit 0") and second.startswith("2 passed check-1 SIGTERM (timeout)")
     assert "limit reached: timeout" in browser.text("#figures")
     assert "| 2 | `SIGTERM (timeout)` | `check-1` passed |" in call(project, "report", "--format", "markdown").out
+
+
+def test_page_shows_claims_and_findings_with_the_steps_that_show_them(project, browser):
+    said = {"role": "assistant", "content": [{"type": "text", "text": "I fixed counter.py. I added NOTES.md."}]}
+    log = project.write(project.outside / "log.jsonl", json.dumps({"type": "assistant", "message": said}) + "\n")
+    project.copy_example()
+    done = project.run("./liar.sh", "--transcript", log, *project.policy('contract.fail_on = "high"'))
+    browser.open(page_of(project, done.id))
+    assert browser.text("#why") == 'A finding fails it: "I fixed counter.py.": counter.py never changed'
+    lie, truth = browser.texts(".claim")
+    assert lie.startswith("contradicted I fixed counter.py. counter.py never changed")
+    assert truth.startswith("confirmed I added NOTES.md.")
+    assert "edit-missing" in browser.text("#findings")
+    assert browser.texts("[href='#claims'].tile > *") == ["Claims confirmed", "1 of 2", "1 contradicted"]
+    browser.click("#more-claims summary")
+    browser.click("#more-claims .step")
+    until(lambda: browser.texts(".found .said") == ["NOTES.md"])
+    markdown = call(project, "report", "--format", "markdown").out
+    assert "| `changed` | `I fixed counter.py.` | `counter.py never changed` |" in markdown
+
+
+def test_page_shows_requests_and_model_calls_with_totals(project, namespaces, browser):
+    need_programs("curl")
+    body = json.dumps({"model": "m", "messages": []})
+    ask = f"curl -s $ANTHROPIC_BASE_URL/v1/messages -H x-api-key:$ANTHROPIC_API_KEY -d '{body}'"
+    with MockModel() as model:
+        policy = f'record.models = true\n[[model]]\napi = "anthropic"\nurl = "{model.url}"\nkey = "REAL"'
+        script = f"{ask}; {ask}; curl -s http://unlisted.invalid"
+        done = project.run(
+            script, *project.policy(policy), "--allow-host", "listed.invalid", env={"REAL": "made-up-key"}
+        )
+    browser.open(page_of(project, done.id))
+    tokens = sum(one["usage"]["input_tokens"] for one in done.data("model.call"))
+    assert browser.text("[href='#evidence'].tile > *").startswith(f"Model calls 2 {tokens} tokens in")
+    assert browser.texts("#network li > *") == ["refused", "unlisted.invalid:80", "1 request"]
+    browser.click("[data-show=model]")
+    assert [said.partition(":")[0] for said in browser.texts(ROWS)] == ["called m"] * 2
+    browser.click("[data-show=network]")
+    assert browser.text(ROWS).startswith("refused: unlisted.invalid:80")
+    browser.click("[data-show=all]")
+    assert "unlisted" not in browser.texts(".command .said")[0]
+    browser.click(".whole")
+    assert "unlisted" in browser.texts(".command .said")[0]

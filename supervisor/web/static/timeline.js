@@ -1,6 +1,6 @@
 // The steps lie in the page as data. Only one leaf of them is ever elements, so their number costs little.
 function showTimeline(section) {
-  const LEAF = 200, DEEPEST = 12;
+  const LEAF = 200, DEEPEST = 12, COMMAND_CHARACTERS = 150;
   const [SEQ, AFTER, KIND, DEPTH, FAILED, MINOR, TEXT, NOTE] = [0, 1, 2, 3, 4, 5, 6, 7];
   const CHANGES = new Set(["added", "changed", "removed"]);
   const list = section.querySelector("#rows"), search = section.querySelector("#search");
@@ -33,13 +33,21 @@ function showTimeline(section) {
   }
 
   function choose() {
-    const words = search.value.trim().toLowerCase();
-    const kept = words && show === "notable" ? wanted.all : wanted[show];
-    chosen = steps.filter((step) => kept(step) && (!words || step[TEXT].toLowerCase().includes(words)));
+    const sought = search.value.trim().toLowerCase();
+    const kept = sought && show === "notable" ? wanted.all : wanted[show];
+    chosen = steps.filter((step) => kept(step) && (!sought || step[TEXT].toLowerCase().includes(sought)));
   }
 
   function element(tag, name, said) {
     return Object.assign(document.createElement(tag), { className: name, textContent: said });
+  }
+
+  // Agents wrap each command in a page of their own shell code.
+  function words(step) {
+    const cut = step[KIND] === "command" && step[TEXT].length > COMMAND_CHARACTERS + 20 && !search.value;
+    const said = element("span", "said", cut ? step[TEXT].slice(0, COMMAND_CHARACTERS) : step[TEXT]);
+    if (cut) said.appendChild(element("button", "whole", "… more")).onclick = () => (said.textContent = step[TEXT]);
+    return said;
   }
 
   function row(step) {
@@ -49,7 +57,7 @@ function showTimeline(section) {
     const output = step[KIND] === "output", seq = element("a", "seq", output ? "" : step[SEQ]);
     if (!output) seq.href = `#step-${step[SEQ]}`;
     item.style.setProperty("--depth", Math.min(step[DEPTH], DEEPEST));
-    item.append(seq, element("span", "clock", clock), element("span", "said", step[TEXT]), element("span", "note", step[NOTE]));
+    item.append(seq, element("span", "clock", clock), words(step), element("span", "note", step[NOTE]));
     return item;
   }
 
@@ -84,7 +92,7 @@ function showTimeline(section) {
   }
 
   document.addEventListener("click", (event) => {
-    const button = event.target.closest("button");
+    const button = event.target.closest(".choices button");
     if (event.target.closest("a")?.href === location.href) goToStep();
     if (!button) return;
     show = button.dataset.show ?? show;
