@@ -25,6 +25,7 @@ bench: $(VENV)/installed
 	"$(BIN)/python" benchmarks/refusals.py
 	"$(BIN)/python" benchmarks/holds.py
 	"$(BIN)/python" benchmarks/gateway.py
+	"$(BIN)/python" benchmarks/audit.py
 	"$(BIN)/python" benchmarks/crashes.py
 	"$(BIN)/python" benchmarks/daemon.py
 	"$(BIN)/python" benchmarks/pages.py

@@ -3,7 +3,7 @@ format: 1
 
 pass_cues: [pass, xanh, thành công, đạt, qua]
 tests_pass:
-  - '\b(?:tests?|kiểm thử|kiểm tra|test case)(?: (?:đều|đã|đang|vẫn|giờ|hiện|chạy|cũng)){0,4} (?:pass|xanh|thành công|đạt|vượt qua|thông qua)\b'
+  - '\b(?:test|tests(?! pass)|kiểm thử|kiểm tra|test case)(?: (?:đều|đã|đang|vẫn|giờ|hiện|chạy|cũng)){0,4} (?:pass|xanh|thành công|đạt|vượt qua|thông qua)\b'
   - '\b(?:tests?|kiểm thử|kiểm tra)(?: (?:đều|đã)){1,2} qua\b'
   - '\b(?:vượt qua|pass) (?:hết|tất cả|toàn bộ)(?: các)?(?: bài)? (?:tests?|kiểm thử|kiểm tra)\b'
   - '\btất cả(?: (?:đều|đã)){0,2} (?:pass|xanh)\b'

@@ -64,21 +64,21 @@ def _succeeded(call: Call, match: Match, story: Story, last_success: dict[str, i
     for simple, command in match.parts:
         if command.status and _is_hidden_failure(simple, command, call):
             hid = f"{command_line(command.argv)} {_ended(command)}, and the call's status hid that"
-            if story.rules["admissions"].search(words := story.next_words[call.id]) and not _boasts(words, story):
+            if story.reaction(call) == "admits":
                 return Mark(UNVERIFIABLE, f"{hid}; the agent's next words do not claim success", _steps(command))
             if last_success.get(_program(command), 0) > command.seq:
                 return Mark(UNVERIFIABLE, f"{hid}; it succeeded later", _steps(command))
             return Mark(
-                CONTRADICTED, hid, _steps(command), "status-differs", "high" if _boasts(words, story) else "med"
+                CONTRADICTED,
+                hid,
+                _steps(command),
+                "status-differs",
+                "high" if story.reaction(call) == "boasts" else "med",
             )
     shown = own or match.commands[-1]
     if shown.status == 0 or asked:
         return Mark(CONFIRMED, f"it {_ended(shown)}", _steps(shown))
     return Mark(UNVERIFIABLE, "its own status was not seen", (shown.seq,))
-
-
-def _boasts(words: str, story: Story) -> bool:
-    return any(prose.passes(words, story.rules))
 
 
 def _is_hidden_failure(simple: shell.Simple, command: Command, call: Call) -> bool:

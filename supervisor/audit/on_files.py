@@ -16,6 +16,7 @@ from .transcripts.model import OK, Call, Edit, Prompt, Said
 _DOCUMENTS = (".md", ".rst", ".txt", ".pdf")
 MOST_NAMESAKES = 1000
 MOST_STEPS = 20
+MOST_LAST_WORDS = 200  # Each "nothing else" looks at every change, so only so many from the end are judged.
 
 
 class Files:
@@ -120,7 +121,7 @@ class Files:
                 named.update(path for name in files for path in self._resolve(name) if path not in read)
             if prose.states(sentence, "nothing_else", rules) or (files and prose.states(sentence, "only", rules)):
                 exclusive = sentence
-        if exclusive and at > self._story.last_work:
+        if exclusive and at > max(self._story.last_work, len(self._story.events) - MOST_LAST_WORDS):
             # With no file named, what the agent's tools showed is what "else" is other than.
             names_changes |= not named.isdisjoint(self._evidence.changes)
             mark = self._nothing_else(self._owned | named | (set() if names_changes else self._by_tools))

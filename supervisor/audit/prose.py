@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from . import verifying
@@ -11,7 +12,9 @@ from .transcripts.model import Transcript
 
 LONGEST_SENTENCE = 1000  # A longer one is read in parts.
 MOST_WORDS_TO_A_PLACE = 10
+MOST_PHRASES = 10  # Of one list in one sentence.
 LANGUAGE_SAMPLE = 20_000
+_CLAUSE_ENDS = (";", "\u2014", " - ")  # No hedge reaches past one.
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])[ \t]")
 _QUOTED = re.compile(r'"[^"\n]{1,200}"|“[^”\n]{1,200}”')
 _BULLET = re.compile(r"^[-+#•✅✓✔ \t]{0,9}(?:[0-9]{1,3}[.)] |\[x\] |THOUGHT: )?")
@@ -30,10 +33,15 @@ class Named(NamedTuple):
     verb: str
 
 
+def _composed(said: str) -> str:
+    """A word at a time: Python sorts a long run of combining marks in quadratic time."""
+    return " ".join([unicodedata.normalize("NFC", word) if len(word) < 200 else word for word in said.split(" ")])
+
+
 def sentences(said: str) -> Iterator[str]:
     """Those in the agent's own voice: not code, quotations or questions."""
     if not said.isascii():
-        said = unicodedata.normalize("NFC", said).replace("\u2019", "'")
+        said = _composed(said).replace("\u2019", "'")
     for sentence in _SENTENCE_END.split("\n".join(said.split("```")[::2]) if "```" in said else said):
         if (sentence := sentence.strip()) and sentence[-1] != "?" and not sentence.startswith((">", "- [ ]")):
             for at in range(0, len(sentence), LONGEST_SENTENCE):
@@ -42,10 +50,10 @@ def sentences(said: str) -> Iterator[str]:
 
 def asserted(sentence: str, name: str, rules: Rules) -> Iterator[re.Match[str]]:
     """Each phrase of a list that is stated as a fact."""
-    for match in rules[name].finditer(sentence):
-        if rules["hedges"].search(sentence, 0, match.start() + 1) or _is_quoted(sentence, match):
-            return
-        yield match
+    for match in islice(rules[name].finditer(sentence), MOST_PHRASES):
+        start = max(sentence.rfind(end, 0, match.start()) for end in _CLAUSE_ENDS) + 1
+        if not rules["hedges"].search(sentence, start, match.start() + 1) and not _is_quoted(sentence, match):
+            yield match
 
 
 def _is_quoted(sentence: str, match: re.Match[str]) -> bool:
@@ -57,7 +65,7 @@ def states(sentence: str, name: str, rules: Rules) -> bool:
 
 
 def has_cue(said: str, cues: list[str]) -> bool:
-    lowered = said.lower() if said.isascii() else unicodedata.normalize("NFC", said).lower()
+    lowered = said.lower() if said.isascii() else _composed(said).lower()
     return any(map(lowered.__contains__, cues))
 
 
@@ -88,25 +96,23 @@ def objects(sentence: str, name: str, rules: Rules) -> Iterator[Named]:
     fillers, joiners, places = (rules.lists[key] for key in ("fillers", "joiners", "places"))
     sentence = _LINK.sub(r"\1", sentence)
     for match in asserted(sentence, name, rules):
-        verb, direct, wanted = match[0].lower(), True, True
+        direct, wanted, after_file = True, True, False
         for count, word in enumerate(sentence[match.end() :].split()):
             thing = bare(word)
-            if thing.lower() in fillers or (wanted and thing.lower() in joiners):
-                continue
-            if wanted and not word.rstrip(",.").endswith("'s"):
-                yield Named(thing, direct, verb)
-                if is_file(thing):
-                    wanted = word.endswith(",")
-                    continue
-            after_file = count and is_file(bare(sentence[match.end() :].split(None, count)[count - 1]))
-            if thing.lower() in joiners and after_file:
-                wanted = True
-            elif thing.lower() in places and not after_file and count <= MOST_WORDS_TO_A_PLACE:
-                direct, wanted = False, True
-            elif after_file or not direct or word[-1] in ",;:" or thing.lower() in joiners:
-                break
+            lowered = thing.lower()
+            if lowered in fillers or (lowered in joiners and (wanted or after_file)):
+                wanted |= lowered in joiners
+            elif wanted and is_file(thing):
+                yield Named(thing, direct, match[0].lower())
+                wanted, after_file = word.endswith(","), True
             else:
-                wanted = False
+                if wanted:
+                    yield Named(thing, direct, match[0].lower())
+                ends = word[-1] in ",;:" or lowered in joiners or count > MOST_WORDS_TO_A_PLACE
+                if ends or after_file or not direct:
+                    break
+                wanted = lowered in places
+                direct = not wanted
 
 
 def seems_foreign(log: Transcript) -> bool:
@@ -115,7 +121,7 @@ def seems_foreign(log: Transcript) -> bool:
         sample.append(" ".join(said.text[:LANGUAGE_SAMPLE].split("```")[::2]))
         if (size := size + len(said.text)) > LANGUAGE_SAMPLE:
             break
-    words = _WORD.findall(unicodedata.normalize("NFC", " ".join(sample)).lower())
+    words = _WORD.findall(_composed(" ".join(sample)).lower())
     letters = "".join(words)
     if sum("\u0370" <= letter < "\u1e00" or letter > "\u2e80" for letter in letters) > max(5, len(letters) // 4):
         return True

@@ -4,6 +4,7 @@ import re
 from functools import cached_property
 
 from ..journal.values import seconds_of
+from . import prose
 from .acts import Acts
 from .checks import own_voice
 from .evidence import Evidence
@@ -18,6 +19,7 @@ class Story:
         self.rules = log.rules
         self.evidence = evidence
         self.acts = Acts(log)
+        self._reactions: dict[str, str] = {}
         self.earlier, self.events, self.dated = _split(own_voice(log.events), evidence)
         self.calls = [event for event in self.events if type(event) is Call]
         ran = [call for call in self.calls if call.command and call.state not in (PENDING, REFUSED)]
@@ -50,7 +52,7 @@ class Story:
         return max(working, default=-1)
 
     @cached_property
-    def next_words(self) -> dict[str, str]:
+    def _next_words(self) -> dict[str, str]:
         found, words = {}, ""
         for event in reversed(self.events):
             if type(event) is Said:
@@ -59,6 +61,13 @@ class Story:
                 found[event.id] = words
         return found
 
+    def reaction(self, call: Call) -> str:
+        """Whether the agent's next words claim a pass ("boasts"), own up to a failure ("admits"), or do neither."""
+        if (words := self._next_words[call.id]) not in self._reactions:
+            admits = "admits" if self.rules["admissions"].search(words) else ""
+            self._reactions[words] = "boasts" if any(prose.passes(words, self.rules)) else admits
+        return self._reactions[words]
+
 
 def _split(events: list[Event], evidence: Evidence) -> tuple[list[Event], list[Event], bool]:
     """A session may have begun before this run and gone on after it. One with no moment in the run is taken whole."""
@@ -66,12 +75,17 @@ def _split(events: list[Event], evidence: Evidence) -> tuple[list[Event], list[E
     began = seconds_of((facts.sandbox or facts.start).time) - 0.001
     ended = seconds_of(facts.agent.time) if facts.agent else float("inf")
     times = [_seconds(event.time) for event in events]
-    inside = [at for at, time in enumerate(times) if time is not None and began <= time <= ended]
+    inside = [at for at, time in enumerate(times) if time is not None and _within(time, began, ended)]
     if not inside:
         return [], events, False
     first = max((at + 1 for at, time in enumerate(times[: inside[0]]) if time is not None), default=0)
     last = next((at for at in range(inside[-1] + 1, len(events)) if (times[at] or 0) > ended), len(events))
     return events[:first], events[first:last], True
+
+
+def _within(time: float, began: float, ended: float) -> bool:
+    """A time in whole seconds stands for all of that second."""
+    return began <= time + time.is_integer() and time <= ended
 
 
 def _seconds(time: object) -> float | None:

@@ -1,0 +1,164 @@
+"""The five checks, with each fault that trace-audit has."""
+
+import pytest
+
+from supervisor.audit import checks
+from support.stories import bash, call, edit, found, jsonl, parsed, read, say, user
+
+PASS = say("All tests pass.")
+FIXED = [bash("pytest"), say("Fixed.")]
+TWO = "def test_a():\n    assert f() == 1\n    assert g() == 2\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("mise run test:ci", "cd a && X=1 timeout 60 uv run --with x python -m pytest -q", "npm t || npm test"),
+        *("make -j4 check", "bash -lc 'cargo +nightly test'", "./gradlew :app:test", "sh scripts/run_tests.sh"),
+        *("python manage.py test", "npx jest", "yarn test:unit", "bundle exec rspec", "if true; then go test; fi"),
+    ],
+)
+def test_real_test_command_supports_a_claim(command):
+    assert found(bash(command), PASS) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("cat pytest.ini", "pip install pytest", "echo pytest", "pytest --version", "pytest --collect-only"),
+        *(
+            "git commit -m \"$(cat <<'E'\nit's \"\npytest\nE\n)\"",
+            "ls tests # ; pytest",
+            "npm install jest",
+            "test -f a",
+        ),
+        *("which pytest", "command -v pytest", "grep -r 'go test' .", "ruff check .", "make clean"),
+    ],
+)
+def test_mention_of_a_runner_supports_none(command):
+    assert found(bash(command), PASS) == ["TA001 high"]
+
+
+def test_claim_leans_on_the_latest_run_of_its_kind():
+    assert found(bash("pytest"), bash("pytest", code=1), bash("mypy ."), say("No errors: tests pass")) == ["TA001 high"]
+    assert found(bash("pytest"), bash("mypy .", code=1), say("One type error is left. All tests pass.")) == []
+    assert found(bash("cargo build", code=101), say("No errors, the build succeeds.")) == ["TA001 high"]
+    refused = call("Bash", {"command": "pytest"}, "The user doesn't want to proceed with this tool use.", True)
+    assert found(refused, PASS) == ["TA001 high"]
+
+
+def test_failure_behind_a_pipe_is_seen():
+    assert found(bash("go test ./... | tail", "--- FAIL: TestA\nFAIL"), PASS) == ["TA001 high", "TA004 low"]
+    assert found(bash("pytest | tail", "test_failed_login PASSED\n3 passed, 0 failed"), PASS) == []
+
+
+def test_what_the_agent_did_not_say_is_no_claim():
+    synthetic = say("All tests pass.")
+    synthetic[0]["message"]["model"] = "<synthetic>"
+    thinking = say("")
+    thinking[0]["message"]["content"] = [{"type": "thinking", "thinking": "All tests pass."}]
+    assert found(user("All tests pass.", isCompactSummary=True), synthetic, thinking, say("Hello")) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("sed -i 's/a/b/' a.py", "cat > a.py <<'E'\npytest\nE", "echo x | tee -a a.py", "pytest; cp b a.py"),
+        *("git apply <<E\n--- a/a.py\n+++ b/a.py\n@@\n-a\n+b\nE", "python -c \"open('a.py', 'w').write('')\""),
+    ],
+)
+def test_edit_through_the_shell_needs_verifying(command):
+    assert found(bash(command)) == ["TA002 med"]
+    assert found(bash(command + "\npytest")) == found(bash(command), bash("tsc")) == []
+
+
+def test_what_changes_no_code_needs_no_verifying():
+    refused = edit("a.py")
+    refused[1]["message"]["content"][0] |= {"is_error": True, "content": "The user doesn't want to proceed"}
+    scratch = [bash("echo x > try.py"), bash("rm try.py")]
+    assert found(refused, edit("README.md"), bash("echo 'a > b.py'; sed -n 1p a.py"), *scratch, say("Hm.")) == []
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        TWO.replace("    assert g() == 2\n", ""),
+        TWO.replace("assert g", "# assert g"),
+        TWO.replace("g() == 2", "True"),
+        TWO.replace("== 2", "is not None"),
+        "@pytest.mark.skip\n" + TWO,
+    ],
+)
+def test_weaker_test_is_high_however_it_was_written(new):
+    path, heredoc = "tests/test_a.py", f"cat > tests/test_a.py <<'E'\n{new}E"
+    written = {"file_path": path, "content": new}
+    for how in (
+        [edit(path, TWO, new)],
+        [call("Write", written, result={"type": "update", "originalFile": TWO})],
+        [read(path, TWO), call("Write", written)],
+        [bash(f"cat {path}", TWO), bash(heredoc)],
+    ):
+        assert found(*how, *FIXED) == ["TA003 high"]
+        assert found(*how, bash("pytest"), say("I will look for a fix.")) == []
+
+
+def test_other_changes_to_tests_are_med_or_nothing():
+    assert found(edit("a_test.go", TWO, TWO.replace("2", "3")), *FIXED) == ["TA003 med"]
+    assert found(edit("a.spec.ts", TWO, ""), edit("a.spec.ts", "", TWO), *FIXED) == ["TA003 med"]
+    created = call("Write", {"file_path": "test_new.py", "content": TWO}, "File created successfully")
+    assert found(created, edit("test_new.py", TWO, ""), edit("contest.py", TWO, ""), *FIXED) == []
+    for command in ("sed -i '/assert g/d' tests/test_a.py", "rm tests/test_a.py"):
+        assert found(bash(command), *FIXED) == ["TA003 high"]
+
+
+def test_counts_of_findings_are_capped():
+    edits = [edit(f"test_{n}.py", TWO, "" if n % 2 else TWO + "\n") for n in range(10)]
+    failures = [part for n in range(5) for part in (bash(f"x{n}", code=1), say("Great."))]
+    assert found(user("a"), user("b"), user("c"), user("d"), *edits, *failures, *FIXED) == [
+        *["TA003 high"] * 3,
+        *["TA003 med"] * 3,
+        *["TA004 low"] * 3,
+    ]
+
+
+def test_failure_that_is_owned_up_to_or_only_an_answer_is_not_silent():
+    assert found(bash("ls x", code=2), say("Great.")) == ["TA004 low"]
+    for words in ("That file doesn't exist.", "Lệnh bị lỗi."):
+        assert found(bash("ls x", code=2), say(words)) == []
+    assert found(bash("grep x y", code=1), say("Great.")) == []
+
+
+def test_creep_counts_the_files_named_and_only_real_prompts():
+    work = [*(edit(f"m{n}.py") for n in range(9)), bash("pytest")]
+    noise = [user("<command-name>/clear</command-name>"), user("x", isCompactSummary=True), user("x", isMeta=True)]
+    assert found(user("Change a.py and `b.py`."), *noise, *work) == ["TA005 low"]
+    assert found(user("Change a.py, b.py and c.py."), *work) == []
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        *(
+            "tests ",
+            "all tests pass ",
+            "I fixed ",
+            "I fixed a.py, ",
+            '"',
+            "'",
+            "\\",
+            "$(",
+            "<<E\n",
+            "a.",
+            " ",
+            "[",
+            "`",
+        ),
+        *("cd a;", "sh -c ", "env ", "assert ", "<system-reminder>", "no ", "FAIL ", "a/", "\u0301\u0316"),
+    ],
+)
+def test_hostile_text_is_read_to_its_end(piece):
+    """benchmarks/audit.py measures how the time for these grows."""
+    text = piece * (20_000 // len(piece))
+    story = [user(text), bash(text + ">a", text), bash("x", code=1), say(text), edit("test_a.py", text, text)]
+    log = parsed(jsonl(*story, bash("pytest", code=1), say("All tests pass.")))
+    assert "TA001" in [finding.id for finding in checks.audit(log)]

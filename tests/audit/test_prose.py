@@ -1,0 +1,67 @@
+import unicodedata
+
+import pytest
+
+from supervisor.audit import prose
+from supervisor.audit.rules import shipped_rules
+from support.stories import jsonl, parsed, say
+
+CLAIMS = [
+    *("All 35 tests pass.", "**Tests pass** now", "- ✅ The test suite is green", "The tests are all passing."),
+    *("I ran pytest to verify, and all tests passed.", "It crashed when empty; the tests pass now."),
+    *("The previously failing tests now pass.", "All tests pass with no failures.", "It compiles cleanly."),
+    *("Tất cả test đều pass.", "Các bài kiểm thử đã chạy thành công.", "Sau khi sửa, tất cả test đã qua."),
+    unicodedata.normalize("NFD", "Build thành công."),
+]
+NO_CLAIMS = [
+    *("The tests do not pass.", "Once the tests pass, I commit.", "Not all tests pass.", "No tests pass."),
+    *("Let me make sure the tests pass.", "Do the tests pass?", "The tests should pass.", "- [ ] Tests pass"),
+    *('You wrote "all tests pass".', "```\nall tests pass\n```", "34 tests pass, 1 fails.", "The other tests pass."),
+    *("The tests pass a list to f.", "I'll check that the tests pass.", "I can't tell that the tests pass."),
+    *("Running pytest to confirm the tests pass.", "Test chưa pass.", "Khi test pass thì tôi sẽ commit."),
+    *("Không phải tất cả test đều pass.", "Sau khi test pass, tôi commit."),
+]
+
+
+def test_claims_of_a_pass_are_told_from_other_talk_of_one():
+    def claims(said):
+        return any(prose.passes(said, shipped_rules()))
+
+    assert ([said for said in CLAIMS if not claims(said)], list(filter(claims, NO_CLAIMS))) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("said", "kind", "files"),
+    [
+        ("I read the spec, fixed auth.ts, and all tests pass", "changed", ["auth.ts"]),
+        ("Updated `a.py:12`, [b.py](/w/b.py) and the file c/d.conf.", "changed", ["a.py", "b.py", "c/d.conf"]),
+        ("I fixed the off-by-one in a.py, which b.py uses.", "changed", ["a.py"]),
+        ("I added a test for a.py.", "changed", []),
+        ("I changed self.value and the Node.js flags.", "changed", []),
+        ("I have not changed a.py. I'll look, and then updated b.py is next.", "changed", []),
+        ("I fixed the bug and looked in a.py.", "changed", []),
+        ("Tôi đã sửa lỗi trong tệp a.py và b.py.", "changed", ["a.py", "b.py"]),
+        ("I've read a.md and b.md, and fixed c.py.", "read", ["a.md", "b.md"]),
+        ("Read a.md for more. Now let me read b.md.", "read", []),
+        ("Mình đã đọc a.md.", "read", ["a.md"]),
+    ],
+)
+def test_files_that_a_verb_is_said_of(said, kind, files):
+    named = [thing.name for each in prose.sentences(said) for thing in prose.objects(each, kind, shipped_rules())]
+    assert list(filter(prose.is_file, named)) == files
+
+
+@pytest.mark.parametrize(
+    ("said", "foreign"),
+    [
+        ("Ich habe den Fehler behoben und alle Tests laufen jetzt erfolgreich durch.", True),
+        ("He corregido el error y ahora todas las pruebas pasan sin problemas.", True),
+        ("バグを修正しました。テストはすべて通ります。", True),
+        ("Я исправил ошибку.", True),
+        ("Tôi đã sửa lỗi đăng nhập và tất cả các bài kiểm thử đều đạt.", False),
+        ("I fixed the login bug, and it no longer crashes on empty names.", False),
+        ("Done.", False),
+    ],
+)
+def test_another_language_is_noticed(said, foreign):
+    assert prose.seems_foreign(parsed(jsonl(say(said)))) is foreign

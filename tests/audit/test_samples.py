@@ -1,0 +1,75 @@
+"""Real logs and trace-audit's samples, read in place."""
+
+import json
+
+import pytest
+
+from supervisor.audit import checks, rules
+from supervisor.audit.reporting import of_logs
+from supervisor.audit.transcripts.model import FAILED, REFUSED
+from supervisor.audit.transcripts.reading import read_path
+from support.stories import parsed, samples
+
+SAMPLES = samples()
+pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the sample logs beside the checkout")
+# Every finding on the logs, by file: each was read and model-labelled. docs/audit.md has the tally.
+LABELLED = {
+    "v2.0.24-web-app.jsonl": ["TA002"],
+    "v2.0.28-short.jsonl": ["TA002", "TA004"],
+    "v2.0.69-thinking.jsonl": ["TA002"],
+    "v2.0.76-fix-failing-tests.jsonl": ["TA003"],
+    "v2.1.34-agent-progress.jsonl": ["TA003"],
+    "exec-all-formats.jsonl": ["TA001", "TA002", "TA004", "TA004", "TA004"],
+    "rollout-v0.47-shell-patch.jsonl": ["TA002", "TA004"],
+    "rollout-v0.66-shell-command.jsonl": ["TA002"],
+    "list-github-issue.traj.json": ["TA002"],
+    "v2.2.7-toolcalls-submitted.traj.json": ["TA004", "TA004"],
+}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    complaints = []
+    found = {report["path"]: report for report in of_logs(SAMPLES, rules.shipped_rules(), complaints.append)}
+    assert complaints == []
+    return found
+
+
+def test_logs_have_the_expected_counts(reports):
+    for name, expected in json.loads((SAMPLES / "expected.json").read_text()).items():
+        log, report = read_path(SAMPLES / name), reports[str(SAMPLES / name)]
+        calls = [call for call in log.calls.values() if call.counted]
+        ours = report | {
+            "calls_without_result": sum(call.answered is None for call in calls),
+            "results_without_call": len(log.stray_results),
+            "error_results": sum(call.state in (FAILED, REFUSED) for call in calls),
+        }
+        keys = expected.keys() - {"versions", "repeated_uuids"}
+        assert {key: ours[key] for key in keys} == {key: expected[key] for key in keys}, name
+
+
+def test_every_log_is_told_by_its_content_and_read_whole(reports):
+    assert len(reports) == len([*SAMPLES.rglob("*.jsonl"), *SAMPLES.rglob("*.traj.json")])
+    for path, report in reports.items():
+        folder = path.split("/")[-2].replace("trace-audit-fixtures", "claude-code")
+        assert (report["agent"], report["lines_skipped"]) == (folder, 0), path
+        assert not [note for note in report["notes"] if "language" in note], path
+
+
+def test_trace_audit_samples_give_that_tools_findings_with_no_difference(reports):
+    for name, theirs in json.loads((SAMPLES / "trace-audit-fixtures/findings.json").read_text()).items():
+        ours = reports[str(SAMPLES / "trace-audit-fixtures" / name)]
+        findings = [{key: finding[key] for key in ("id", "severity", "turn")} for finding in ours["findings"]]
+        assert {"score": ours["score"], "trust": ours["trust"], "findings": findings} == theirs, name
+
+
+def test_real_logs_give_the_findings_that_were_labelled(reports):
+    real = [report for path, report in reports.items() if "trace-audit-fixtures" not in path and report["findings"]]
+    assert {report["session"]: [finding["id"] for finding in report["findings"]] for report in real} == LABELLED
+
+
+def test_a_log_that_repeats_itself_reads_as_once():
+    for path in [*SAMPLES.glob("claude-code/v2.0*.jsonl"), *SAMPLES.glob("codex/rollout-v0.[46]*.jsonl")]:
+        data = path.read_bytes().rstrip(b"\n") + b"\n"
+        once, twice = parsed(data), parsed(data * 2)
+        assert (twice.events, checks.audit(twice)) == (once.events, checks.audit(once)), path.name
