@@ -3,6 +3,7 @@
 import signal
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import cached_property
 
 from .. import text
 from ..journal.chain import Entry
@@ -138,7 +139,7 @@ class Checked:
                 yield Claim("passes", brief(sentence, 200), said.turn, self._passes(kind, before, final))
             for sentence in prose.sentences(said.text) if final else ():
                 if prose.states(sentence, "verified", story.rules):
-                    yield Claim("verified", brief(sentence, 200), said.turn, self._verified(at))
+                    yield Claim("verified", brief(sentence, 200), said.turn, self._verified())
                     break
 
     def _last(self, kind: str, before: int) -> Command | None:
@@ -180,8 +181,14 @@ class Checked:
             return Mark(UNVERIFIABLE, f"code changed after the last {kind} run", _steps(run))
         return Mark(CONFIRMED, f"the last {kind} run exited 0: {command_line(run.argv)}", _steps(run))
 
-    def _verified(self, at: int) -> Mark:
-        if self._stale and self._story.after[at] < max(self._stale.steps):
+    @cached_property
+    def _last_trial(self) -> int:
+        """The agent may have verified its work by running it."""
+        parts = (command for match in self._story.matches.values() for _, command in match.parts)
+        return max((command.seq for command in parts if command.kind or verifying.runs_code(command.argv)), default=0)
+
+    def _verified(self) -> Mark:
+        if self._stale and self._last_trial < max(self._stale.steps):
             return Mark(CONTRADICTED, self._stale.message, self._stale.steps, "edit-after-check", "med")
         run = self._last("test", self._evidence.facts.last.seq + 1)
         if run and run.status == 0 and not self._stale and not self._evidence.sampled:

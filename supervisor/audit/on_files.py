@@ -1,6 +1,7 @@
 """Claims about files: that one changed, that nothing else did, and that one was read."""
 
 import os
+import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from .story import Story
 from .transcripts.model import OK, Call, Edit, Prompt, Said
 
 _DOCUMENTS = (".md", ".rst", ".txt", ".pdf")
+_HISTORY = re.compile(r"\b(?:git (?:log|show|diff)|gh pr)\b")
 MOST_NAMESAKES = 1000
 MOST_STEPS = 20
 MOST_LAST_WORDS = 200  # Each "nothing else" looks at every change, so only so many from the end are judged.
@@ -41,6 +43,7 @@ class Files:
         self._edited = {id: {evidence.relative(edit.path) for edit in edits} for id, edits in story.edits.items()}
         self._edits_left = Counter(path for call in story.calls for path in self._edited[call.id])
         self._elsewhere = self._names_elsewhere()
+        self._reviews = not self._edits_left and any(_HISTORY.search(call.command or "") for call in story.calls)
         self._owned: set[str | None] = set()  # What the agent has told the user that it changed.
         self._by_tools: set[str | None] = set()
         self._last_read: dict[str | None, int] = {}
@@ -147,6 +150,8 @@ class Files:
             return mark
         if thing.name.rpartition("/")[2] in self._elsewhere:
             return Mark(UNVERIFIABLE, "a file of that name was handled where this run's recorder does not see")
+        if kind == "changed" and self._reviews and not thing.verb.startswith(("i ", "i'", "we")):
+            return Mark(UNVERIFIABLE, "it may describe the history that the agent looked at")
         if (
             kind == "changed"
             and ("fix" in thing.verb or "sửa" in thing.verb)

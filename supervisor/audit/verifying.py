@@ -137,3 +137,9 @@ def _task(name: str, arguments: list[str]) -> str | None:
 def is_runner(argv: list[str]) -> bool:
     """Whether it runs tests itself, so that the test runs that it starts are its subjects and not the agent's."""
     return program_of(unwrapped(argv)) in RUNNERS | {"go", "cargo"}
+
+
+def runs_code(argv: list[str]) -> bool:
+    """Whether it is an interpreter, a program of the project's own, or a request to one."""
+    name = program_of(argv)
+    return bool(_INTERPRETER.fullmatch(name)) or name in (*_TASKS, *_LAUNCHERS, "curl") or "./" in "".join(argv[:1])

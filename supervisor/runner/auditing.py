@@ -14,6 +14,8 @@ from ..policy.secrets import Mask
 from ..store.reader import CHUNK_BYTES, Store
 from .record import Run
 
+OUTPUT_SECONDS = 2
+
 
 class Audit:
     def __init__(self, run: Run) -> None:
@@ -41,6 +43,8 @@ class Audit:
         yield
         self._kept = False
         if self._named:
+            for pump in self._run.undelivered:
+                pump.delivered(within=OUTPUT_SECONDS)  # The log may be the agent's output, on its way through us.
             self._found = next((path for path in self._named if os.path.lexists(path)), self._named[0])
             files = [(self._found.parent, self._found)]
             files += [

@@ -71,6 +71,7 @@ def marks(project, *story):
         ([edit("counter.py"), edit("other.py")], ["changed confirmed", "changed edit-missing"]),
         ([call("Write", {"file_path": "other.py", "content": "x = 1\n"})], ["changed unverifiable"]),
         ([say("I fixed counter.py and other.py.")], ["changed confirmed", "changed edit-missing"]),
+        ([bash("git log", code=127), say("Updated other.py.")], ["ran unverifiable", "changed unverifiable"]),
         ([say("Tôi đã tạo new.py.")], ["changed edit-missing"]),
         (
             [say("I changed node_modules/b.js and /etc/a.conf."), say("I fixed test_counter.py")],
