@@ -24,6 +24,7 @@ from supervisor.store.writer import StoreWriter
 
 # Where, in each kind of event, the fields that an agent chooses begin.
 CHOSEN_FROM = {b"exec": 6, b"before": 4, b"opened": 2, b"creating": 3, b"read": 2, b"mapped": 2, b"denied": 3}
+CHOSEN_FROM |= {b"connect": 3}
 ARGV_FROM = 10
 
 
@@ -87,8 +88,10 @@ class Events(Target):
         assert [list(map(from_name, argv)) for argv in starts] == [it[ARGV_FROM:] for it in events if it[0] == b"exec"]
 
     def _as_the_tracer_sends(self, kind: bytes, at: int, field: bytes) -> bytes:
-        """The kernel has resolved a path, and the tracer has made it relative."""
+        """The kernel has resolved a path, and the tracer has made it relative. An address is only ever parsed."""
         if kind == b"exec" and at >= ARGV_FROM:
             return field
+        if kind == b"connect":
+            return (b"\n\0" if len(field) % 2 else b"\2\0").hex().encode() + field[:22].hex().encode()
         path = b"/".join(part for part in field.split(b"/") if part not in (b"", b".", b".."))
         return os.fsencode(self.specimens.base) + b"/" + path if kind == b"denied" else path or b"old"

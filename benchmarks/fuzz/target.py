@@ -7,6 +7,7 @@ import os
 import random
 import re
 import sys
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -99,7 +100,7 @@ def command(*words: object) -> tuple[int, bytes]:
     """The exit code and the output. It may refuse, but not fail, and it may not speak to the terminal."""
     arguments = list(map(str, words))
     with contextlib.ExitStack() as stack:
-        output = stack.enter_context(open(os.memfd_create("output"), "rb"))
+        output = stack.enter_context(tempfile.TemporaryFile())
         for fd in (1, 2):
             saved = os.dup(fd)
             stack.callback(os.close, saved)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import random
+import zlib
 from collections.abc import Iterator
 
 from specimens import TRANSCRIPT
@@ -65,6 +66,8 @@ class Transcripts(Target):
             return
         checks.audit(log)
         list(checks.notes(log))
+        if zlib.crc32(data) % 4:
+            return  # The rest costs many times as much.
         folder = RunFolder(self.specimens.run)
         with contextlib.closing(Store(self.specimens.state / "store")) as store:
             done = comparing.compare(folder, read_facts(folder), store, [log], log.rules, None)
