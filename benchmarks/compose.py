@@ -47,11 +47,17 @@ def main() -> None:
             print(f"built in {time.monotonic() - began:.0f} s; {(sizes[0] - sizes[1]) / 1e6:.0f} MB above its base")
             run = service.run_a_job("python3 -c 'import counter; assert counter.Counter().inc() == 1'")
 
+            detach = ("supervisor", "run", "--detach", "--hold", "card", "--")
+            cut_short = service.inside(*detach, "sh", "-c", "echo up > up; sleep 600")[1]
+            project.wait_for("up")
+            queued = service.inside(*detach, "true")[1]
+            behind = service.inside(*detach, "true")[1]
             service.compose("up", "-d", "--force-recreate")
             until(lambda: service.container["State"]["Health"]["Status"] == "healthy", "the health check")
             assert service.inside("supervisor", "verify", run, "--require", "passed")[0] == 0
-            print(service.inside("supervisor", "show", run)[1])
-            print("the job passed, and its record outlasted the container")
+            ends = [service.inside("supervisor", "wait", job)[0] for job in (cut_short, queued, behind)]
+            assert ends == [70, 0, 0], ends
+            print("the job passed. A new container kept its record, sealed a running job and ran the waiting ones")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,8 @@ def _heading(report: Json) -> Iterator[str]:
     yield f"## {'ALTERED' if altered else (report['outcome'] or report['state']).upper()}: run {code(report['run'])}"
     if altered:
         yield f"**Do not believe this report:** {code(report['signature']['says'])}"
+    elif report["outcome"] and report["signature"]["status"] != "authentic":
+        yield "**Not verified:** the record has no signature by a key that is known here."
     yield code(report["why"])
     commands = text.count(report["commands"], "command")
     yield f"{code(report['command'])} took {text.duration(report['seconds'])}, with {commands}."

@@ -48,19 +48,30 @@ async def serving(home: Home, port: int | None, rows: Rows) -> AsyncIterator[str
     options: Json = {"access_log": None, "logger": silent, "shutdown_timeout": 0.5, "keepalive_timeout": 30, **limits}
     runner = web.AppRunner(dashboard.application(), **options)
     await runner.setup()
+
+    def connect() -> asyncio.Protocol:
+        """Anyone may connect, and must not use up the descriptors that the queue needs. The oldest make room."""
+        assert runner.server
+        for oldest in runner.server.connections[: 1 - maxima.CONNECTIONS]:
+            if oldest.transport:
+                oldest.transport.abort()
+        return runner.server()
+
     try:
-        for tried in (USUAL_PORT, 0) if port is None else (port,):
-            try:
-                await web.TCPSite(runner, ADDRESS, tried).start()
-                break
-            except OSError as error:
-                why = os.strerror(error.errno or 0)
-        else:
-            raise UsageError(f"it cannot have port {port}: {why}. Change SUPERVISOR_DASHBOARD_PORT.")
-        yield f"http://{ADDRESS}:{runner.addresses[0][1]}/"
+        with contextlib.closing(await _listen(connect, port)) as listener:
+            yield f"http://{ADDRESS}:{listener.sockets[0].getsockname()[1]}/"
     finally:
         await runner.cleanup()
         await dashboard.close()
+
+
+async def _listen(connect: Callable[[], asyncio.Protocol], port: int | None) -> asyncio.Server:
+    for tried in (USUAL_PORT, 0) if port is None else (port,):
+        try:
+            return await asyncio.get_running_loop().create_server(connect, ADDRESS, tried)
+        except OSError as error:
+            why = os.strerror(error.errno or 0)
+    raise UsageError(f"it cannot have port {tried}: {why}. Change SUPERVISOR_DASHBOARD_PORT.")
 
 
 class Dashboard:

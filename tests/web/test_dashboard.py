@@ -14,6 +14,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from supervisor.web import maxima
 from support.inprocess import call
 from support.markup import HOSTILE, TAG
 from support.project import SUPERVISOR, Project, is_alive, until
@@ -106,6 +107,14 @@ def test_it_only_reads_and_refuses_what_is_malformed_or_oversized(night):
     assert night.json("health")["status"] == "ok"
 
 
+def test_silent_connections_neither_use_up_the_daemons_descriptors_nor_keep_others_out(night):
+    with contextlib.ExitStack() as stack:
+        for _ in range(3 * maxima.CONNECTIONS):
+            stack.enter_context(socket.create_connection(("127.0.0.1", night.port)))
+        assert night.json("health")["status"] == "ok"
+        until(lambda: night.json("health") and psutil.Process(night.daemon.pid).num_fds() < maxima.CONNECTIONS + 40)
+
+
 def test_api_says_what_the_commands_say(night):
     def cli(*arguments):
         return call(night.project, *arguments, "--json").json
@@ -142,8 +151,8 @@ def test_first_page_shows_the_night_the_queue_and_the_gpus_as_text(night, browse
     assert browser.text(".why") == "In the last 24 hours: 1 passed, 1 failed. Now 1 running and 1 queued."
     assert f"It waits for run {night.running}." in browser.text("#queue")
     first, second = browser.texts(".holds li")
-    assert first.startswith(f"GPU 0 Fake H100 held {HOSTILE}") and TAG in browser.text(".purpose")
-    assert second.startswith("GPU 1 Fake H100 free")
+    assert first.startswith(f"GPU 0 held Fake H100 {HOSTILE}") and TAG in browser.text(".purpose")
+    assert second.startswith("GPU 1 free Fake H100")
     assert browser.js("return [document.images.length, document.scripts.length]") == [0, 1]
     assert browser.js("return document.documentElement.scrollWidth") <= 360
     browser.click("#queue a")

@@ -175,6 +175,10 @@ def test_forged_or_broken_record_is_never_shown_as_passed(project, browser):
     browser.open(page_of(project, done.id))
     assert browser.text("h1") == "altered"
     assert call(project, "report", "--format", "markdown").out.startswith("## ALTERED")
+    (done.path / "verdict.dsse.json").unlink()
+    browser.open(page_of(project, done.id))
+    assert "not verified" in browser.text("#verdict")
+    assert "**Not verified:**" in call(project, "report", "--format", "markdown").out
     forging.rewrite(done.path, lambda entries: entries[0]["data"].pop("argv"))
     assert "lacks what a run records" in call(project, "report", "--json").err
     (done.path / "journal.jsonl").write_text("{}\n")
