@@ -39,7 +39,7 @@ class Service:
         api = self.engine.api
         started = api.exec_create(self.container["Id"], argv)
         out, err = api.exec_start(started, demux=True)
-        print((err or b"").decode())
+        print((err or b"").decode(), end="")
         return api.exec_inspect(started)["ExitCode"], (out or b"").decode().strip()
 
     def fetch(self, url):
