@@ -9,13 +9,18 @@ from . import shell, verifying
 from .transcripts import patches
 from .transcripts.model import FAILED, OK, REFUSED, Call, Edit, Transcript
 
-# These exit 1 to give an answer.
-ASKING = frozenset({"grep", "egrep", "fgrep", "ugrep", "rg", "diff", "cmp", "test", "[", "which", "pgrep", "find"})
+_ASKING = frozenset({"grep", "egrep", "fgrep", "ugrep", "rg", "diff", "cmp", "test", "[", "which", "pgrep", "find"})
 _MAY_WRITE = re.compile(
     r">(?!&| ?/dev/null)|\b(?:sed -|perl -|tee |mv |cp |rm |patch|apply|truncate |open\(|write_text)"
 )
 _OPENED = re.compile(r"""open\(['"]([^'"\n]{1,300})['"], ?['"][wa]|Path\(['"]([^'"\n]{1,300})['"]\)\.write_text""")
 _OVERWRITES = (">", ">|", "1>", "&>")
+
+
+def asks(simple: shell.Simple) -> bool:
+    """Whether it exits 1 to give an answer."""
+    words = simple.words[1:] if simple.words[:1] in (["git"], ["xargs"]) else simple.words
+    return verifying.program_of(words) in _ASKING
 
 
 class Acts:
@@ -41,7 +46,7 @@ class Acts:
         if call.state != FAILED:
             return call.shows_failure and bool(self.verifies(call))
         last = self.parsed(call.command)[-1:] if call.command and call.code == 1 else []
-        return not (last and verifying.program_of(last[0].words) in ASKING)
+        return not (last and asks(last[0]))
 
     def verifies_after_editing(self, call: Call) -> bool:
         for simple in reversed(self.parsed(call.command or "")):

@@ -17,6 +17,7 @@ from .shell import Simple
 from .transcripts.model import OK, Call
 
 MOST_CANDIDATES = 500  # Of one program's runs, when the arguments are not known.
+MOST_SHELLS = 50  # Of those that were given one text.
 BUILTINS = frozenset(
     ". : [ [[ ]] alias bg break builtin cd command continue declare dirs disown echo eval exec exit export false fg"  # noqa: SIM905
     " getopts hash history jobs kill let local popd print printf pushd pwd read readonly return set shift shopt source"
@@ -47,11 +48,15 @@ def match_all(calls: list[Call], evidence: Evidence) -> dict[str, Match]:
             shells.setdefault(key, deque()).append(command)
     keys = {call.id: _key(shell.parse(call.command or "")) for call in calls}
     wanted = Counter(keys.values())
+    shared = {keys[call.id] for call in calls if call.subagent}
     matches: dict[str, Match] = {}
     taken: set[int] = set()
     for call in calls:
         key = keys[call.id]
-        if found := _next_shell(call, shells.get(key, deque()), wanted[key], taken):
+        waiting = shells.get(key, deque())
+        # A transcript may leave runs out, and sub-agents work side by side, in another order than the log's.
+        spare = MOST_SHELLS if key in shared else max(0, len(waiting) - wanted[key])
+        if found := _next_shell(call, waiting, spare, taken):
             inside = [command for command in found.tree() if command.seq not in taken]
             taken.update(command.seq for command in inside)
             match = matches[call.id] = Match(found, _parts(call, _Programs(inside)).parts)
@@ -75,15 +80,23 @@ def _keys(command: Command) -> Iterator[Key]:
                 yield _key(shell.parse(" ".join(simple.words[1:])))
 
 
-def _next_shell(call: Call, waiting: deque[Command], wanted: int, taken: set[int]) -> Command | None:
+def _next_shell(call: Call, waiting: deque[Command], spare: int, taken: set[int]) -> Command | None:
+    """The first in the call's folder; or, among the first `spare` more, one that ended as the call says."""
     while waiting and waiting[0].seq in taken:
         waiting.popleft()
-    # With runs to spare, the transcript has left some out, and may mean any that agrees with it.
-    for at, command in enumerate(islice(waiting, min(max(1, len(waiting) - wanted + 1), MOST_CANDIDATES))):
-        if (command.status == 0) == (call.state == OK) and _in_folder(command, call.folders):
-            del waiting[at]
-            return command
-    return waiting.popleft() if waiting else None
+    near = enumerate(islice(waiting, MOST_SHELLS))
+    here = ((at, command) for at, command in near if command.seq not in taken and _in_folder(command, call.folders))
+    chosen = None
+    for at, command in islice(here, spare + 1):
+        chosen = at if chosen is None else chosen
+        if (command.status == 0) == (call.state == OK):
+            chosen = at
+            break
+    if not waiting:
+        return None
+    found = waiting[chosen or 0]
+    del waiting[chosen or 0]
+    return found
 
 
 def _in_folder(command: Command, folders: Iterable[str]) -> bool:

@@ -9,7 +9,7 @@ from .. import text
 from ..journal.chain import Entry
 from ..journal.values import name_text
 from . import prose, shell, verifying
-from .acts import ASKING
+from .acts import asks
 from .churn import command_line
 from .evidence import Command
 from .findings import CONFIRMED, CONTRADICTED, UNVERIFIABLE, Claim, Mark, brief
@@ -59,7 +59,7 @@ def _ran(call: Call, match: Match, story: Story) -> Mark:
 def _succeeded(call: Call, match: Match, story: Story, last_success: dict[str, int]) -> Mark:
     last = story.acts.parsed(call.command or "")[-1:]
     own = match.shell or next((command for simple, command in match.parts if [simple] == last), None)
-    asked = last and verifying.program_of(last[0].words) in ASKING and own and own.status == 1
+    asked = last and asks(last[0]) and own and own.status == 1
     if own and own.status and not asked and last[0].after != "&" and call.certain:
         return Mark(CONTRADICTED, f"it {_ended(own)}", _steps(own), "status-differs")
     for simple, command in match.parts:
@@ -78,12 +78,12 @@ def _succeeded(call: Call, match: Match, story: Story, last_success: dict[str, i
             )
     shown = own or match.commands[-1]
     if shown.status == 0 or asked:
-        return Mark(CONFIRMED, f"it {_ended(shown)}", _steps(shown))
+        return Mark(CONFIRMED, f"it {_ended(shown)}" + (", which is its answer" if asked else ""), _steps(shown))
     return Mark(UNVERIFIABLE, "its own status was not seen", (shown.seq,))
 
 
 def _is_hidden_failure(simple: shell.Simple, command: Command, call: Call) -> bool:
-    if command.status in _READER_LEFT or simple.conditional or verifying.program_of(simple.words) in ASKING:
+    if command.status in _READER_LEFT or simple.conditional or asks(simple):
         return False
     if ("| head" in (call.command or "") and not call.shows_failure and not command.kind) or (
         "2>",

@@ -79,7 +79,7 @@ def load(files: Sequence[str | Path]) -> Rules:
 
 def _parsed(path: Path) -> dict[Any, Any]:
     try:
-        saved = text.decode(read_file(path, maxima.POLICY_BYTES, pipe=True))
+        saved = text.decode(read_file(path, maxima.POLICY_BYTES, pipe=True)).replace("\xa0", " ")
         # The base loader makes every value text, so that `no`, `on` and `off` stay words. The one in C can be
         # nested until it crashes.
         ours = path.is_relative_to(shipped.POLICIES)
@@ -142,7 +142,7 @@ def _check(values: dict[str, Any], known: dict[str, Check]) -> Check:
         return Check(earlier.id, name or earlier.name, severity, earlier.looks_at, earlier.match, earlier.message)
     if not subjects and re.fullmatch("TA00[1-5]", id):
         return Check(id, name, severity)
-    if len(subjects) != 1:
+    if len(subjects) != 1 or not values[subjects[0]]:
         raise ValueError(f"{id}: give it exactly one of {', '.join(SUBJECTS)}, with the expression to look for")
     match = expressions.any_of(_texts(values[subjects[0]], id))
     return Check(id, name or id.upper(), severity, subjects[0], match, message)

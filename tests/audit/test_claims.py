@@ -13,6 +13,7 @@ cat SPEC.md stale.py > /dev/null
 sh -c 'pytest -q | tail -1'
 (cd tests && ls -d .)
 /bin/false
+sh -c 'ls -d pytest.ini'; cd tests; sh -c 'ls -d pytest.ini'; cd ..
 sh -c 'echo "y = 2" >> stale.py'
 sed -i 's/1/3/' stale.py
 sed -i 's/-= step/+= step/' counter.py
@@ -98,6 +99,12 @@ def test_command_must_have_run_in_the_folder_that_is_claimed(traced):
     assert marks(traced, bash("ls -d .", cwd=root))[0] == "ran command-never-ran"
     assert marks(traced, bash(PIPED, cwd=root))[0] == "ran confirmed"
     assert marks(traced, bash(PIPED, cwd=f"{root}/tests"))[0] == "ran command-never-ran"
+
+
+def test_one_command_in_two_folders_is_matched_in_any_order(traced):
+    there = bash("ls -d pytest.ini", code=2, cwd=f"{traced.root}/tests", isSidechain=True)
+    here = bash("ls -d pytest.ini", cwd=str(traced.root))
+    assert marks(traced, there, here) == ["ran confirmed", "ran confirmed", "succeeded confirmed"]
 
 
 def test_finding_names_the_step_that_shows_it(traced):

@@ -91,6 +91,7 @@ def test_users_rules_add_to_ours(project):
         ("checks:\n\t- a", "line 2"),
         ("checks: [{id: x}]", "exactly one of"),
         ("checks: [{id: x, words: a, severity: huge}]", "not a severity"),
+        ("checks: [{id: x, words: }]", "exactly one of"),
         ("format: 2", "Upgrade"),
         pytest.param("[" * 600, "cannot be read", id="deep"),
     ],

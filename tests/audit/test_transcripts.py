@@ -73,6 +73,12 @@ def test_each_generation_of_codex_gives_its_commands_and_statuses():
     assert [event.text for event in log.events if hasattr(event, "text")] == ["go", "Done"]
 
 
+def test_patch_that_codex_takes_from_a_command_is_an_edit_and_no_command():
+    command = "cd sub && apply_patch <<'E'\n*** Begin Patch\n*** Add File: x.py\n+1\n*** End Patch\nE"
+    log = parsed(jsonl(ROLLOUT[0], tool("1", "exec_command", {"cmd": command}, "Output:\nSuccess. Updated")))
+    assert (outcomes(log), [finding.message[-10:] for finding in checks.audit(log)]) == ([], ["w/sub/x.py"])
+
+
 def test_codex_runs_that_were_appended_keep_their_own_item_ids():
     done = {"id": "item_0", "type": "command_execution", "command": "/bin/bash -lc 'ls \"a b\"'", "exit_code": 0}
     run = [{"type": "thread.started"}, {"type": "item.started", "item": done}, {"type": "item.completed", "item": done}]
@@ -125,6 +131,7 @@ def test_sub_agents_test_run_supports_the_claim(tmp_path, place):
     [
         (lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n\r\n").encode(), 0),
         (lambda text: text.encode("utf-16"), 0),
+        (lambda text: ("[" + text.strip().replace("\n", ",") + "]").encode(), 0),
         (lambda text: ('{"type": "new-kind"}\n' + text).encode()[:-1], 0),
         (lambda text: text.replace("1 failed", "\\ud83d").encode().replace(b"Done", b"\xff"), 0),
         (lambda text: ("Starting...\n[1]\n" + text + '{"type": "user", "mess').encode(), 3),

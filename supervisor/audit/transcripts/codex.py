@@ -24,6 +24,7 @@ _STATUS = re.compile(
     r"^(?:Exit code: |Process exited with code )(-?[0-9]{1,9})|^Process running with session ID (.+)", re.M
 )
 _IN_SCRIPT = re.compile(r"""(?:\bcmd["']?: ?|apply_patch\()("[^"\\]*(?:\\.[^"\\]*)*"?|'[^']*'?|`[^`]*`?)""", re.DOTALL)
+_PATCHING = re.compile(r"(?:cd (\S{1,999}) && )?apply_patch ")
 _SCRIPT_STATUS = re.compile(r'"exit_code": ?(-?[0-9]{1,9})')
 _KINDS = {"add": "create", "delete": "remove"}
 
@@ -118,7 +119,8 @@ class Codex:
                 call.edits = patches.edits_of(string(command[-1]), self._log)
                 return
             command = shell.script_of(command) or shlex.join(command)
-        if string(command).startswith("apply_patch") and "*** Begin Patch" in command:
+        if (patching := _PATCHING.match(string(command))) and "*** Begin Patch" in command:
+            folder = posixpath.join(folder or "", patching[1].strip("'\"")) if patching[1] else folder
             call.edits = patches.edits_of(command, self._log)  # Codex applies it itself, and starts no shell.
         else:
             call.command = command

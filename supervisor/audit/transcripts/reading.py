@@ -22,6 +22,10 @@ Opener = Callable[[], IO[bytes]]
 # What a record of a known type and an unknown shape raises.
 MISSHAPEN = (KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError)
 BUFFER_BYTES = 1 << 20
+_TRAJECTORY_STARTS = (
+    *(b'{"%s":' % key for key in (b"info", b"messages", b"trajectory_format", b"instance_id")),
+    *(b'[{"%s":' % key for key in (b"role", b"content")),
+)
 FORMATS = "Claude Code, Codex or mini-swe-agent"
 
 
@@ -57,39 +61,33 @@ def read(
 ) -> Transcript:
     log = Transcript(name, rules)
     stream = io.BufferedReader(_Plain(file), BUFFER_BYTES)
-    if _is_document(stream.peek(BUFFER_BYTES)[:4096]):
-        _read_document(log, stream)
+    head = b"".join(stream.peek(BUFFER_BYTES)[:4096].split())
+    if head.startswith(_TRAJECTORY_STARTS):
+        _feed(log, mini.Mini(log).take, _parts(log, stream))
+    elif head.startswith(b"[{"):  # As `--output-format json --verbose` or `jq -s` write it.
+        _read_records(log, (part for _, part in _parts(log, stream) if type(part) is dict), companions, look_for)
     else:
-        _read_lines(log, stream, companions, look_for)
+        _read_records(log, _records(log, stream), companions, look_for)
     if not log.agent:
         raise NoTranscript(f"it is not a transcript of {FORMATS}")
     return log
 
 
-def _is_document(head: bytes) -> bool:
-    bare = b"".join(head.split())
-    keys = (b"info", b"messages", b"trajectory_format", b"instance_id")
-    return bare.startswith((b"[{", *(b'{"%s":' % key for key in keys)))
-
-
-def _read_document(log: Transcript, stream: IO[bytes]) -> None:
-    parts = mini.Document(io.TextIOWrapper(stream, "utf-8", "replace")).parts()
+def _parts(log: Transcript, stream: IO[bytes]) -> Iterator[tuple[str, Any]]:
     try:
-        _feed(log, mini.Mini(log).take, _counted(log, parts))
+        for part in mini.Document(io.TextIOWrapper(stream, "utf-8", "replace")).parts():
+            log.lines_read += 1
+            yield part
     except (ValueError, RecursionError):
         log.lines_skipped += 1
 
 
-def _counted(log: Transcript, parts: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for part in parts:
-        log.lines_read += 1
-        yield part
-
-
-def _read_lines(
-    log: Transcript, stream: IO[bytes], companions: Mapping[str, Opener], look_for: Callable[[str], Opener | None]
+def _read_records(
+    log: Transcript,
+    records: Iterator[dict[str, Any]],
+    companions: Mapping[str, Opener],
+    look_for: Callable[[str], Opener | None],
 ) -> None:
-    records = _records(log, stream)
     first = next((record for record in records if claude.recognises(record) or codex.recognises(record)), None)
     if first is None:
         return
