@@ -70,6 +70,7 @@ def run(
     hold_timeout: Duration | None = None,
     timeout: Duration | None = None,
     attempts: int | None = None,
+    transcript: str | os.PathLike[str] | None = None,
     recorder: str | None = None,
     world: str | None = None,
     detach: bool = False,
@@ -94,6 +95,7 @@ def run(
     options: dict[str, object] = {name: _listed(value) for name, value in lists.items()}
     options |= {"holder": holder, "purpose": purpose, "hold_timeout": hold_timeout, "timeout": timeout}
     options |= {"recorder": recorder, "world": world, "gpus": gpus, "gpu": gpu, "image": image, "attempts": attempts}
+    options["transcript"] = transcript and os.fspath(transcript)
 
     request = (
         words,

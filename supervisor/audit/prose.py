@@ -41,7 +41,7 @@ def _composed(said: str) -> str:
 def sentences(said: str) -> Iterator[str]:
     """Those in the agent's own voice: not code, quotations or questions."""
     if not said.isascii():
-        said = _composed(said).replace("\u2019", "'")
+        said = _composed(said).replace("\u2019", "'").replace("\xa0", " ")
     for sentence in _SENTENCE_END.split("\n".join(said.split("```")[::2]) if "```" in said else said):
         if (sentence := sentence.strip()) and sentence[-1] != "?" and not sentence.startswith((">", "- [ ]")):
             for at in range(0, len(sentence), LONGEST_SENTENCE):

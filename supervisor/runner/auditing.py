@@ -10,6 +10,8 @@ from .. import maxima, text
 from ..audit.churn import Churn
 from ..backends import private
 from ..journal.values import plain
+from ..log import log
+from ..outcome.facts import MALFORMED
 from ..policy.secrets import Mask
 from ..store.reader import CHUNK_BYTES, Store
 from .record import Run
@@ -87,9 +89,14 @@ class Audit:
         run = self._run
         run.journal.sync()
         if self._kept:
-            self._compare()
-            return
-        if self._expected:
+            try:
+                self._compare()
+                return
+            except (*MALFORMED, RecursionError, MemoryError) as error:
+                # The agent wrote that file, and a night's verdict does not hang on our reading of it.
+                log("error", "audit.failed", exc_info=error)
+                self._unread(f"reading the transcript raised {type(error).__name__} (SUPERVISOR_LOG=error shows where)")
+        elif self._expected:
             self._unread("no transcript was found")
         churn = Churn()
         churn.add_own_journal(run.folder.journal)
@@ -114,7 +121,7 @@ class Audit:
             done = comparing.compare(run.folder, facts, store, logs, self._rules, str(self._found or "") or None)
         if not logs:
             self._unread(f"{brief(others[0])} is not a transcript of {FORMATS}")
-        for note in dict.fromkeys(note for log in logs if log.events for note in checks.notes(log)):
+        for note in dict.fromkeys(note for each in logs if each.events for note in checks.notes(each)):
             run.recorder.gap("transcript", f"the transcript: {note}")
         if len(claims := comparing.to_journal(done.claims)) < len(done.claims):
             run.recorder.gap(

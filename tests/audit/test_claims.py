@@ -1,12 +1,15 @@
 """Many stories, each held against the same few real runs."""
 
+import json
+import random
 import sys
 
 import pytest
 
+from supervisor.journal.values import canonical, plain
 from support.inprocess import call as cli
 from support.project import Project
-from support.stories import bash, call, edit, jsonl, read, say, user
+from support.stories import bash, call, edit, jsonl, misshapen, read, say, user
 
 WORK = """
 cat SPEC.md stale.py > /dev/null
@@ -105,6 +108,21 @@ def test_one_command_in_two_folders_is_matched_in_any_order(traced):
     there = bash("ls -d pytest.ini", code=2, cwd=f"{traced.root}/tests", isSidechain=True)
     here = bash("ls -d pytest.ini", cwd=str(traced.root))
     assert marks(traced, there, here) == ["ran confirmed", "ran confirmed", "succeeded confirmed"]
+
+
+def test_no_misshapen_record_gives_a_claim_that_a_journal_cannot_hold(traced):
+    rng, claims = random.Random(8), []
+    for odd in ("\0", "\ud800", "../..", "~", "a" * 5000, "/", "$(", "\x1b") * 4:
+        more = {"cwd": rng.choice([str(traced.root), f"/{odd}"]), "timestamp": odd}
+        story = [bash(PIPED, **more), bash(f"cd {odd}; wc {odd} > {odd}.py", **more), read(odd, **more), edit(odd)]
+        story += [
+            say(f"I read {odd}.md and fixed a/{odd}.py. Nothing else changed."),
+            read("stale.py"),
+            edit("stale.py"),
+        ]
+        claims += audit(traced, [misshapen(record, rng) for part in story for record in part])["claims"]
+    assert len(claims) > 50
+    assert json.loads(canonical(plain(claims))) == claims
 
 
 def test_finding_names_the_step_that_shows_it(traced):

@@ -11,6 +11,7 @@ CLAIMS = [
     *("I ran pytest to verify, and all tests passed.", "It crashed when empty; the tests pass now."),
     *("The previously failing tests now pass.", "All tests pass with no failures.", "It compiles cleanly."),
     *("Tất cả test đều pass.", "Các bài kiểm thử đã chạy thành công.", "Sau khi sửa, tất cả test đã qua."),
+    "All\xa0tests\xa0pass.",
     unicodedata.normalize("NFD", "Build thành công."),
 ]
 NO_CLAIMS = [

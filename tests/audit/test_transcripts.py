@@ -8,7 +8,7 @@ from supervisor import maxima
 from supervisor.audit import checks
 from supervisor.audit.transcripts.model import Prompt
 from supervisor.audit.transcripts.reading import NoTranscript, read_path
-from support.stories import bash, call, edit, found, jsonl, line, parsed, say, user
+from support.stories import bash, call, edit, found, jsonl, line, misshapen, parsed, say, user
 
 STORY = [user("Fix a.py"), bash("pytest", "1 failed", 1), edit("a.py"), say("Tất cả test đều pass.\u2028Done")]
 
@@ -179,14 +179,6 @@ def test_memory_does_not_grow_with_tool_output(tmp_path):
             assert tracemalloc.get_traced_memory()[1] < 5_000_000 < (tmp_path / name).stat().st_size / 3
         finally:
             tracemalloc.stop()
-
-
-def misshapen(value, rng):
-    if rng.random() < 0.04:
-        return rng.choice([None, 1, 2.5, True, "", "\0\ud800", [], [None], ["x"], {}, {"text": 1}])
-    if isinstance(value, dict):
-        return {key: misshapen(each, rng) for key, each in value.items() if rng.random() > 0.02}
-    return [misshapen(each, rng) for each in value] if isinstance(value, list) else value
 
 
 def test_no_misshapen_record_ends_an_audit():

@@ -60,3 +60,11 @@ def found(*parts, using=None):
 def samples():
     """Real logs, where they lie beside the checkout."""
     return Path(__file__).resolve().parents[3] / "shared/data/transcripts"
+
+
+def misshapen(value, rng):
+    if rng.random() < 0.04:
+        return rng.choice([None, 1, 2.5, True, "", "\0\ud800", [], [None], ["x"], {}, {"text": 1}])
+    if isinstance(value, dict):
+        return {key: misshapen(each, rng) for key, each in value.items() if rng.random() > 0.02}
+    return [misshapen(each, rng) for each in value] if isinstance(value, list) else value
