@@ -155,7 +155,8 @@ def _show(report: "Json") -> None:
         write(f"\nclaims: {tally(claim['status'] for claim in claims)}\n")
         rank = {"contradicted": 0, "unverifiable": 1, "confirmed": 2}
         for claim in sorted(claims, key=lambda claim: rank[claim["status"]])[:MOST_CLAIMS_SHOWN]:
-            said = f"{text.shorten(claim['text'], 60)}: {claim['why']}{_place({'steps': claim['steps']})}"
+            words, place = text.shorten(claim["text"], 60), _place({"steps": claim["steps"]})
+            said = f'"{words}": {claim["why"]}{place}'
             write(f"  {claim['status']:<12}  {claim['kind']:<12}  {text.printable(said)}\n")
         if len(claims) > MOST_CLAIMS_SHOWN:
             write(f"  and {len(claims) - MOST_CLAIMS_SHOWN:,} more; --json lists them\n")

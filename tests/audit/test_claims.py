@@ -171,6 +171,9 @@ def test_transcript_is_stored_masked_and_findings_fail_only_a_run_that_asks(proj
         "contradicted",
     )
     assert "1 contradicted, of 1" in done.err
+    assert (
+        '"I fixed a.py with [masked:MY_TOKEN]": a.py never changed (step' in cli(project, "audit").out.splitlines()[-1]
+    )
 
     (project.root / "log.jsonl").unlink()
     assert cli(project, "audit", "last", "--json").json["claims"][0]["text"] == "I fixed a.py with [masked:MY_TOKEN]"
