@@ -104,7 +104,7 @@ def _job_in(path: Path, run: str, mode: str = "rw") -> bytes | None:
 def _opened(path: Path, mode: str = "rw") -> Iterator[sqlite3.Connection]:
     try:
         uri = f"{path.as_uri()}?mode={mode}"
-        with contextlib.closing(sqlite3.connect(uri, BUSY_SECONDS, uri=True, isolation_level=None)) as db:
+        with contextlib.closing(sqlite3.connect(uri, timeout=BUSY_SECONDS, uri=True, isolation_level=None)) as db:
             # Erased secrets are overwritten. For the same reason there is no write-ahead log, which would keep them.
             db.execute("PRAGMA secure_delete = ON")
             db.execute("PRAGMA synchronous = EXTRA")
