@@ -54,3 +54,66 @@ TRANSCRIPT_RECORD_BYTES = 64 * MIB
 TRANSCRIPT_BYTES = 1 * GIB  # Of all that one attempt leaves.
 TRANSCRIPT_FILES = 1000
 CLAIMS = 10_000
+
+# Judging a contract
+JUNIT_BYTES = 64 * MIB  # All the JUnit reports of one check together.
+PROBE_BYTES = 1024 * MIB  # With xdist, each worker lists every test.
+PROBE_LINE_BYTES = 4 * MIB
+JUNIT_FILES = 20_000
+JUNIT_DEPTH = 200
+METRICS_BYTES = 64 * MIB
+RULINGS_BYTES = 16 * MIB
+CHECK_SOURCE_BYTES = 4 * MIB  # A script, a conftest.py or a file of settings that we read.
+INSTALLED_LIST_BYTES = 32 * MIB
+COPIED_FILE_BYTES = 8 * MIB  # In a copy of a tree, a larger file that has not changed is a link.
+SNAPSHOT_FILE_BYTES = 1024 * MIB
+NAMED_CULPRITS = 100
+CULPRIT_CHARACTERS = 200
+CHECK_TAIL_BYTES = 4000
+
+# A stranger's export, receipt or time stamp
+SIGNATURES = 100
+REASONS_OF_A_KIND = 100
+# Up to here a receipt may be laid out in any way. A larger one is read line by line, as we wrote it.
+RECEIPT_WHOLE_BYTES = 64 * MIB
+REVEALED_BYTES = 64 * MIB
+STAMP_BYTES = 256 * KIB
+ROOTS_BYTES = 4 * MIB
+STAMP_SECONDS = 10
+# For a run from elsewhere, whose few bytes must not become a tree that fills our memory.
+FOREIGN_MANIFEST_BYTES = 128 * MIB
+FOREIGN_TREE_BYTES = 512 * MIB
+EXPORT_INDEX_BYTES = 16 * MIB
+EXPORT_LIST_BYTES = 1 * MIB  # Of the zip file's own list of members.
+LINK_BYTES = 4096
+
+# Stored requests to a model
+# Reading one body rebuilds each one behind it. Past either of these, a conversation is stored whole once more.
+CHAIN_BODIES = 2000
+CHAIN_BYTES = 2 * GIB
+
+# The sandbox
+CONTAINER_PROCESSES = 32768
+AGENT_SETTINGS_BYTES = 64 * MIB
+GIT_SETTINGS_BYTES = 1 * MIB
+PROTECTED_MOUNTS = 500
+EVENT_BYTES = 16 * MIB
+
+# Reports and the dashboard
+PAGE_STEPS = 250_000
+PAGE_STEP_CHARACTERS = 48 * MIB
+PAGE_OUTPUT_LINES_OF_A_STEP = 12
+PAGE_OUTPUT_LINES = 200
+PAGE_LINE_CHARACTERS = 1000
+PAGE_FILES = 1000
+PAGE_PATCH_LINES_OF_A_FILE = 2000
+PAGE_PATCH_LINES = 20_000
+PAGE_PATCH_READ_BYTES = 64 * MIB
+PAGE_ROWS = 500  # Of findings, claims or hosts.
+PLOT_POINTS = 600
+MARKDOWN_CHARACTERS = 60_000  # GitHub takes a comment of 65,536.
+
+DASHBOARD_LINE_BYTES = 8 * KIB
+DASHBOARD_CONNECTIONS = 64
+DASHBOARD_RUNS = 500
+DASHBOARD_BUILD_SECONDS = 120

@@ -9,12 +9,11 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from .. import patterns, text
+from .. import maxima, patterns, text
 from ..backends import private
 from ..backends.paths import real
 from ..backends.workspace import Backend
 from ..console import Progress, notice
-from ..contract import maxima
 from ..contract.grading import grade
 from ..contract.recognising import Route, route_of
 from ..contract.tally import SKIPPED, Problem, Tally, conclusion, void_if_any
@@ -159,7 +158,9 @@ class Snapshots:
         tails = bytearray(), bytearray()
 
         def keep(tail: bytearray, data: bytes) -> None:
-            tail[:] = (tail + data)[-16 * maxima.TAIL_BYTES :]  # More than is shown, so that no secret is cut in two.
+            tail[:] = (tail + data)[
+                -16 * maxima.CHECK_TAIL_BYTES :
+            ]  # More than is shown, so that no secret is cut in two.
 
         trial = bench.run(lambda _, data: keep(tails[0], data), keep_errors=lambda _, data: keep(tails[1], data))
         tests = learned.get("tests") if isinstance(learned, dict) and learned.get("cmd") == self._command else None
@@ -167,7 +168,7 @@ class Snapshots:
         if isinstance(tests, dict) and trial.tally and not trial.tally.unimported:
             problems += _against(tests, trial.tally)
         status, reason = conclusion(problems)
-        out, errors = (mask(bytes(tail))[-maxima.TAIL_BYTES :].decode(errors="replace") for tail in tails)
+        out, errors = (mask(bytes(tail))[-maxima.CHECK_TAIL_BYTES :].decode(errors="replace") for tail in tails)
         return {
             "cmd": self._command,
             "exit_code": trial.code if trial.code >= 0 else 128 - trial.code,
@@ -181,7 +182,7 @@ class Snapshots:
     def _load(self, phase: str) -> Json:
         path, again = self.out / f"{phase}.json", f"supervisor snapshot {phase}"
         try:
-            snapshot: Json = json.loads(text.decode(read_file(path, maxima.SNAPSHOT_BYTES, follow=False)))
+            snapshot: Json = json.loads(text.decode(read_file(path, maxima.SNAPSHOT_FILE_BYTES, follow=False)))
             lists = [snapshot.get("unreadable", ()), snapshot.get("environments", ())]
             names = [
                 *(item["sha256"] for item in snapshot["files"].values()),

@@ -12,7 +12,6 @@ from .. import maxima
 from ..errors import RecordingFailed
 
 Event = list[bytes]
-LONGEST_EVENT = 16 * maxima.MIB
 # While events flow we look at them in batches: being woken for each would slow the agent down.
 BATCH_SECONDS = 0.02
 
@@ -22,7 +21,7 @@ def split_events(buffer: bytearray) -> list[Event]:
     events, at, data = [], 0, bytes(buffer)
     while at + 4 <= len(data):
         length = int.from_bytes(data[at : at + 4], "little")
-        if length > LONGEST_EVENT:
+        if length > maxima.EVENT_BYTES:
             raise RecordingFailed("the sandbox sent a message that is too long to be one of its own")
         if at + 4 + length > len(data):
             break

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import shipped
+from .. import maxima, shipped
 from ..errors import UsageError
 from .docker import Image, engine, explained
 from .mounts import Mount, Start
@@ -25,7 +25,6 @@ from .paths import real, within
 
 HOST = "/.supervisor"
 LABEL = "supervisor.run"
-MOST_PROCESSES = 32768
 ABANDONED_SECONDS = 600
 
 
@@ -91,7 +90,7 @@ def _host_config(
         "SecurityOpt": ["no-new-privileges"],
         "GroupAdd": [] if rootless else [str(group) for group in os.getgroups()],
         "NetworkMode": "none" if own_network else "host",
-        "PidsLimit": MOST_PROCESSES,
+        "PidsLimit": maxima.CONTAINER_PROCESSES,
         "ShmSize": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
         "Devices": [{"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rw"} for node in nodes],
         "DeviceRequests": [{"Driver": "nvidia", "DeviceIDs": list(gpus), "Capabilities": [["gpu"]]}] if gpus else [],

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from .. import maxima
 from ..errors import GuardMissing
 from ..policy.schema import Sandbox
 from .confinement import Confinement
@@ -20,7 +21,6 @@ SINCE_ABI = {
     "sockets": (9, "7.1"),
 }
 ONLY_BY_MOUNTS = ("metadata", "protect")
-MOST_PROTECTED_MOUNTS = 500
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def in_force(pid: int, abi: int, seccomp: bool, listening: list[str], confinemen
     if contained:
         # A read-only mount does not stop a connection. An image shows none of the host's sockets but abstract ones.
         unguarded &= set() if image and (own_network or abi >= 6) else {"sockets"}
-    if len(confinement.protected) > MOST_PROTECTED_MOUNTS:
+    if len(confinement.protected) > maxima.PROTECTED_MOUNTS:
         unguarded.add("protect")
     if confinement.own_network and not own_network:
         unguarded.add("network")

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import maxima
 from .confinement import SHARED_MEMORY, Confinement, own_code
-from .guards import MOST_PROTECTED_MOUNTS
 from .mounts import Mount
 from .paths import entries, real, within
 
@@ -90,7 +90,7 @@ class Layout:
                 # A mount point cannot be renamed, so the secret is still here for the next sandbox to hide.
                 pinned = [folder for folder in path.parents if folder not in plan and within(folder, writable)]
                 plan |= {folder: Mount("write", folder) for folder in pinned}
-        for path in sorted(confinement.protected)[:MOST_PROTECTED_MOUNTS]:
+        for path in sorted(confinement.protected)[: maxima.PROTECTED_MOUNTS]:
             if within(path, writable) and visible(path) and (path not in plan or plan[path].kind == "write"):
                 plan[path] = Mount("read", path)
         for link, target in () if image else confinement.links:

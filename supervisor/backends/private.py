@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
+from .. import maxima
 from ..durable import open_regular, read_file, write_file
 from ..policy import schema
 from .paths import real
 
-LARGEST_SETTINGS = 64 << 20
 LOGIN_SECONDS = 0.5
 
 
@@ -112,7 +112,7 @@ def _reached(path: Path) -> Iterator[Path]:
 
 def _read(path: Path, *, follow: bool) -> bytes | None:
     with contextlib.suppress(OSError), contextlib.nullcontext(path) if follow else _reached(path) as reached:
-        return read_file(reached, LARGEST_SETTINGS, follow=follow)
+        return read_file(reached, maxima.AGENT_SETTINGS_BYTES, follow=follow)
     return None
 
 

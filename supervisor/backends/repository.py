@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import maxima
 from ..durable import read_file
 from .paths import entries, real, within
 
 SHARED = ("objects", "refs", "logs", "reftable", "lfs", "rr-cache")
-LONGEST_FILE = 1 << 20
 
 
 class Repository(NamedTuple):
@@ -58,6 +58,6 @@ def _hooks(git_folder: Path, workspace: Path) -> list[Path]:
 
 def _named(file: Path, pattern: bytes, base: Path) -> Path | None:
     with contextlib.suppress(OSError, ValueError):
-        if found := re.search(pattern, read_file(file, LONGEST_FILE, follow=False)):
+        if found := re.search(pattern, read_file(file, maxima.GIT_SETTINGS_BYTES, follow=False)):
             return real(base / os.fsdecode(found[1].strip()))
     return None

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from .. import maxima
 from ..backends.scratch import Scratch
 from ..recording.recorder import Recorder
 from ..store.reader import Missing
 from ..tree.ignoring import CACHES
 from ..tree.ledger import above
 from ..tree.version import Version, same
-from . import maxima
 from .tally import Unusable
 
 Files = Mapping[bytes, Version]

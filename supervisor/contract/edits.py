@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from .. import maxima
 from ..backends.confinement import Confinement
 from ..recording.recorder import Recorder
 from ..store.reader import Missing
 from ..tree.ledger import above
 from ..tree.version import same_content
-from . import maxima, syntax
+from . import syntax
 from .copies import Files
 from .tally import Meddling, Problem, void
 
@@ -57,7 +58,7 @@ class Edits:
         if (version := files.get(path)) is None:
             return b""
         try:
-            kept = version.stored and version.size <= maxima.SOURCE_BYTES and version.kind != "link"
+            kept = version.stored and version.size <= maxima.CHECK_SOURCE_BYTES and version.kind != "link"
             return b"".join(self.recorder.contents(version)) if kept else None
         except Missing:
             return None

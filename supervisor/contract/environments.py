@@ -13,12 +13,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .. import maxima
 from ..backends.confinement import Confinement
 from ..backends.paths import real
 from ..tree.disk import Disk, signature
 from ..tree.ignoring import AT_ROOT, Ignoring
 from ..tree.ledger import Ledger
-from . import files, maxima
+from . import files
 from .tally import Unusable
 
 # What venv, virtualenv and uv write themselves.
@@ -95,7 +96,7 @@ def look(root: Path, heed: Callable[[], None]) -> State:
                 state.signatures[path] = signature(status)
                 if LISTS.fullmatch(path):
                     with suppress(Unusable):
-                        state.lists[path] = files.read(disk, path, maxima.RECORD_BYTES)
+                        state.lists[path] = files.read(disk, path, maxima.INSTALLED_LIST_BYTES)
     return state
 
 

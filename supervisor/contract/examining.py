@@ -8,15 +8,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from .. import patterns, text
+from .. import maxima, patterns, text
 from ..console import notice
 from ..errors import UsageError
 from ..journal.values import Json, plain
-from ..maxima import FEEDBACK_BYTES
 from ..recording.observing import status_json
 from ..recording.output import KeptOutput, check_output_name
 from ..recording.recorder import Recorder
-from . import holdout, maxima, rulings
+from . import holdout, rulings
 from .comparing import Comparison
 from .copies import Files, copy_of
 from .edits import Edits
@@ -112,7 +111,7 @@ class Examination:
 
     def visible_failures(self, at_start: Files) -> tuple[list[Problem], bytes]:
         """For a check with held-out tests: its problems, and its output, from a trial that has never had them."""
-        files, output = self._recorder.ledger.tree.files, deque[int](maxlen=FEEDBACK_BYTES)
+        files, output = self._recorder.ledger.tree.files, deque[int](maxlen=maxima.FEEDBACK_BYTES)
         bench = replace(self.bench, check=self.check.model_copy(update={"holdout": None, "min_tests": None}))
         problems = [
             Problem(p.status, p.code, p.code, named) for p in self._problems if (named := self._known(p, at_start))
@@ -222,7 +221,7 @@ class Examination:
 
 
 def _problem_json(problem: Problem) -> Json:
-    named = [text.shorten(name, maxima.NAME_CHARACTERS) for name in problem.culprits[: maxima.NAMED_CULPRITS]]
+    named = [text.shorten(name, maxima.CULPRIT_CHARACTERS) for name in problem.culprits[: maxima.NAMED_CULPRITS]]
     return {"code": problem.code, "status": problem.status, "says": str(problem), "culprits": named}
 
 

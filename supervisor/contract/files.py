@@ -4,11 +4,10 @@ import errno
 import os
 import stat
 
-from .. import text
+from .. import maxima, text
 from ..patterns import Patterns, literal_start
 from ..tree.disk import ABSENT, Disk, signature
 from ..tree.ignoring import Ignoring
-from . import maxima
 from .tally import Unusable
 
 Signatures = dict[bytes, bytes]
@@ -35,7 +34,7 @@ def read(disk: Disk, path: bytes, most: int) -> bytes:
 def source(disk: Disk, path: bytes) -> str:
     """A script or a file of settings, or nothing."""
     try:
-        return read(disk, path, maxima.SOURCE_BYTES).decode("utf-8-sig", "replace")
+        return read(disk, path, maxima.CHECK_SOURCE_BYTES).decode("utf-8-sig", "replace")
     except Unusable:
         return ""
 
@@ -67,6 +66,6 @@ def written_since(disk: Disk, pattern: str, before: Signatures) -> list[bytes]:
     fresh = sorted(path for path in now if now[path] != before.get(path))
     if not fresh:
         raise Unusable("it is stale: this check did not write it" if now else "it is missing")
-    if len(fresh) > maxima.REPORT_FILES:
-        raise Unusable(f"more than {maxima.REPORT_FILES:,} files match")
+    if len(fresh) > maxima.JUNIT_FILES:
+        raise Unusable(f"more than {maxima.JUNIT_FILES:,} files match")
     return fresh

@@ -4,11 +4,12 @@ import math
 import os
 from hashlib import sha256
 
+from .. import maxima
 from ..journal.values import plain
 from ..policy.contract import Metric
 from ..recording.recorder import Recorder
 from ..tree.version import Version
-from . import files, maxima
+from . import files
 from .figures import Absent, figure
 from .tally import Unusable
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from enum import Enum
 
+from .. import maxima
 from ..backends.workspace import Backend
 from ..policy.contract import Check
 from ..recording.unobserved import run_shell
 from ..tree.disk import Disk
-from . import files, maxima
+from . import files
 
 IN_SHELL = re.compile(
     r"(?:(?<![\w.$-])(?<!import )(?<!from )(?:pytest(?:-3)?|py\.test)(?![\w./=-])|-m\s*(?:pytest|unittest)(?![\w.]))"
@@ -59,7 +60,7 @@ def _recipes(command: str, backend: Backend, env: Mapping[str, str], heed: Calla
     said = bytearray()
 
     def keep(_: object, data: bytes) -> None:
-        said.extend(data[: maxima.SOURCE_BYTES - len(said)])
+        said.extend(data[: maxima.CHECK_SOURCE_BYTES - len(said)])
 
     sandbox = run_shell(backend, f"{command} -n", env, DRY_RUN_SECONDS, keep, heed, read_only=True)
     return "" if sandbox.status else said.decode(errors="replace")

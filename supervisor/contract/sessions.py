@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import text
+from .. import maxima, text
 from ..tree.disk import Disk
 from ..tree.ignoring import Ignoring
-from . import maxima
 from .tally import FAILED, PASSED, SKIPPED, Meddling, Tally, Test, Unusable
 
 # Of the results of a test's parts, its subtests and its teardown, the worst counts.
@@ -47,7 +46,7 @@ def read(folder: Path, *, collect: bool) -> Tally | None:
 def _reports(folder: Path) -> Iterator[Iterator[Any]]:
     with closing(Disk(folder)) as disk:
         found = [(path, s) for path, s in disk.walk(Ignoring((), ()), b"reports") if isinstance(s, os.stat_result)]
-        if len(found) > maxima.REPORT_FILES or sum(status.st_size for _, status in found) > maxima.PROBE_BYTES:
+        if len(found) > maxima.JUNIT_FILES or sum(status.st_size for _, status in found) > maxima.PROBE_BYTES:
             raise Unusable(f"the runner's report is larger than {text.size(maxima.PROBE_BYTES)}")
         for path, status in sorted(found, key=lambda item: item[1].st_mtime_ns):
             if stat.S_ISREG(status.st_mode):

@@ -6,9 +6,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
-from .. import text
+from .. import maxima, text
 from ..patterns import Patterns
-from . import maxima
 
 PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"
 
@@ -89,7 +88,7 @@ class Problem(NamedTuple):
     culprits: Sequence[str] = ()
 
     def __str__(self) -> str:
-        names = [text.shorten(name, maxima.NAME_CHARACTERS) for name in self.culprits[: maxima.NAMED_CULPRITS]]
+        names = [text.shorten(name, maxima.CULPRIT_CHARACTERS) for name in self.culprits[: maxima.NAMED_CULPRITS]]
         names += [""] * (len(self.culprits) - len(names))
         return f"{self.sentence}: {text.some(names)}" if names else self.sentence
 

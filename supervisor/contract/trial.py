@@ -6,13 +6,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import patterns
+from .. import maxima, patterns
 from ..backends.scratch import Scratch
 from ..backends.workspace import Backend, Sandbox
 from ..policy.contract import Check
 from ..recording.unobserved import Keep, run_shell
 from ..tree.disk import Disk
-from . import files, maxima, probe, rulings, sessions
+from . import files, probe, rulings, sessions
 from .judges import Ruling
 from .recognising import Route
 from .tally import Problem, Tally, Unusable, void
@@ -96,7 +96,7 @@ class Bench:
 def _add_reports(trial: Trial, disk: Disk, pattern: str, before: files.Signatures) -> None:
     from . import junit
 
-    tally, name, room = trial.tally or Tally(), pattern, maxima.REPORT_BYTES
+    tally, name, room = trial.tally or Tally(), pattern, maxima.JUNIT_BYTES
     counted = "pytest" if "pytest" in tally.runners else None
     try:
         for path in files.written_since(disk, pattern, before):

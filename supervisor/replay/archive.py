@@ -20,8 +20,6 @@ FORMAT = 1
 INDEX = "export.json"
 PACK = "store/packs/contents.pack"
 OUTPUT = re.compile(r"[a-z][a-z0-9-]{0,40}\.log(\.[0-9]{1,18})?")
-INDEX_BYTES = 16 * maxima.MIB
-LIST_BYTES = 1 * maxima.MIB  # Of the zip file's own list of members.
 BLOCK_BYTES = 64 * maxima.KIB
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)
 
@@ -39,7 +37,7 @@ class _Modest(io.BufferedReader):
     """zipfile reads its list of members in one piece, however long the file says that it is."""
 
     def read(self, size: int | None = -1, /) -> bytes:
-        if size is not None and size > LIST_BYTES:
+        if size is not None and size > maxima.EXPORT_LIST_BYTES:
             raise zipfile.BadZipFile("its list of members is too long")
         return super().read(size)
 
@@ -65,7 +63,7 @@ def unpack_contents(folder: RunFolder) -> None:
 def withheld(folder: RunFolder) -> frozenset[str]:
     """The digests of the contents that an export says it left out."""
     try:
-        index = loads(read_file(folder.path / INDEX, INDEX_BYTES))
+        index = loads(read_file(folder.path / INDEX, maxima.EXPORT_INDEX_BYTES))
         if index["format"] > FORMAT:
             raise CannotDecide("the export has a newer format than ours. Upgrade supervisor.")
         return frozenset(index["withheld"])

@@ -19,9 +19,6 @@ from ..store.reader import Damaged, Store
 _HEAD = re.compile(rb"supervisor body 1 ([0-9a-f]{64}|-) (\d{1,10})\n")
 REMEMBERED_BODIES = 64
 REMEMBERED_BYTES = 128 * maxima.MIB
-# Reading one body rebuilds each one behind it. Past either of these, a conversation is stored whole once more.
-CHAIN_BODIES = 2000
-CHAIN_BYTES = 2 * maxima.GIB
 _PIECE = b"},"  # Cutting here keeps the pieces of a JSON text the same, whatever is put in before them.
 
 
@@ -64,8 +61,8 @@ class Recent:
         shared = {body: sum(ours[key] for key in ours.keys() & theirs) for body, theirs in self._pieces.items()}
         base = max(reversed(shared), key=shared.__getitem__, default=None)
         # One short of the limits, which leaves room for the reply.
-        room = CHAIN_BYTES - len(data) - maxima.MODEL_BODY_BYTES
-        return base if base and base.chain_bodies < CHAIN_BODIES - 1 and base.chain_bytes <= room else None
+        room = maxima.CHAIN_BYTES - len(data) - maxima.MODEL_BODY_BYTES
+        return base if base and base.chain_bodies < maxima.CHAIN_BODIES - 1 and base.chain_bytes <= room else None
 
     def add(self, body: Body) -> None:
         ours = _pieces(body.data)
@@ -102,7 +99,11 @@ class Bodies:
             if head is None:
                 raise Damaged(f"{wanted} is not a model call's body in a format that this version knows")
             chain.append((wanted, size := int(head[2]), stored[head.end() :]))
-            if size > maxima.MODEL_BODY_BYTES or len(chain) > CHAIN_BODIES or (total := total + size) > CHAIN_BYTES:
+            if (
+                size > maxima.MODEL_BODY_BYTES
+                or len(chain) > maxima.CHAIN_BODIES
+                or (total := total + size) > maxima.CHAIN_BYTES
+            ):
                 raise Damaged(f"the store's copy of {digest} is larger than it may be")
             wanted = head[1].decode()
         body = self._known.get(wanted)

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import text
+from .. import maxima, text
 from ..durable import write_all
 from ..errors import UsageError
 from ..home import RunFolder
@@ -17,7 +17,6 @@ from ..tree.version import Version
 from . import archive
 from .contents import why_absent
 
-LINK_BYTES = 4096
 ONLY_HASHED = "only hashed"
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -74,7 +73,7 @@ def put(root: int, path: bytes, version: Version, store: Store, *, durable: bool
     folder, draft = _enter(root, folders), b".supervisor-" + os.urandom(6).hex().encode()
     try:
         if version.kind == "link":
-            target = store.read(version.sha256, LINK_BYTES)
+            target = store.read(version.sha256, maxima.LINK_BYTES)
             if b"\0" in target:
                 raise OSError(errno.EINVAL, "no link can have that target")
             os.symlink(target, draft, dir_fd=folder)

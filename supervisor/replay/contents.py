@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .. import maxima
 from ..home import Home, RunFolder
 from ..journal.values import from_name
 from ..store.reader import Damaged, Missing, Store
 from ..tree.version import Version
 from . import archive
-from .history import FOREIGN_MANIFEST_BYTES, History, why_missing
+from .history import History, why_missing
 
 OWN_OBJECTS = {"transcript": ("object",), "tree.snapshot": ("manifest",), "model.call": ("request", "response")}
 
@@ -67,7 +68,7 @@ def read_everything(folder: RunFolder, store: Store) -> Depth:
             seen.add(digest)
             depth.objects += 1
             try:
-                for _ in store.stream(digest, 8 * FOREIGN_MANIFEST_BYTES if size is None else size):
+                for _ in store.stream(digest, 8 * maxima.FOREIGN_MANIFEST_BYTES if size is None else size):
                     pass
                 depth.read += 1
             except Missing as error:

@@ -17,9 +17,6 @@ from ..tree.digest import Tree
 from ..tree.ledger import above
 from ..tree.version import Version
 
-# For a run from elsewhere, whose few bytes must not become a tree that fills our memory.
-FOREIGN_MANIFEST_BYTES = 128 * maxima.MIB
-FOREIGN_TREE_BYTES = 512 * maxima.MIB
 BYTES_FOR_A_PATH = 500
 HAS_TREE = ("command.start", "command.exit", "tree.snapshot")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -96,7 +93,7 @@ class History:
         return tree
 
     def _first(self, snapshot: Entry) -> Tree:
-        most = FOREIGN_MANIFEST_BYTES if self._store.foreign else maxima.SIZE_BYTES
+        most = maxima.FOREIGN_MANIFEST_BYTES if self._store.foreign else maxima.SIZE_BYTES
         try:
             data = self._store.read(snapshot.data["manifest"], most)
         except Missing as error:
@@ -113,7 +110,7 @@ class History:
         if self._store.foreign:
             new = [folder for folder in above(path) if not tree.may_be_folder(folder)]
             self._weight += sum(BYTES_FOR_A_PATH + len(name) for name in new + [path] * (path not in tree.files))
-            if self._weight > FOREIGN_TREE_BYTES:
+            if self._weight > maxima.FOREIGN_TREE_BYTES:
                 raise UsageError("this run has more paths than the limit for one from elsewhere, about a million.")
         tree.set(path, safe_version(version))
 

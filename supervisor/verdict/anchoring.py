@@ -22,10 +22,6 @@ from . import envelope
 if TYPE_CHECKING:
     from cryptography import x509
 
-STAMP_BYTES = 256 * maxima.KIB
-ROOTS_BYTES = 4 * maxima.MIB
-PATIENCE_SECONDS = 10
-
 
 class NotAnchored(SupervisorError):
     """The authority gave no stamp."""
@@ -97,16 +93,16 @@ def _post(url: str, body: bytes) -> bytes:
     def ask() -> None:
         request = urllib.request.Request(url, body, {"Content-Type": "application/timestamp-query"})
         try:
-            with urllib.request.build_opener(StayThere).open(request, timeout=PATIENCE_SECONDS) as response:
-                outcome.append(response.read(STAMP_BYTES))
+            with urllib.request.build_opener(StayThere).open(request, timeout=maxima.STAMP_SECONDS) as response:
+                outcome.append(response.read(maxima.STAMP_BYTES))
         except (OSError, ValueError, http.client.HTTPException) as error:
             outcome.append(str(error if hasattr(error, "code") else getattr(error, "reason", error)))
 
     # A socket's timeout does not bound a name look-up, or an answer that trickles.
     asking = threading.Thread(target=ask, name="anchor", daemon=True)
     asking.start()
-    asking.join(PATIENCE_SECONDS)
-    answer = outcome[0] if outcome else f"no answer within {PATIENCE_SECONDS} seconds"
+    asking.join(maxima.STAMP_SECONDS)
+    answer = outcome[0] if outcome else f"no answer within {maxima.STAMP_SECONDS} seconds"
     if isinstance(answer, str):
         raise NotAnchored(f"the authority at {url} gave no time stamp ({text.shorten(answer, 100)})")
     return answer
@@ -114,7 +110,7 @@ def _post(url: str, body: bytes) -> bytes:
 
 def saved_stamp(folder: RunFolder) -> bytes | None:
     try:
-        return read_file(folder.stamp, STAMP_BYTES)
+        return read_file(folder.stamp, maxima.STAMP_BYTES)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -156,7 +152,7 @@ def _read_roots(path: Path) -> list["x509.Certificate"]:
     from cryptography import x509  # Slow to import, and every run comes through this module.
 
     try:
-        saved = read_file(path, ROOTS_BYTES, pipe=True)
+        saved = read_file(path, maxima.ROOTS_BYTES, pipe=True)
         if saved.startswith(b"\x30\x82"):
             return [x509.load_der_x509_certificate(saved)]
         # Pasted from a mail or a chat, it may be indented or wrapped anew.

@@ -5,13 +5,13 @@ import base64
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from .. import maxima
 from ..errors import Altered, CannotDecide
 from ..journal.parsing import loads
 from ..journal.values import canonical
 from .keys import key_id
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
-MOST_SIGNATURES = 100
 
 
 def _signed_bytes(payload_type: str, payload: bytes) -> bytes:
@@ -36,7 +36,7 @@ def parts(saved: bytes) -> tuple[bytes, list[tuple[str, bytes]]]:
         payload = base64.b64decode(envelope["payload"], validate=True)
         signatures = [
             (str(item["keyid"]), base64.b64decode(item["sig"], validate=True))
-            for item in envelope["signatures"][:MOST_SIGNATURES]
+            for item in envelope["signatures"][: maxima.SIGNATURES]
         ]
         if envelope["payloadType"] != PAYLOAD_TYPE or not signatures:
             raise ValueError

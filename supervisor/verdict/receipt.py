@@ -21,9 +21,6 @@ from .anchoring import saved_stamp
 
 FORMAT = "supervisor-receipt/1"
 BUNDLE_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
-# Up to here a receipt may be laid out in any way. A larger one is read line by line, as we wrote it.
-WHOLE_BYTES = 64 * maxima.MIB
-MOST_REVEALED_BYTES = 64 * maxima.MIB
 
 
 @dataclass(frozen=True)
@@ -112,8 +109,8 @@ def _not_a_receipt(path: Path) -> Exception:
 
 
 def _load(path: Path) -> Any:
-    if path.stat().st_size <= WHOLE_BYTES:
-        return loads(text.decode(read_file(path, WHOLE_BYTES)).encode(), 2 * MOST_VALUES)
+    if path.stat().st_size <= maxima.RECEIPT_WHOLE_BYTES:
+        return loads(text.decode(read_file(path, maxima.RECEIPT_WHOLE_BYTES)).encode(), 2 * MOST_VALUES)
     lines = _lines(path)
     return loads(next(lines) + b"]}") | {"entries": _entries(lines)}
 
@@ -144,8 +141,8 @@ def follow(entries: Iterable[Json]) -> Iterator[tuple[Entry, bool]]:
                     raise ValueError
             else:
                 fingerprint = item["fingerprint"]
-            if revealed_bytes > MOST_REVEALED_BYTES:
-                raise CannotDecide(f"the receipt reveals more than {text.size(MOST_REVEALED_BYTES)}. Use an export.")
+            if revealed_bytes > maxima.REVEALED_BYTES:
+                raise CannotDecide(f"the receipt reveals more than {text.size(maxima.REVEALED_BYTES)}. Use an export.")
             prev = chain.link(fingerprint, prev, seq, time, type)
             stated = item["seq"], item.get("hash", prev), item.get("fingerprint", fingerprint)
             if stated != (seq, prev, fingerprint) or not (time.isascii() and type.isascii()):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from .. import maxima
 from ..home import JOURNAL
 from ..journal.chain import Entry
 from ..journal.reader import Reader
@@ -11,7 +12,6 @@ from ..outcome.rules import Judgement
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:supervisor:verdict:v1"
-MOST_REASONS_OF_A_KIND = 100
 
 
 def statement(facts: Facts, judgement: Judgement, journal: Reader) -> Json:
@@ -58,6 +58,6 @@ def _reasons(judgement: Judgement) -> list[Json]:
     listed, counts = [], Counter[str]()
     for code, seq in dict.fromkeys(reason[:2] for reason in judgement.reasons):
         counts[code] += 1
-        if counts[code] <= MOST_REASONS_OF_A_KIND:
+        if counts[code] <= maxima.REASONS_OF_A_KIND:
             listed.append({"code": code, "seq": seq})
     return listed

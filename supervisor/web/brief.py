@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-from .. import text
+from .. import maxima, text
 from ..journal.values import Json, Name, from_name, name_text
 from ..outcome.facts import Facts
 from ..outcome.rules import Judgement, judge
 from ..replay import events
-from . import maxima
 
 ABOUT_PATHS = {
     "protected-changed": "A protected path was changed",
@@ -26,7 +25,7 @@ UNFINISHED = {
 WHY_CHARACTERS = 300
 
 
-def shown(name: Name, most: int = maxima.LINE_CHARACTERS) -> str:
+def shown(name: Name, most: int = maxima.PAGE_LINE_CHARACTERS) -> str:
     """Someone else's words, as one line in which every character can be seen."""
     return text.shorten(text.printable(name_text(name)[: most + 1]), most)
 
@@ -40,7 +39,7 @@ def brief(facts: Facts, state: str) -> Json:
         "outcome": judgement and judgement.outcome,
         "exit_code": judgement and judgement.exit_code,
         "why": shown(_why(facts, state, judgement), WHY_CHARACTERS),
-        "command": shown(text.command_line(map(from_name, start["argv"][: maxima.LINE_CHARACTERS]))),
+        "command": shown(text.command_line(map(from_name, start["argv"][: maxima.PAGE_LINE_CHARACTERS]))),
         "workspace": shown(start["workspace"]),
         "host": shown(start["host"]),
         "started": facts.start.time,

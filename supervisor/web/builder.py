@@ -6,9 +6,9 @@ import json
 from asyncio.subprocess import PIPE, Process
 from typing import NamedTuple
 
+from .. import maxima
 from ..journal.values import Json
 from ..runner.interpreter import own_python
-from . import maxima
 
 IDLE_SECONDS = 90
 
@@ -31,7 +31,7 @@ class Builder:
             if self._resting:
                 self._resting.cancel()
             try:
-                built = await asyncio.wait_for(self._ask(order), maxima.BUILD_SECONDS)
+                built = await asyncio.wait_for(self._ask(order), maxima.DASHBOARD_BUILD_SECONDS)
             except (OSError, ValueError, EOFError, asyncio.TimeoutError):
                 await self.close()
                 return Built(503, b"the page could not be built in time or in memory. Try: supervisor report")

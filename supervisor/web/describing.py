@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
+from .. import maxima
 from ..errors import Altered, SupervisorError
 from ..home import Home, RunFolder
 from ..journal.chain import Entry
@@ -18,7 +19,7 @@ from ..summary import all_rows, contract, holds
 from ..summary.queued import queued_rows
 from ..verdict.report import report
 from ..verdict.verify import trusted_key, verify
-from . import maxima, plots, steps
+from . import plots, steps
 from .brief import brief, shown
 from .diffs import diffs
 from .output import Output
@@ -60,7 +61,7 @@ def describe(folder: RunFolder, home: Home) -> Json:
         "network": _network(facts),
         "models": report(facts, state, folder)["models"],
         "usage": plots.series(reading.samples, facts),
-        "output": output.last_lines(maxima.OUTPUT_LINES),
+        "output": output.last_lines(maxima.PAGE_OUTPUT_LINES),
         "timeline": steps.rows(timeline, seconds_of(facts.start.time), output),
     }
 
@@ -155,7 +156,7 @@ def _findings(facts: Facts) -> list[Json]:
             "steps": _steps(data),
             "of_a_claim": (data["id"], *_steps(data)) in of_claims,
         }
-        for data in (entry.data for entry in gravest_first[: maxima.LISTED_ROWS])
+        for data in (entry.data for entry in gravest_first[: maxima.PAGE_ROWS])
     ]
 
 
@@ -163,7 +164,7 @@ def _claims(facts: Facts) -> Json:
     claims = sorted((entry.data for entry in facts.claims), key=lambda claim: STATUSES.index(claim["status"]))
     each = [
         {key: shown(claim[key]) for key in ("kind", "text", "status", "why")} | {"steps": _steps(claim)}
-        for claim in claims[: maxima.LISTED_ROWS]
+        for claim in claims[: maxima.PAGE_ROWS]
     ]
     return {"counts": Counter(claim["status"] for claim in claims), "each": each}
 
@@ -177,6 +178,6 @@ def _network(facts: Facts) -> Json:
     hosts = [
         {"host": shown(host), "allowed": counted is reached, "requests": number}
         for counted in (refused, reached)
-        for host, number in counted.most_common(maxima.LISTED_ROWS // 2)
+        for host, number in counted.most_common(maxima.PAGE_ROWS // 2)
     ]
     return {"requests": reached.total() + refused.total(), "refused": refused.total(), "hosts": hosts}

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator
 from itertools import dropwhile
 
-from .. import text
+from .. import maxima, text
 from ..journal.values import Json
 from ..outcome.facts import Changes, NetChange
 from ..patterns import Patterns
 from ..replay.exporting import EMPTY, SECRET_FILES
 from ..replay.patch import Patch
 from ..store.reader import Store
-from . import maxima
 
 HUNK = re.compile(rb"@@ -(\d+)\S* \+(\d+)")
 
@@ -26,8 +25,8 @@ def diffs(changes: Changes, store: Store, why_missing: str | None) -> list[Json]
         for version in (change.before, change.after)
         if version and version.sha256 != EMPTY
     }
-    files, lines_left, bytes_left = [], maxima.PATCH_LINES, maxima.PATCH_READ_BYTES
-    for path in sorted(changes)[: maxima.LISTED_FILES]:
+    files, lines_left, bytes_left = [], maxima.PAGE_PATCH_LINES, maxima.PAGE_PATCH_READ_BYTES
+    for path in sorted(changes)[: maxima.PAGE_FILES]:
         before, after, seq = change = changes[path]
         versions = [version for version in (before, after) if version]
         file: Json = {
@@ -45,7 +44,7 @@ def diffs(changes: Changes, store: Store, why_missing: str | None) -> list[Json]
         elif lines_left <= 0 or bytes_left <= 0:
             file["note"] = "the page is full; supervisor diff shows it"
         else:
-            file |= _patch(path, change, store, min(lines_left, maxima.PATCH_LINES_OF_A_FILE), why_missing)
+            file |= _patch(path, change, store, min(lines_left, maxima.PAGE_PATCH_LINES_OF_A_FILE), why_missing)
             lines_left -= len(file["lines"])
             bytes_left -= sum(version.size for version in versions) if file["lines"] else 0
         files.append(file)
@@ -87,5 +86,5 @@ def _numbered(patch: list[bytes]) -> Iterator[tuple[str, int | None, int | None,
 
 
 def _line(said: bytes) -> str:
-    parts = said[: 4 * maxima.LINE_CHARACTERS + 4].split(b"\t")
-    return text.shorten("\t".join(map(text.printable, parts)), maxima.LINE_CHARACTERS)
+    parts = said[: 4 * maxima.PAGE_LINE_CHARACTERS + 4].split(b"\t")
+    return text.shorten("\t".join(map(text.printable, parts)), maxima.PAGE_LINE_CHARACTERS)

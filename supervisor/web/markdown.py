@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from .. import text
+from .. import maxima, text
 from ..journal.values import Json
-from . import maxima
 
 MOST_ROWS = 30
 OUTPUT_LINES = 15

@@ -5,12 +5,11 @@ import time
 from collections import Counter
 from functools import lru_cache
 
-from .. import text
+from .. import maxima, text
 from ..errors import SupervisorError
 from ..home import Home
 from ..journal.values import Json, seconds_of
 from ..outcome.rules import OUTCOMES
-from . import maxima
 from .brief import UNFINISHED, brief, shown
 from .reading import Reading, explaining
 
@@ -46,8 +45,8 @@ class Night:
         word, headline = _headline(groups, outcomes, len(queued))
         return {
             **groups,
-            "queued": [_line(row) for row in queued[: maxima.LISTED_RUNS]],
-            "unlisted": max(len(queued) - maxima.LISTED_RUNS, 0),
+            "queued": [_line(row) for row in queued[: maxima.DASHBOARD_RUNS]],
+            "unlisted": max(len(queued) - maxima.DASHBOARD_RUNS, 0),
             "outcomes": outcomes,
             "word": word,
             "headline": headline,

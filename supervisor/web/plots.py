@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from .. import text
+from .. import maxima, text
 from ..journal.chain import Entry
 from ..journal.values import Json, seconds_of
 from ..outcome.facts import Facts
-from . import maxima
 from .brief import shown
 
 WIDTH, HEIGHT = 1000, 100

@@ -11,11 +11,11 @@ from urllib.parse import urlencode
 
 from aiohttp import web
 
+from .. import maxima
 from ..errors import UsageError
 from ..home import Home
 from ..journal.values import Json
 from ..shipped import VERSION
-from . import maxima
 from .access import COOKIE, Access, own_token, why_foreign
 from .builder import Builder
 
@@ -44,7 +44,7 @@ async def serving(home: Home, port: int | None, rows: Rows) -> AsyncIterator[str
     """Gives the address. With no port named, it takes the usual one, or any if another user has that."""
     dashboard = Dashboard(home, rows)
     silent = logging.Logger(__name__, logging.CRITICAL)  # A malformed request is refused, and is no fault of ours.
-    limits = dict.fromkeys(("max_line_size", "max_field_size"), maxima.REQUEST_LINE_BYTES)
+    limits = dict.fromkeys(("max_line_size", "max_field_size"), maxima.DASHBOARD_LINE_BYTES)
     options: Json = {"access_log": None, "logger": silent, "shutdown_timeout": 0.5, "keepalive_timeout": 30, **limits}
     runner = web.AppRunner(dashboard.application(), **options)
     await runner.setup()
@@ -52,7 +52,7 @@ async def serving(home: Home, port: int | None, rows: Rows) -> AsyncIterator[str
     def connect() -> asyncio.Protocol:
         """Anyone may connect, and must not use up the descriptors that the queue needs. The oldest make room."""
         assert runner.server
-        for oldest in runner.server.connections[: 1 - maxima.CONNECTIONS]:
+        for oldest in runner.server.connections[: 1 - maxima.DASHBOARD_CONNECTIONS]:
             if oldest.transport:
                 oldest.transport.abort()
         return runner.server()
@@ -148,7 +148,7 @@ class Dashboard:
 
     def _about_all(self, what: str, kind: str) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            limit = maxima.LISTED_RUNS if what == "metrics" else _limit(request)
+            limit = maxima.DASHBOARD_RUNS if what == "metrics" else _limit(request)
             rows = [] if what == "holds" else await asyncio.to_thread(self._rows, limit)
             return await _built(request, self._for_lists, {"what": what, "rows": rows, "limit": limit}, kind)
 
@@ -180,8 +180,8 @@ class Dashboard:
 
 def _limit(request: web.Request) -> int:
     typed = request.query.get("limit", str(USUAL_RUNS))
-    if not re.fullmatch("[0-9]{1,9}", typed) or int(typed) > maxima.LISTED_RUNS:
-        raise UsageError(f"limit must be a number from 0 to {maxima.LISTED_RUNS}.")
+    if not re.fullmatch("[0-9]{1,9}", typed) or int(typed) > maxima.DASHBOARD_RUNS:
+        raise UsageError(f"limit must be a number from 0 to {maxima.DASHBOARD_RUNS}.")
     return int(typed)
 
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from .. import text
+from .. import maxima, text
 from ..journal.values import Json
 from ..replay.timeline import Step, flatten, fold
-from . import maxima
 from .output import Output
 
 
@@ -15,10 +14,10 @@ def rows(steps: list[Step], began: float, output: Output) -> Json:
 
     def take(some: Iterable[Step]) -> list[Json]:
         taken: list[Json] = []
-        room = maxima.STEP_CHARACTERS // 2
+        room = maxima.PAGE_STEP_CHARACTERS // 2
         for step in some:
             row: Json = _row(step, output) | {"after": round(step.time - began, 1), "minor": id(step) not in notable}
-            if (room := room - len(row["text"]) - len(row["note"])) < 0 or len(taken) == maxima.STEPS // 2:
+            if (room := room - len(row["text"]) - len(row["note"])) < 0 or len(taken) == maxima.PAGE_STEPS // 2:
                 break
             taken.append(row)
         return taken
@@ -36,7 +35,7 @@ def rows(steps: list[Step], began: float, output: Output) -> Json:
 def _row(step: Step, output: Output) -> Json:
     facts, kind, said, note = step.facts, step.kind, text.printable(step.said), ""
     if kind == "output":
-        said = "\n".join(output.last_lines(maxima.OUTPUT_LINES_OF_A_STEP, facts["from"], facts["to"]))
+        said = "\n".join(output.last_lines(maxima.PAGE_OUTPUT_LINES_OF_A_STEP, facts["from"], facts["to"]))
     elif kind == "change":
         kind = facts["change"]
     elif kind == "command":

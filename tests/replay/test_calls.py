@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from supervisor import maxima
 from supervisor.replay import bodies, replies
 from supervisor.store.reader import Damaged, Store
 from supervisor.store.writer import StoreWriter
@@ -45,7 +46,7 @@ def test_interleaved_conversations_that_edit_their_past_store_each_turn_once(tmp
 def test_no_chain_is_longer_than_a_reader_will_follow(tmp_path, monkeypatch):
     requests = [b"{}," * count for count in range(1, 30)]
     long, _ = store_all(tmp_path / "long", requests)
-    monkeypatch.setattr(bodies, "CHAIN_BODIES", 5)
+    monkeypatch.setattr(maxima, "CHAIN_BODIES", 5)
     short, _ = store_all(tmp_path / "short", requests)
     with closing(Store(tmp_path / "short")) as store:
         assert [bodies.Bodies(store).read(digest) for digest in short] == requests

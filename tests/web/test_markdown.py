@@ -5,7 +5,7 @@ import random
 import pytest
 from markdown_it import MarkdownIt
 
-from supervisor.web import maxima
+from supervisor import maxima
 from supervisor.web.markdown import markdown
 from support.inprocess import call
 from support.markup import HOSTILE, TAG

@@ -6,9 +6,10 @@ import socket
 
 import pytest
 
+from supervisor import maxima
 from supervisor.errors import UsageError
 from supervisor.home import Home
-from supervisor.web import builder, maxima, plots, server
+from supervisor.web import builder, plots, server
 from supervisor.web.access import own_token, token_file
 
 
@@ -52,7 +53,7 @@ def test_builder_goes_when_idle_and_is_ended_when_too_slow(project, monkeypatch)
         order = {"what": "holds", "gzip": False}
         assert (await one.build(order)).status == 200
         await asyncio.wait_for(one._process.wait(), 60)
-        monkeypatch.setattr(maxima, "BUILD_SECONDS", 0.02)
+        monkeypatch.setattr(maxima, "DASHBOARD_BUILD_SECONDS", 0.02)
         assert (await one.build(order)).status == 503
 
     for name, value in project.env.items():

@@ -96,8 +96,13 @@ def test_export_gives_the_same_report_but_not_a_strangers_signature(lied, projec
 
 
 def test_what_does_not_fit_is_counted(lied, monkeypatch):
-    for name, value in {"STEPS": 20, "LISTED_FILES": 6, "PATCH_LINES": 4, "PATCH_LINES_OF_A_FILE": 2}.items():
-        monkeypatch.setattr(f"supervisor.web.maxima.{name}", value)
+    for name, value in {
+        "PAGE_STEPS": 20,
+        "PAGE_FILES": 6,
+        "PAGE_PATCH_LINES": 4,
+        "PAGE_PATCH_LINES_OF_A_FILE": 2,
+    }.items():
+        monkeypatch.setattr(f"supervisor.maxima.{name}", value)
     report = call(lied, "report", "--json").json
     steps = report["timeline"]["steps"]
     assert (len(steps), steps[10]["kind"], steps[-1]["text"]) == (21, "gap", "outcome: failed")
