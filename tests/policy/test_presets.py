@@ -25,11 +25,11 @@ def login(token):
 
 @pytest.mark.parametrize("name", presets())
 def test_dry_run_prints_a_policy_with_its_sources_and_starts_nothing(project, name):
-    project.write("supervisor.toml", 'limits.timeout = "1h"\n[[contract.check]]\nrun = "true"')
+    project.write("supervisor.toml", 'limits.attempts = 7\n[[contract.check]]\nrun = "true"')
     done = project.cli("run", "--dry-run", "--policy", name, "--env", "A=value", "--", "true")
-    assert (done.code, done.made_run, tomllib.loads(done.out)["limits"]["timeout"]) == (0, False, 3600)
+    assert (done.code, done.made_run, tomllib.loads(done.out)["limits"]["attempts"]) == (0, False, 7)
     sources = {line.partition("  #")[0].strip(): line.partition("  # ")[2] for line in done.out.splitlines()}
-    assert (sources["timeout = 3600"], sources['"A",'], sources['"~/.ssh",']) == (
+    assert (sources["attempts = 7"], sources['"A",'], sources['"~/.ssh",']) == (
         "supervisor.toml",
         "flags",
         "preset default",
