@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from . import connections, ptrace
 from .calls import AFTER, CHDIR, Calls
+from .crowd import Crowd
 from .kernel import NR, WALL, process_status
 from .paths import Paths
 from .plan import Plan
@@ -51,6 +52,7 @@ class Following:
         self._paths = Paths(plan.workspace)
         self._calls = Calls(self._paths, events, Reads(self._paths, events) if plan.reads else None)
         self._tasks = {main: Process(main, b"", plan.workspace)}
+        self._crowd = Crowd(plan, events)
         self._unannounced: set[int] = set()
         self._in_call: dict[int, int] = {}
         self.is_blocked: Callable[[int], bool] | None = None  # Set where there is a listener.
@@ -100,6 +102,7 @@ class Following:
         if process is None:
             self._unannounced.add(tid)
             process = self._adopt(tid, None)
+            self._count(tid)
         event, resume, deliver = status >> 8, ptrace.CONT, 0
         if event == ptrace.EVENT_SECCOMP:
             if todo := self._calls.enter(tid, process.command):
@@ -117,6 +120,7 @@ class Following:
                 ptrace.restart_if_interrupted(tid, PROMPT_CALLS)
         elif event in BIRTHS:
             self._born(ptrace.event_message(tid), process, event)
+            self._count(tid)
         elif event == ptrace.EVENT_EXEC:
             self._execed(tid, process)
         elif status & 0xFF in STOP_SIGNALS:
@@ -133,6 +137,10 @@ class Following:
             self._adopt(child, parent)
         else:
             self._tasks[child] = Process(child, parent.command, parent.cwd)
+
+    def _count(self, tid: int) -> None:
+        if 0 < self._crowd.most < len(self._tasks):
+            self._crowd.grew(sum(task == process.pid for task, process in self._tasks.items()), tid)
 
     def _adopt(self, tid: int, parent: Process | None) -> Process:
         """Place a task that may be a thread, or that stopped before its parent told us of it."""

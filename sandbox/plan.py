@@ -17,6 +17,7 @@ class Plan:
         self.contained = values[b"contained"] == [b"1"]  # By namespaces or a container.
         self.umask = int(values[b"umask"][0])
         self.landlock_abi = int(values[b"landlock_abi"][0])
+        self.most_processes, self.processes_ceiling = map(int, values.get(b"processes", [0, 0]))
         self.grants = {
             access: values.get(access.encode(), [])
             for access in ("list", "read", "write", "scratch", "device", "socket")

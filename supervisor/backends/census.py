@@ -12,7 +12,7 @@ PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 
 
-class Traffic(NamedTuple):
+class Io(NamedTuple):
     written: int
     writes: int
     read_from_disk: int
@@ -72,14 +72,14 @@ class Census:
                 return (room.f_blocks - room.f_bfree) * room.f_frsize
         return 0
 
-    def traffic(self) -> Traffic:
+    def io(self) -> Io:
         """A process's figures include those of the children that it has reaped."""
         written = writes = read = 0
         for pid in self._resident:
             with suppress(OSError, KeyError):
                 io = _figures(f"/proc/{pid}/io")
                 written, writes, read = written + io[b"wchar"], writes + io[b"syscw"], read + io[b"read_bytes"]
-        return Traffic(written, writes, read)
+        return Io(written, writes, read)
 
 
 def machine_memory() -> tuple[int, int]:

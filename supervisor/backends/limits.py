@@ -1,7 +1,8 @@
 """Watching a sandbox, and ending it when it goes past a limit.
 
 The limits are read from outside, several times a second. The kernel's own (cgroups, rlimits) need root or count
-the wrong thing, and they kill at once, which leaves no time to save a checkpoint.
+the wrong thing, and they kill at once, which leaves no time to save a checkpoint. Processes that are traced are also
+counted as they are born, by sandbox/crowd.py.
 """
 
 import shutil
@@ -16,8 +17,8 @@ from .. import text
 from ..holds import nvml
 from ..maxima import MIB
 from ..policy.schema import Limits
-from .census import Census, Traffic, machine_memory
-from .sandbox import Sandbox
+from .census import Census, Io, machine_memory
+from .sandbox import Sandbox, too_many
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 0.2, 2.0
 SHARE_OF_A_CORE = 0.02  # What watching may cost.
@@ -29,7 +30,7 @@ WAKE_UP_BYTES = 8  # What an event loop writes to its own eventfd.
 # Past these the machine itself is in danger, and the grace period is cut short.
 LAST_MEMORY_SHARE = 0.03
 LAST_DISK_BYTES = 32 * MIB
-FURTHER_PROCESSES = 1000
+FURTHER_PROCESSES, FURTHER_SHARE = 100, 0.25
 
 
 class Breach(NamedTuple):
@@ -47,12 +48,16 @@ def for_any_command(limits: Limits) -> list[Gauge]:
     return [*gauges, _memory(limits.memory)] if limits.memory else gauges
 
 
+def ceiling(processes: int) -> int:
+    """What lies between it and the limit is room for the commands that save a checkpoint."""
+    return processes + max(FURTHER_PROCESSES, int(FURTHER_SHARE * processes))
+
+
 def _processes(most: int) -> Gauge:
     def gauge(census: Census) -> Breach | None:
         if len(census) <= most:
             return None
-        why = f"it had {len(census):,} processes, and limits.processes is {most:,}"
-        return Breach("processes", why, len(census) > most + FURTHER_PROCESSES)
+        return Breach(*too_many(len(census), most), len(census) > ceiling(most))
 
     return gauge
 
@@ -97,14 +102,14 @@ class Idleness:
 
     def __init__(self, seconds: float, progress: Callable[[], object], gpus: Sequence[nvml.Gpu]) -> None:
         self._seconds, self._progress, self._gpus = seconds, progress, gpus
-        self._seen, self._traffic = progress(), Traffic(0, 0, 0)
+        self._seen, self._io = progress(), Io(0, 0, 0)
         self._looked = self._window = self._cpu = self._quiet = 0.0
 
     def __call__(self, census: Census) -> Breach | None:
         now = time.monotonic()
         # Capped, as the time for which we were suspended together with the agent is not the agent's doing.
         passed, self._looked = min(now - (self._looked or now), 2 * LONGEST_SECONDS), now
-        signs = [self._has_progressed(), self._has_moved_data(census.traffic()), self._has_computed(census, now)]
+        signs = [self._has_progressed(), self._has_moved_data(census.io()), self._has_computed(census, now)]
         busy = any(signs) or any(nvml.usage(gpu).load for gpu in self._gpus)
         self._quiet = 0.0 if busy else self._quiet + passed
         if self._quiet < self._seconds:
@@ -115,8 +120,8 @@ class Idleness:
         before, self._seen = self._seen, self._progress()
         return before != self._seen
 
-    def _has_moved_data(self, now: Traffic) -> bool:
-        before, self._traffic = self._traffic, now
+    def _has_moved_data(self, now: Io) -> bool:
+        before, self._io = self._io, now
         only_wake_ups = now.written - before.written == WAKE_UP_BYTES * (now.writes - before.writes)
         return not only_wake_ups or now.read_from_disk != before.read_from_disk
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .. import text
 from ..errors import RecordingFailed, UsageError
 from ..holds.label import ancestors
+from ..policy.schema import Limits
 from . import guards
 from .channel import Channel, Event
 from .confinement import Confinement
@@ -28,9 +29,13 @@ class Reached(NamedTuple):
     why: str
 
 
+def too_many(processes: int, most: int) -> Reached:
+    return Reached("processes", f"it had {processes:,} processes, and limits.processes is {most:,}")
+
+
 class Sandbox:
     def __init__(
-        self, name: str, channel: Channel, confinement: Confinement, grace: float, heed: Callable[[], None]
+        self, name: str, channel: Channel, confinement: Confinement, limits: Limits, heed: Callable[[], None]
     ) -> None:
         self.channel = channel
         self.status: int | None = None  # The command's own; negative for a signal.
@@ -40,7 +45,7 @@ class Sandbox:
         self.ended_by: Reached | None = None
         self.confinement = confinement
         self._name = name
-        self._grace = grace
+        self._grace, self._most_processes = limits.grace, limits.processes or 0
         self._deadline = self._linger_until = float("inf")
         self._ending = self._empty = self._urgent = self._killed = False
         self._reached: Reached | None = None
@@ -93,6 +98,9 @@ class Sandbox:
                     self._linger_until = time.monotonic() + LINGER_SECONDS
             elif kind == b"empty":
                 self._empty = True
+            elif kind == b"crowded":
+                self.reach_limit(*too_many(int(event[1]), self._most_processes), at_once=event[2] == b"1")
+                self._end_if_due()  # The next event may be the death of the command.
             elif kind == b"stopped":
                 self.suspended_by = int(event[1])
             elif kind == b"failed":

@@ -108,7 +108,7 @@ class Backend:
                 own_network = confinement.own_network and confinement.container is not None
                 command = doors.enter_context(self.way_out.serving(command, Doors(channel, own_network)))
             channel.order(b"plan", *self._plan(command, layout, numbers))
-            sandbox = Sandbox(command.argv[0], channel, confinement, policy.limits.grace, heed)
+            sandbox = Sandbox(command.argv[0], channel, confinement, policy.limits, heed)
             log("debug", "sandbox.ready", argv0=command.argv[0], pid=sandbox.pid, guards=sandbox.in_force.guards)
             if confinement.container is self.confinement.container:
                 implied = ["hide"] * bool(self.resolved.written_by_user("sandbox", "hide"))
@@ -169,6 +169,7 @@ class Backend:
     def _plan(self, command: Command, layout: Layout, numbers: Mapping[str, int]) -> list[bytes]:
         confinement = layout.confinement
         image = confinement.container if isinstance(confinement.container, Image) else None
+        most = self.resolved.policy.limits.processes
         in_temp = {"TMPDIR": "", **command.temp_variables}
         env: dict[str, object] = {"PATH": os.defpath, "HOME": layout.temp} if image else {}
         env |= dict(entry.partition("=")[::2] for entry in image.env) if image else {}
@@ -182,6 +183,7 @@ class Backend:
             "trace": [int(command.trace)],
             "reads": [int(self.resolved.policy.record.reads)],
             "contained": [int(confinement.container is not None)],
+            "processes": [most, limits.ceiling(most)] if most else [],
             "umask": [_umask()],
             "landlock_abi": [ANY_ABI if self.landlock_abi is None else self.landlock_abi],
             "events": [numbers["events"]],

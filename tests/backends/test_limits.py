@@ -1,7 +1,10 @@
-"""Each limit ends an agent that goes past it, and leaves alone one that does not."""
+"""Each limit ends an agent that goes past it. test_census.py has what counts towards one."""
+
+import sys
 
 import pytest
 
+from supervisor.backends.limits import ceiling
 from supervisor.errors import UsageError
 from supervisor.policy.parsing import checked
 from support.needs import with_private_mounts
@@ -10,11 +13,6 @@ from support.rig import Rig
 
 SAVING = "trap 'echo saved > checkpoint; exit 0' TERM; "
 HOG = "dd if=/dev/zero bs=40M count=1 2>/dev/null | sleep 600"
-# One block of 60 MiB, shared by six processes.
-SHARING = """import os, time
-block = b'x' * (60 << 20)
-for _ in range(5): os.fork() or (time.sleep(1), os._exit(0))
-os.wait()"""
 
 
 def limits(project, **values):
@@ -31,25 +29,9 @@ def test_memory_of_the_whole_tree_counts_and_leaves_time_for_a_checkpoint(projec
     assert "reached the memory limit and exited 0: it used " in done.err and "limits.memory is 64 MiB" in done.err
 
 
-def test_shared_pages_count_once(project):
-    assert ended(project.run(python(SHARING), *limits(project, memory="100MiB"))) == "exit"
-    assert ended(project.run(python(SHARING), *limits(project, memory="50MiB"))) == "memory"
-
-
-def test_mapped_file_is_not_memory(project):
-    (project.outside / "data").write_bytes(b"x" * (80 << 20))
-    code = f"import mmap, time; f = open('{project.outside}/data'); m = mmap.mmap(f.fileno(), 0, prot=1); m.find(b'y')"
-    assert ended(project.run(python(f"{code}; time.sleep(0.6)"), *limits(project, memory="40MiB"))) == "exit"
-
-
 def test_files_in_shared_memory_are_memory(project, with_mounts):
     done = project.run("head -c 80000000 /dev/zero > /dev/shm/a; sleep 600", *limits(project, memory="64MiB"))
     assert ended(done) == "memory"
-
-
-def test_process_cannot_hide_its_memory(project):
-    code = "import ctypes, time; ctypes.CDLL(None).prctl(4, 0); block = b'x' * (80 << 20); time.sleep(600)"
-    assert ended(project.run(python(code), *limits(project, memory="64MiB"))) == "memory"
 
 
 def test_too_many_processes_are_killed_after_the_grace_period(project, everywhere):
@@ -59,9 +41,23 @@ def test_too_many_processes_are_killed_after_the_grace_period(project, everywher
     assert (ended(done), done.code, is_running(worker)) == ("processes", 137, False)
 
 
-def test_processes_that_have_gone_do_not_count(project):
-    done = project.run("for i in $(seq 10); do sleep 0.05; done", *limits(project, processes=5))
-    assert (ended(done), done.code) == ("exit", 0)
+def test_burst_of_forks_is_killed_at_the_ceiling_whatever_the_grace_period(project):
+    code = """import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+for _ in range(600):
+    if not os.fork(): os.write(1, b"."); break
+time.sleep(600)"""
+    done = project.run([sys.executable, "-ISc", code], *limits(project, processes=5, grace="1h"))
+    assert (ended(done), done.code, len(done.out) <= ceiling(5)) == ("processes", 137, True), done
+    assert "it had 6 processes, and limits.processes is 5" in done.err
+
+
+def test_overnight_preset_lets_threads_and_a_row_of_short_commands_finish(project):
+    code = """import os, threading, time
+for _ in range(10): threading.Thread(target=time.sleep, args=(0.3,)).start()
+for _ in range(10): os.system("true")"""
+    done = project.run(python(code), "--policy", "overnight", *limits(project, disk_free="1MiB", processes=5))
+    assert (ended(done), done.code, done.one("run.start")["policy"]["limits"]["memory"]) == ("exit", 0, "90%")
 
 
 def test_idle_agent_is_ended_though_it_polls_and_the_checks_run(project, everywhere):
@@ -69,28 +65,10 @@ def test_idle_agent_is_ended_though_it_polls_and_the_checks_run(project, everywh
     assert (ended(done), done.outcome) == ("idle", "passed")
 
 
-def test_output_writes_and_cpu_are_each_work(project):
-    code = f"""import time
-def during(act):
-    end = time.monotonic() + 1.1
-    while time.monotonic() < end: act()
-log = open("{project.outside}/log", "wb", 0)
-during(lambda: (print(".", flush=True), time.sleep(0.1)))
-during(lambda: (log.write(b"."), time.sleep(0.1)))
-during(lambda: None)
-"""
-    assert ended(project.run(python(code), "--allow-write", project.outside, *limits(project, idle="0.7s"))) == "exit"
-
-
-def test_event_loop_that_wakes_itself_is_idle(project):
-    code = "import os, time\nfd = os.eventfd(0)\nwhile True: os.eventfd_write(fd, 1); time.sleep(0.05)"
-    assert ended(project.run(python(code), *limits(project, idle="0.5s"))) == "idle"
-
-
 def test_gpu_work_is_work(project):
     rig = Rig(project, 1)
     running = project.start(
-        "echo 1 > up; sleep 2; echo 1 > late; sleep 600", "--gpus", "1", *limits(project, idle="1s")
+        "echo 1 > up; sleep 1.4; echo 1 > late; sleep 600", "--gpus", "1", *limits(project, idle="0.7s")
     )
     project.wait_for("up")
     rig.set("0.used", 50)
@@ -116,11 +94,6 @@ def test_disk_limit_holds_in_a_container_too(project, with_mounts):
 def test_check_that_goes_past_a_limit_fails(project):
     done = project.run("true", "--contract", f"{SAVING} ({HOG}) & wait", *limits(project, memory="32MiB"))
     assert (done.outcome, "limits.memory is 32 MiB" in done.one("check.result")["reason"]) == ("failed", True)
-
-
-def test_overnight_preset_lets_ordinary_work_finish(project):
-    done = project.run("sleep 0.5", "--policy", "overnight", *limits(project, disk_free="1MiB"))
-    assert (done.code, done.one("run.start")["policy"]["limits"]["memory"]) == (0, "90%")
 
 
 @pytest.mark.parametrize(
