@@ -11,8 +11,9 @@ from typing import Any
 from target import JsonTarget, Scramble, Target, mutate_lines
 
 from supervisor.audit.lanes import Measure
-from supervisor.gateway import proxy
+from supervisor.gateway import heads
 from supervisor.gateway.notes import Call
+from supervisor.gateway.refusals import Refusal
 from supervisor.journal.chain import Entry
 from supervisor.journal.reader import Reader
 from supervisor.journal.values import canonical
@@ -40,29 +41,29 @@ class Proxy(Target):
             ("GET", "a.example.com", "/a?b"),
             ("PUT", "::1", "/"),
         ]:
-            asked = proxy.Asked(method, host, 443, path, "HTTP/1.1", [b"Connection: Upgrade", b"Accept: */*"])
-            yield proxy._forwarded(asked, self._parent())
+            asked = heads.Asked(method, host, 443, path, "HTTP/1.1", [b"Connection: Upgrade", b"Accept: */*"])
+            yield heads.forwarded(asked, self._parent())
 
     def _parent(self) -> Any:
         return SimpleNamespace(authorization=None)
 
-    def _parsed(self, head: bytes) -> proxy.Asked:
-        return proxy._parse(head.partition(b"\r\n\r\n")[0].split(b"\r\n"))
+    def _parsed(self, head: bytes) -> heads.Asked:
+        return heads.parse(head.partition(b"\r\n\r\n")[0].split(b"\r\n"))
 
     def check(self, data: bytes) -> None:
         try:
             asked = self._parsed(data)
-        except proxy.Refused:
+        except Refusal:
             return
         if ALLOWED.allows_host(asked.host, asked.port):
             assert re.fullmatch(
                 r"example\.org|[\w.-]+\.example\.com|192\.0\.2\.\d+|localhost|127\.0\.0\.1|::1", asked.host
             )
         for parent in (None, self._parent()):
-            lines = proxy._forwarded(asked, parent).splitlines()
+            lines = heads.forwarded(asked, parent).splitlines()
             assert lines.index(b"") == len(lines) - 1
             assert sum(line.lower().startswith(b"host:") for line in lines) == 1
-        assert self._parsed(proxy._forwarded(asked, self._parent()))[:4] == asked[:4]
+        assert self._parsed(heads.forwarded(asked, self._parent()))[:4] == asked[:4]
 
 
 class Replies(Target):

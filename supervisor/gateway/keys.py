@@ -1,7 +1,11 @@
 """Putting the real key into a request, and keeping it out of the reply."""
 
+import base64
 import hmac
-from collections.abc import Iterable
+import html
+import re
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, quote_plus
 
 from ..policy.models import Upstream
 from ..policy.secrets import Mask, is_placeholder
@@ -10,12 +14,33 @@ Fields = list[tuple[str, str]]
 CREDENTIALS = ("authorization", "x-api-key", "api-key")
 
 
+def spellings(key: str) -> set[str]:
+    """As a server may echo it: in an address, a page, a dump of the request, or JSON, whose writers differ."""
+    in_address = {quote(key), quote(key, safe=""), quote_plus(key), quote(quote(key, safe=""))}
+    in_address |= {re.sub("%..", lambda escape: escape[0].lower(), form) for form in in_address}
+    in_json = {key.replace("/", "\\/"), _escaped(key, "<>&", "\\u{:04x}"), _escaped(key, "<>&='", "\\u{:04x}")}
+    in_json.add(_escaped(key, "<>&+'\"`", "\\u{:04X}"))
+    in_page = {html.escape(key), _escaped(key, "+", "&#{};"), _escaped(key, "/=", "&#x{:X};")}
+    dumped = {key.encode().hex(), key.encode().hex().upper(), "\0".join(key), *_in_base64(key.encode())}
+    return {key, *in_address, *in_json, *in_page, *dumped}
+
+
+def _escaped(key: str, characters: str, form: str) -> str:
+    return key.translate({ord(character): form.format(ord(character)) for character in characters})
+
+
+def _in_base64(key: bytes) -> Iterator[str]:
+    """The letters that the key alone decides, wherever it stands in what was encoded."""
+    for before in range(3):
+        for encode in (base64.b64encode, base64.urlsafe_b64encode):
+            yield encode(bytes(before) + key).decode()[(4 * before + 2) // 3 : 4 * (before + len(key)) // 3]
+
+
 class Keys:
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
-        # Some servers write a slash in JSON with a backslash before it.
-        forms = {form for key in upstream.keys.values() for form in (key, key.replace("/", "\\/"))}
-        self.mask = Mask(("key", form) for form in forms if not is_placeholder(form))
+        secret = [key for key in upstream.keys.values() if not is_placeholder(key)]
+        self.mask = Mask(("key", form) for key in secret for form in spellings(key))
 
     def shown_in(self, fields: Iterable[tuple[str, str]]) -> Fields:
         """Each header that holds a stand-in, with the real key in its place."""

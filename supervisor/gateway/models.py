@@ -36,7 +36,13 @@ REACH_NO_MODEL = ("/count_tokens", "/input_tokens")
 
 class ModelGateway:
     def __init__(
-        self, upstream: Upstream, parents: Parents, peers: Peers, spending: Spending, note: Callable[[Note], None]
+        self,
+        upstream: Upstream,
+        parents: Parents,
+        peers: Peers,
+        spending: Spending,
+        begin: Callable[[Call], None],
+        note: Callable[[Note], None],
     ) -> None:
         self._url = URL(upstream.url)
         self._host, self._port = self._url.raw_host or "", self._url.port or 0
@@ -46,6 +52,7 @@ class ModelGateway:
         self._keys = Keys(upstream)
         self._peers = peers
         self._spending = spending
+        self._begin = begin
         self._note = note
         self._held = 0
 
@@ -78,9 +85,11 @@ class ModelGateway:
             is_call = bool(body) and not path.endswith(REACH_NO_MODEL)
             if is_call and (why := self._spending.refusal()):
                 raise Refusal(403, why)
-            if not is_call:
-                self._note(noted)
             call = Call(self._name, path, bytes(body), front.peer.inode, began)
+            if is_call:
+                self._begin(call)
+            else:
+                self._note(noted)
             return await self._pass_on(request, call, is_call)
         except Refusal as refusal:
             self._note(noted._replace(allowed=False, why=refusal.message))

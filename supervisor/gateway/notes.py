@@ -32,6 +32,7 @@ class Call:
     request: bytes
     inode: int | None
     began: float
+    number: int = 0  # In its run.
     seconds: float = 0.0
     status: int | None = None
     error: str | None = None

@@ -4,36 +4,18 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
 
-from .. import maxima, text
-from ..policy.hosts import AllowList, as_address, is_name, spelt, split_host
-from . import outward
+from .. import maxima
+from ..policy.hosts import AllowList, as_address, spelt
+from . import heads, outward
+from .heads import Asked
 from .notes import Note, Request
 from .outward import Parent, Parents, Streams
 from .peers import Peer, Peers
+from .refusals import Refusal
 from .threads import most_connections
 
 BLOCK_BYTES = 256 * maxima.KIB
-_FIRST_LINE = re.compile(r"([A-Z]{1,20}) ([!-~]+) (HTTP/1\.[01])")
-_URL = re.compile(r"(?i)http://(?:[^/?#]*@)?([^/?#@]+)([^#]*)")
-_FIELD = re.compile(rb"[!-9;-~]+:[^\r\n\0]*")
-_NOT_PASSED_ON = (b"proxy-authorization:", b"proxy-connection:", b"keep-alive:", b"host:")
-
-
-class Refused(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        self.status = status
-        self.message = message
-
-
-class Asked(NamedTuple):
-    method: str
-    host: str
-    port: int
-    path: str
-    version: str
-    fields: list[bytes]
 
 
 class Proxy:
@@ -64,7 +46,7 @@ class Proxy:
             # Cancelled is how every connection ends with its sandbox, and no fault.
             with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
                 if self._open > (most := most_connections()):
-                    writer.write(_answer(Refused(503, f"more than {most} connections are open at once")))
+                    writer.write(heads.refusing(Refusal(503, f"more than {most} connections are open at once")))
                 elif theirs := writer.get_extra_info("peername"):
                     await serve(client, self._peers.of(writer.get_extra_info("sockname"), theirs))
         finally:
@@ -73,32 +55,29 @@ class Proxy:
 
     async def _request(self, client: Streams, peer: Peer) -> None:
         try:
-            asked = _parse(await _head(client[0], maxima.STALLED_SECONDS))
+            asked = heads.parse(await heads.read(client[0], maxima.STALLED_SECONDS))
             if peer.is_stranger:
-                raise Refused(403, "this proxy is for one run's own commands")
+                raise Refusal(403, "this proxy is for one run's own commands")
             parent = self._parents.for_host("https" if asked.method == "CONNECT" else "http", asked.host, asked.port)
             server = await self._reach(asked, parent, peer)
-        except Refused as refusal:
+        except Refusal as refusal:
             await _refuse(client, refusal)
             return
-        if asked.method != "CONNECT":
-            server[1].write(_forwarded(asked, parent))
-            await _join(client, server, _pass_reply)
-        elif parent:
-            server[1].write(_forwarded(asked, parent))
-            await _join(client, server)
-        else:
+        tunnel = asked.method == "CONNECT"
+        if tunnel and not parent:
             client[1].write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-            await _join(client, server)
+        else:
+            server[1].write(heads.forwarded(asked, parent))
+        await _join(client, server, _copy if tunnel else _pass_reply)
 
     async def _reach(self, asked: Asked, parent: Parent | None, peer: Peer) -> Streams:
         host, port = asked.host, asked.port
         noted = Request(host, port, "tunnel" if asked.method == "CONNECT" else "http", peer.inode, asked.method)
 
-        def refused(why: str, allow: str) -> Refused:
+        def refused(why: str, allow: str) -> Refusal:
             nonlocal noted
             noted = noted._replace(allowed=False, why=why, allow=spelt(allow, port))
-            return Refused(403, f"{spelt(host, port)} {why}. Allow it with --allow-host {noted.allow}")
+            return Refusal(403, f"{spelt(host, port)} {why}. Allow it with --allow-host {noted.allow}")
 
         try:
             if not self._allowed.allows_host(host, port):
@@ -119,64 +98,13 @@ class Proxy:
             return server
         except OSError as error:
             noted = noted._replace(why=f"could not be reached: {outward.why(error)}")
-            raise Refused(502, f"{spelt(host, port)} {noted.why}") from None
+            raise Refusal(502, f"{spelt(host, port)} {noted.why}") from None
         finally:
             self._note(noted)
 
 
-async def _head(reader: asyncio.StreamReader, seconds: float | None) -> list[bytes]:
-    try:
-        return (await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), seconds))[:-4].split(b"\r\n")
-    except asyncio.LimitOverrunError:
-        raise Refused(431, f"the headers are larger than {text.size(maxima.HTTP_HEAD_BYTES)}") from None
-    except asyncio.TimeoutError:
-        raise Refused(408, f"no whole request came within {seconds} seconds") from None
-
-
-def _parse(lines: list[bytes]) -> Asked:
-    with contextlib.suppress(ValueError):
-        first = _FIRST_LINE.fullmatch(lines[0].decode("ascii"))
-        if first and all(map(_FIELD.fullmatch, lines[1:])):
-            method, target, version = first.groups()
-            url = None if method == "CONNECT" else _URL.match(target)
-            host, port = split_host(url[1] if url else target)
-            if (url or (port and method == "CONNECT")) and "%" not in host and (is_name(host) or as_address(host)):
-                path = "/" + url[2].removeprefix("/") if url else ""
-                return Asked(method, str(as_address(host) or host), port or 80, path, version, lines[1:])
-    raise Refused(400, "this is a proxy: it takes CONNECT HOST:PORT, or a whole http:// address")
-
-
-def _forwarded(asked: Asked, parent: Parent | None) -> bytes:
-    """With the host that was judged as its Host, and asking that the connection serve this one request alone."""
-    whole = spelt(asked.host, asked.port)
-    host = whole.removesuffix(":80") if asked.path else whole
-    target = (f"http://{host}" * bool(parent) + asked.path) if asked.path else whole
-    lines = [f"{asked.method} {target} {asked.version}".encode(), f"Host: {host}".encode()]
-    if parent and parent.authorization:
-        lines.append(f"Proxy-Authorization: {parent.authorization}".encode())
-    fields = [field for field in asked.fields if not field.lower().startswith(_NOT_PASSED_ON)]
-    return _joined(lines + (_closing(fields) if asked.path else []))
-
-
-def _closing(fields: list[bytes]) -> list[bytes]:
-    if any(re.match(rb"(?i)connection:.*upgrade", field) for field in fields):
-        return fields
-    return [*(field for field in fields if not field.lower().startswith(b"connection:")), b"Connection: close"]
-
-
-def _joined(lines: list[bytes]) -> bytes:
-    return b"\r\n".join(lines) + b"\r\n\r\n"
-
-
-def _answer(refusal: Refused) -> bytes:
-    # In the status line too: of a refused CONNECT, clients show nothing else.
-    said = f"supervisor: {refusal.message}".encode()
-    fields = [b"Content-Type: text/plain", b"Content-Length: %d" % (len(said) + 1), b"Connection: close"]
-    return _joined([b"HTTP/1.1 %d %s" % (refusal.status, said), *fields]) + said + b"\n"
-
-
-async def _refuse(client: Streams, refusal: Refused) -> None:
-    client[1].write(_answer(refusal))
+async def _refuse(client: Streams, refusal: Refusal) -> None:
+    client[1].write(heads.refusing(refusal))
     client[1].write_eof()
 
     async def discard() -> None:
@@ -196,10 +124,10 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 async def _pass_reply(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with contextlib.suppress(Refused):
-        while re.match(rb"HTTP/1.1 1(?!01)", (lines := await _head(reader, None))[0]):
-            writer.write(_joined(lines))
-        writer.write(_joined([lines[0], *_closing(lines[1:])]))
+    with contextlib.suppress(Refusal):
+        while re.match(rb"HTTP/1.1 1(?!01)", (lines := await heads.read(reader, None))[0]):
+            writer.write(heads.joined(lines))
+        writer.write(heads.joined([lines[0], *heads.closing(lines[1:])]))
         await _copy(reader, writer)
 
 

@@ -1,11 +1,12 @@
-"""Opening a sandbox's doors, and telling its command where they are."""
+"""Opening a sandbox's doors, and serving them while it lives."""
 
 import asyncio
 import contextlib
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from .. import maxima
 from ..backends.doors import Doors
@@ -14,31 +15,33 @@ from ..errors import UsageError
 from ..policy.hosts import AllowList, spelt
 from ..policy.models import Upstream
 from ..policy.schema import Policy
-from ..policy.secrets import is_placeholder
-from .notes import Note
+from .notes import Call, Note
 from .outward import Parents
 from .peers import Peers
 from .proxy import Proxy
 from .spending import Spending
+from .telling import HOME, with_gateway, with_proxy
 from .threads import listen, more_descriptors, served
 
-HOME = "127.0.0.1"
-# The sandbox's own servers, the gateway and the allowed ports of the host are all found there.
-NOT_BY_PROXY = "localhost,127.0.0.1,::1"
+
+class Models(NamedTuple):
+    upstreams: Sequence[Upstream]
+    spending: Spending
+    begin: Callable[[Call], None]  # Told of each call before it is sent.
 
 
 @dataclass(frozen=True)
 class WayOut:
     policy: Policy
     note: Callable[[Note], None]
-    upstreams: Sequence[Upstream] = ()
-    spending: Spending | None = None
+    models: Models | None = None
     opened: set[tuple[str, int]] = field(default_factory=set)  # Gains the addresses of our own doors.
 
     @contextlib.contextmanager
     def serving(self, command: Command, doors: Doors) -> Iterator[Command]:
         listed = self.policy.network.mode == "allow-list"
         allowed, parents = AllowList(self.policy.network.allow if listed else ()), Parents()
+        upstreams = self.models.upstreams if self.models else ()
         with contextlib.ExitStack() as sockets:
             try:
                 diag = sockets.enter_context(doors.diag())
@@ -49,10 +52,11 @@ class WayOut:
             forwarded = _loopback_doors(allowed, doors, sockets) if doors.own_network else []
             try:
                 entrance = sockets.enter_context(doors.listen(HOME)) if listed else None
-                gates = [sockets.enter_context(doors.listen(HOME)) for _ in self.upstreams]
+                gates = [sockets.enter_context(doors.listen(HOME)) for _ in upstreams]
             except OSError as error:
                 raise UsageError(f"cannot listen in the sandbox: {error.strerror}. Run: supervisor doctor") from None
-            self.opened.update(door.getsockname() for door in (entrance, *gates) if door)
+            every = (entrance, *gates, *(door for door, _ in forwarded))
+            self.opened.update(door.getsockname()[:2] for door in every if door)
             proxy = Proxy(allowed, parents, peers, self.note)
 
             async def opening(stack: contextlib.AsyncExitStack) -> None:
@@ -64,16 +68,17 @@ class WayOut:
                         asyncio.start_server(proxy.request, sock=entrance, limit=maxima.HTTP_HEAD_BYTES),
                         entrance,
                     )
-                for upstream, gate in zip(self.upstreams, gates, strict=True):
+                if self.models and upstreams:
                     from .models import ModelGateway  # aiohttp takes a quarter of a second to import.
 
-                    assert self.spending is not None
-                    await ModelGateway(upstream, parents, peers, self.spending, self.note).open(gate, stack)
+                    _, spending, begin = self.models
+                    for upstream, gate in zip(upstreams, gates, strict=True):
+                        await ModelGateway(upstream, parents, peers, spending, begin, self.note).open(gate, stack)
 
             if entrance:
-                command = _with_proxy(command, _address(entrance))
-            for upstream, gate in zip(self.upstreams, gates, strict=True):
-                command = _with_gateway(command, upstream, _address(gate), self.policy.agent.gateway)
+                command = with_proxy(command, _address(entrance))
+            for upstream, gate in zip(upstreams, gates, strict=True):
+                command = with_gateway(command, upstream, _address(gate), self.policy.agent.gateway)
             with more_descriptors(), served(opening):
                 yield command
 
@@ -99,27 +104,3 @@ def _loopback_doors(
 
 def _address(door: socket.socket) -> str:
     return f"http://{spelt(*door.getsockname())}"
-
-
-def _with_proxy(command: Command, address: str) -> Command:
-    names = {"http_proxy": address, "https_proxy": address, "all_proxy": address, "no_proxy": NOT_BY_PROXY}
-    added = {spelling: value for name, value in names.items() for spelling in (name, name.upper())}
-    return replace(command, env={**command.env, **added, "NODE_USE_ENV_PROXY": "1"})
-
-
-def _with_gateway(command: Command, upstream: Upstream, address: str, arguments: Sequence[str]) -> Command:
-    def keyless(value: str) -> str:
-        for stand_in, key in upstream.keys.items():
-            value = value if is_placeholder(key) else value.replace(key, stand_in)
-        return value
-
-    base = address + upstream.base_path
-    env = {name: keyless(value) for name, value in command.env.items()}
-    env |= upstream.stand_ins | dict.fromkeys(upstream.variables, base)
-    if any(name.lower() in ("http_proxy", "all_proxy") for name in env):
-        spared = (env.get("no_proxy") or env.get("NO_PROXY") or HOME).split(",")
-        env |= dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(spared if {HOME, "*"} & {*spared} else [*spared, HOME]))
-    place = f"{{{upstream.variables[0]}}}"
-    told = [word.replace(place, base) for word in arguments]
-    told = told if upstream.stand_ins and told != list(arguments) else []
-    return replace(command, env=env, argv=[command.argv[0], *told, *map(keyless, command.argv[1:])])

@@ -78,10 +78,15 @@ class Facts:
         return seconds_of(self.last.time) - seconds_of(self.start.time)
 
     @property
+    def cut_short(self) -> bool:
+        """Whether the record of the agent broke off while it ran."""
+        return bool(self.sandbox and self.stop and self.stop.data["why"] in ("died", "failure") and not self.agent)
+
+    @property
     def connections_sampled(self) -> bool:
         """Whether the agent may have made connections that are not in the journal."""
         data = self.sandbox.data if self.sandbox else {}
-        return "network" not in data or (data["recorder"] != "trace" and data["network"] == "open")
+        return "network" not in data or self.cut_short or (data["recorder"] != "trace" and data["network"] == "open")
 
     def add(self, entry: Entry) -> None:
         self.last = entry

@@ -9,7 +9,7 @@ from . import notify
 from .contract import Check
 from .layers import Resolved
 from .models import Upstream, upstreams
-from .secrets import Mask, secret_in
+from .secrets import Mask, is_placeholder, secret_in
 
 _TRAVELS = re.compile(r"USER|LOGNAME|TZ|CI|(COLOR)?TERM|(NO|FORCE)_COLOR|GIT_(AUTHOR|COMMITTER)_.*|(?i:.*_proxy)")
 
@@ -61,7 +61,12 @@ class Environment:
 
     def without_secrets(self) -> dict[str, str]:
         plain = {name: value for name, value in self._named.items() if not secret_in(name, value, named=True)}
-        return {name: value for name, value in (self._harmless | plain).items() if name not in self._keys}
+        keys = [key.strip() for key in self._pick(self._keys).values() if not is_placeholder(key.strip())]
+        return {
+            name: value
+            for name, value in (self._harmless | plain).items()
+            if name not in self._keys and not any(key in value for key in keys)
+        }
 
     def for_check(self, check: Check) -> dict[str, str]:
         return self.without_secrets() | self._pick(check.env)

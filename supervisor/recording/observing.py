@@ -1,10 +1,12 @@
 """Recording an agent while it runs: what tracing and sampling have in common."""
 
+import contextlib
 import time
 from collections.abc import Container, Sequence
 
 from ..backends.channel import Event
 from ..backends.workspace import Sandbox
+from ..errors import RecordingFailed
 from ..journal.values import Json, to_name
 from .denials import Denials
 from .output import KeptOutput
@@ -72,6 +74,8 @@ class Observer:
     def close(self) -> None:
         self._watcher.stop()
         self._suspects.close()
+        with contextlib.suppress(RecordingFailed):  # Where a failure left no time to finish.
+            self._recorder.traffic.write(self._sandbox, patiently=False)
 
     def _start(
         self,

@@ -21,10 +21,11 @@ def for_agent(run: Run, backend: Backend) -> Backend:
     if policy.network.mode != "allow-list" and not upstreams:
         return backend
     from ..gateway.spending import Spending
-    from ..gateway.way_out import WayOut
+    from ..gateway.way_out import Models, WayOut
 
     run.spending = run.spending or Spending(policy.limits, run.reach_limit)
-    return replace(backend, way_out=WayOut(policy, traffic.note, upstreams, run.spending, traffic.doors))
+    models = Models(upstreams, run.spending, traffic.calls.begin)
+    return replace(backend, way_out=WayOut(policy, traffic.note, models, traffic.direct.doors))
 
 
 def served(run: Run) -> list[Json] | None:

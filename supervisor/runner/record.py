@@ -13,6 +13,7 @@ from ..journal.values import plain
 from ..journal.writer import Journal
 from ..log import log
 from ..outcome.facts import Facts
+from ..recording.calls import forget_begun
 from ..recording.pump import Pump
 from ..recording.recorder import Recorder
 from ..replay import pending
@@ -121,6 +122,7 @@ class Run:
             if error is not None:
                 self._note_stop(error)
             self.facts = seal(self.folder, self.journal, self._key)
+            forget_begun(self.folder.journal)
             if self._wishes:
                 wishes.take(self.id, self.request.home)
         finally:

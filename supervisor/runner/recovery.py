@@ -17,6 +17,7 @@ from ..journal.reader import Reader
 from ..journal.values import Json, plain, to_name
 from ..journal.writer import SYNC_SECONDS, Journal
 from ..outcome.facts import MALFORMED, Facts, gather
+from ..recording.calls import forget_begun, lost_calls
 from ..replay.history import History
 from ..replay.recorded import Recorded
 from ..store.reader import Store
@@ -67,6 +68,7 @@ def _seal(folder: RunFolder, home: Home) -> None:
             journal = stack.enter_context(contextlib.closing(Journal(folder.journal, lambda: None, resume=reader)))
             _close(folder, journal, facts, reader.whole_bytes, found)
             facts = seal(folder, journal, key)
+    forget_begun(folder.journal)
     notice(f"run {facts.run} had lost its supervisor. It is now sealed as {facts.last.data['outcome']}.")
     anchor_if_asked(folder, facts)
 
@@ -88,7 +90,8 @@ def _read_whole_entries(reader: Reader) -> Facts | None:
 
 
 def _close(folder: RunFolder, journal: Journal, facts: Facts, whole: int, found: list[tuple[str, Json]]) -> None:
-    closing = []
+    world = facts.sandbox and facts.sandbox.data["world"]
+    closing = [("model.call", call) for call in lost_calls(folder.journal, facts.last.seq + 1, world)]
     if torn := _set_aside(folder, whole):
         why = f"the last write was torn; its {text.count(torn['size'], 'byte')} are no whole entry"
         closing.append(("record.gap", {"what": "torn-tail", "why": why} | torn))

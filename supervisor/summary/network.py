@@ -8,9 +8,11 @@ from urllib.parse import urlsplit
 from .. import text
 from ..journal.values import Json, name_text
 from ..outcome.facts import Facts
+from ..policy.hosts import LOCALHOST
 from .rows import Row
 
 MOST_SHOWN = 3
+BY_PROXY = 'and have the program use $HTTPS_PROXY. One that cannot, such as ssh, needs network.mode = "open"'
 
 
 def rows(facts: Facts) -> Iterator[Row]:
@@ -39,6 +41,8 @@ def _refusal(place: str, data: Json, served: set[str]) -> str:
     if data["host"] in served and data.get("via") == "tunnel":
         return f"{place} {why}. Model calls go there through the gateway, and need no entry"
     fix = f". Allow it with --allow-host {shlex.quote(name_text(data['allow']))}" if data.get("allow") else ""
+    if data.get("via") == "direct" and not name_text(data.get("allow") or "").startswith(LOCALHOST):
+        fix = f"{fix or '. Allow the name with --allow-host NAME'}, {BY_PROXY}"
     return f"{text.shorten(place, 80)} {why}{fix}"
 
 
@@ -52,9 +56,11 @@ def _models(facts: Facts) -> Iterator[Row]:
         calls = ", ".join([f"{text.count(totals.models.total(), 'call')} to {_places(totals.models)}", *troubles])
         yield "models", f"{calls}; {totals.input_tokens:,} tokens in, {totals.output_tokens:,} out{lacking}"
     else:
-        yield "models", "no call went through the gateway"
+        yield "models", "no call is on record" if facts.cut_short else "no call went through the gateway"
     if totals.unobserved:
         went = f"{text.count(totals.unobserved.total(), 'connection')} went round the gateway"
         yield "gap", f"unobserved: {went}, to {_places(totals.unobserved)}"
+    elif facts.cut_short:
+        yield "gap", "unobserved: the record broke off, so the agent's last connections may be missing"
     elif facts.connections_sampled:
         yield "gap", "unobserved: connections were not traced, so any may have gone round the gateway"

@@ -6,7 +6,7 @@ import pytest
 
 from supervisor.backends.workspace import Command
 from supervisor.gateway.spending import Spending
-from supervisor.gateway.way_out import WayOut
+from supervisor.gateway.way_out import Models, WayOut
 from supervisor.policy.models import upstreams
 from supervisor.policy.schema import Policy
 from support.mock_model import MockModel
@@ -56,7 +56,8 @@ def serve(monkeypatch):
     def serve(values, env=None, *, own_network=True):
         policy, served = Policy.model_validate(values), Served()
         spending = Spending(policy.limits, lambda limit, _: served.reached.append(limit))
-        way_out = WayOut(policy, served.notes.append, upstreams(policy, {}, env or {}), spending)
+        models = Models(upstreams(policy, {}, env or {}), spending, lambda _: None)
+        way_out = WayOut(policy, served.notes.append, models)
         command = Command(["agent"], "agent", {}, (0, 1, 2))
         served.env = stack.enter_context(way_out.serving(command, DoorsHere(own_network))).env
         return served

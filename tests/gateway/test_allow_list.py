@@ -1,5 +1,6 @@
 """Whole runs behind the allow-list, with real tools and real servers."""
 
+import subprocess
 import sys
 import tempfile
 import zipfile
@@ -9,7 +10,7 @@ import pytest
 from support.inprocess import call, step_of
 from support.mock_model import MockModel
 from support.needs import need, need_programs
-from support.project import REPOSITORY, SUPERVISOR, python
+from support.project import REPOSITORY, SUPERVISOR, python, until
 
 FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
 PROBES = """
@@ -73,6 +74,7 @@ def test_curl_pip_and_git_reach_what_is_allowed_and_nothing_else(project, namesp
     by = {done.argv_of(one["command"])[0].rpartition("/")[2] if one["command"] else one["by_check"] for one in tunnels}
     assert by == {"curl", "git-remote-https", "python", True}
     assert "Allow it with --allow-host other.test:80" in done.err
+    assert "Allow it with --allow-host 11.0.0.1:80, and have the program use $HTTPS_PROXY" in done.err
     assert "refused: other.test:80 is not on the allow-list" in call(project, "replay", "--failures").out
 
 
@@ -110,8 +112,26 @@ def test_a_local_port_and_the_gateway_are_reached_from_every_kind_of_sandbox(pro
         done = project.run(script, *flags, env={"REAL": "sk-made-up"})
     assert (done.out, len(listed.seen)) == ("{}shut\nrefused\n", 1), done
     assert [seen.headers["x-api-key"] for seen in model.seen] == ["sk-made-up"]
-    assert requests(done) == {("127.0.0.1", listed.server_port, "loopback", True), ("other.test", 80, "http", False)}
+    assert requests(done) == {
+        ("127.0.0.1", listed.server_port, "loopback", True),
+        ("127.0.0.1", model.server_port, "direct", False),
+        ("other.test", 80, "http", False),
+    }
+    assert f"Allow it with --allow-host localhost:{model.server_port}\n" in done.err
     assert "--post-data" in done.argv_of(done.one("model.call")["command"])
+
+
+def test_a_failed_lookup_is_explained_and_the_sandboxs_own_server_is_no_refusal(project, namespaces, model):
+    code = f"""import socket
+own = socket.create_server(("127.0.0.1", {model.server_port}))
+socket.create_connection(own.getsockname())
+socket.socket(type=socket.SOCK_DGRAM).connect(("127.0.0.53", 53))
+open(0).read()"""
+    running = project.start(python(code), "--allow-host", "files.test", stdin=subprocess.PIPE)
+    until(lambda: any(record.data("network.request") for record in project.records()))
+    done = project.finish(running)
+    assert requests(done) == {("127.0.0.53", 53, "direct", False)}
+    assert "cannot be asked for names" in done.err and "--allow-host NAME" in done.err
 
 
 def test_a_list_that_cannot_be_enforced_stops_the_run_unless_waived(project, landlock_alone, model):

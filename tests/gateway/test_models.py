@@ -1,12 +1,14 @@
 """The gateway in this process, between a client and a mock that misbehave in one way each."""
 
 import gzip
+import html
 import http.client
 import json
 import os
 import socket
 import threading
-from urllib.parse import urlsplit
+from base64 import b64encode, urlsafe_b64encode
+from urllib.parse import quote, quote_plus, urlsplit
 
 import anthropic
 import openai
@@ -91,6 +93,27 @@ def test_the_key_is_in_no_reply_however_it_is_sent_back(gateway, model):
         assert b"[masked:key]" in whole
         assert b"0123456789" not in whole
     assert not any(b"0123456789" in call.reply_to_store for call in served.notes)
+
+
+def test_the_key_is_masked_in_each_encoding_that_a_server_may_echo(serve, model):
+    key = "sk-a+b/c=<d>&0123456789~?"
+    policy = {"record": {"models": True}, "model": [{"api": "anthropic", "url": model.url, "key": "REAL"}]}
+    echoes = [
+        *(escape(key).encode() for escape in (quote, quote_plus, html.escape)),
+        *(
+            encode(f"{before}{key}\r\n".encode())
+            for encode in (b64encode, urlsafe_b64encode)
+            for before in ("", "a", "a ")
+        ),
+        key.encode().hex().encode(),
+        key.encode("utf-16"),
+        rb"sk-a+b/c=\u003cd\u003e\u00260123456789~?",  # Go
+        rb"sk-a\u002Bb/c=\u003Cd\u003E\u00260123456789~?",  # .NET
+    ]
+    model.instead = lambda handler: handler.answer(302, b"\n".join(echoes), Location=f"/login?key={quote_plus(key)}")
+    answer = post(serve(policy, {"REAL": key}))
+    assert [echo for echo in answer.read().split(b"\n") if b"[masked:key]" not in echo] == []
+    assert answer.headers["Location"] == "/login?key=[masked:key]"
 
 
 def test_the_key_goes_to_its_upstream_alone_and_no_other_key_does(gateway, model):

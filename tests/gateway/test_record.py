@@ -1,9 +1,11 @@
 """Whole runs through the model gateway, and what they leave on record."""
 
 import json
+import threading
 import zipfile
 from contextlib import closing
 
+import psutil
 import pytest
 
 from supervisor.home import Home
@@ -16,7 +18,7 @@ from supervisor.store.reader import Store
 from support.inprocess import call
 from support.mock_model import CLAIM
 from support.needs import need_programs
-from support.project import python
+from support.project import python, until
 
 KEY = "sk-made-up-0123456789"
 SDKS = """
@@ -132,6 +134,34 @@ def test_calls_that_go_round_are_unobserved_and_one_under_way_at_the_end_is_cut_
     assert done.one("model.call")["seq"] < done.one("agent.exit")["seq"]
     assert f"unobserved: 1 connection went round the gateway, to 127.0.0.1:{model.server_port}" in done.err
     assert "journalled without their text" in done.err
+
+
+@pytest.mark.parametrize("victim", ["supervisor", "tracer"])
+def test_a_call_under_way_when_the_record_breaks_off_is_cut_off_and_never_none(project, model, run, victim):
+    def second_never_ends(handler):
+        if len(model.seen) == 2:
+            host = psutil.Process(project.records()[0].one("run.start")["pid"])
+            (host if victim == "supervisor" else next(p for p in host.children(True) if p.name() == victim)).kill()
+            handler.connection.recv(1)
+        handler.answer(200, b"{}")
+
+    model.instead = second_never_ends
+    recorded = "until [ -e go ]; do sleep 0.02; done"
+    going = threading.Thread(
+        target=lambda: until(lambda: any(r.data("model.call") for r in project.records())) and project.write("go", "")
+    )
+    going.start()
+    done = run(f"{ASK % ''}; {recorded}; {ASK % ''}")
+    going.join()
+    shown = project.cli("show", "--json").json["models"]
+    assert (shown["calls"], shown["cut_off"], shown["unobserved"]) == (2, 1, None)
+    assert "cut off (" in call(project, "replay").out
+    assert "the record broke off" in call(project, "show").out
+    assert (call(project, "verify", "last", "--deep").code, list(done.path.glob("calls*"))) == (0, [])
+
+
+def test_a_check_gets_the_key_in_no_variable(run):
+    assert run("true", "--env", "COPY", "--contract", 'test -z "$COPY$REAL"').outcome == "passed"
 
 
 def test_a_sampled_run_cannot_say_that_nothing_went_round(project, run):
