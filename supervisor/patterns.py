@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
-from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
-
 _WILDCARD = re.compile(r"[*?\[]")
+_ONE_PATH = re.compile(r"(?:/\.?\w[\w.-]*)+")
 
 
 class Patterns:
@@ -70,6 +69,11 @@ def _compile(line: str) -> tuple[Callable[[str], object], bool, bool] | None:
     name = line.removesuffix("/")
     if not name.strip("!") or name.startswith("#"):
         return None
+    if _ONE_PATH.fullmatch(name):
+        return f"{name[1:]}\0".__eq__, line.endswith("/"), True
+    # Most runs have no other kind, and so need not load this.
+    from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
+
     if name.endswith("/**"):
         name += "/*"
     # A last character that no path has ties the expression to the path's end.

@@ -46,11 +46,8 @@ def run(
       supervisor run --detach --gpus 1 --after last -- python train.py
     """
     given = dict(locals())
-    from ..outcome.rules import judge
     from ..policy.flags import KEYS
-    from ..runner.order import supervise
     from ..runner.request import prepare, read_policy
-    from .summary import summary
 
     options = {name: given[name] for name in KEYS}
     if dry_run:
@@ -73,6 +70,13 @@ def run(
 
         write(f"{submit(request)}\n")
         return 0
-    sealed = supervise(request)
+    from ..runner.head_start import head_start
+
+    git = head_start(request)
+    from ..outcome.rules import judge
+    from ..runner.order import supervise
+    from .summary import summary
+
+    sealed = supervise(request, git)
     say(summary(sealed.facts, "done", sealed.folder, fd=2))
     return judge(sealed.facts).exit_code

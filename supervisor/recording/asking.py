@@ -17,20 +17,19 @@ class _Dismissed(Exception):
 class Question:
     """The sandbox starts at once. Git does when it is asked."""
 
-    def __init__(self, backend: Backend, env: Mapping[str, str], heed: Callable[[], None], *, asked: bool) -> None:
-        self._heed = heed
+    def __init__(self, backend: Backend, env: Mapping[str, str]) -> None:
+        self._heed: Callable[[], None] = lambda: None
         self._decided = threading.Event()
         self._asked = self._dismissed = False
         self._deciding = threading.Lock()
         self._answer: git.GitState | BaseException | None = None
-        if asked:
-            self.ask()
         self._thread = threading.Thread(target=self._run, args=(backend, env), name="git", daemon=True)
         self._thread.start()
 
-    def ask(self) -> bool:
+    def ask(self, heed: Callable[[], None]) -> bool:
         """False if it has stood by for too long, and gone."""
         with self._deciding:
+            self._heed = heed
             self._asked = not self._dismissed
             self._decided.set()
         return self._asked

@@ -1,12 +1,17 @@
 """Hashing files above `keep` in the background, so that a checkpoint never stalls the agent."""
 
 import os
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from .. import maxima
 from ..tree.disk import Disk, signature
 from ..tree.reading import Reading, Replaced, read
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
 LOOK_AGAIN_BYTES = 32 * maxima.MIB
 
@@ -14,9 +19,14 @@ LOOK_AGAIN_BYTES = 32 * maxima.MIB
 class Hasher:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._pool = ThreadPoolExecutor(1, "hasher")
         self._jobs: dict[bytes, tuple[bytes, Future[Reading]]] = {}
         self._closed = False
+
+    @cached_property
+    def _pool(self) -> "ThreadPoolExecutor":
+        from concurrent.futures import ThreadPoolExecutor
+
+        return ThreadPoolExecutor(1, "hasher")
 
     def result(self, path: bytes, status: os.stat_result) -> Reading | None:
         """The reading of the file as it now is, once there is one. Asking starts the work."""
@@ -48,9 +58,11 @@ class Hasher:
 
     def finish(self, heed: Callable[[], None]) -> None:
         """Wait for what has been started."""
-        while wait([job for _, job in self._jobs.values()], timeout=0.05).not_done:
+        while not all(job.done() for _, job in self._jobs.values()):
             heed()
+            time.sleep(0.01)
 
     def close(self) -> None:
         self._closed = True
-        self._pool.shutdown(cancel_futures=True)
+        if "_pool" in vars(self):
+            self._pool.shutdown(cancel_futures=True)

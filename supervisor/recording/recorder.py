@@ -78,8 +78,8 @@ class Recorder:
         for _ in self._scan("reading the workspace", at_start=True):
             pass
 
-    def snapshot_before(self, backend: Backend) -> None:
-        self._backend = backend
+    def snapshot_before(self, backend: Backend, standing_by: Question | None) -> None:
+        self._backend, self._question = backend, standing_by
         self._ask_git(backend)
         self._read_workspace()
         self.ledger.tree.digest()
@@ -89,15 +89,17 @@ class Recorder:
                 self._git_known = False
                 self.gap("git", "git is missing or cannot read this repository, so new hooks are not noticed")
             elif self._may_be_short:
-                self._question = Question(backend, self._env, self.heed, asked=False)
+                self._question = Question(backend, self._env)
         self._snapshot("before", {"environments": plain(sorted(self.ledger.ignoring.environments))})
         self.at_start = dict(self.ledger.tree.files)
 
     def _ask_git(self, backend: Backend) -> None:
         wanted = self._git_known and git.in_repository(backend)
-        if not (wanted and self._question and self._question.ask()):
+        while not (wanted and self._question and self._question.ask(self.heed)):
             self.dismiss_git()
-            self._question = Question(backend, self._env, self.heed, asked=True) if wanted else None
+            if not wanted:
+                return
+            self._question = Question(backend, self._env)
 
     def _answer_of_git(self, backend: Backend) -> git.GitState | None:
         self._ask_git(backend)

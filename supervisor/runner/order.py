@@ -2,6 +2,7 @@
 
 from ..console import notice
 from ..contract.checks import Contract, refuse_unworkable
+from ..recording.asking import Question
 from .after import wait_for_predecessor
 from .agent import run_agent
 from .attempts import attempts
@@ -11,7 +12,7 @@ from .record import Run
 from .request import Request
 
 
-def supervise(request: Request) -> Run:
+def supervise(request: Request, git: Question | None = None) -> Run:
     """Returns the run, sealed, however it ended."""
     refuse_unworkable(request.policy, request.confinement)
     for line in request.notices:
@@ -22,7 +23,7 @@ def supervise(request: Request) -> Run:
         run.recorder.warm_up()
         with take_holds(run) as held, Contract(held, run.recorder, request.environment, run.folder.path) as contract:
             backend = contract.backend
-            run.recorder.snapshot_before(backend)
+            run.recorder.snapshot_before(backend, git)
             contract.run_baseline()
             for attempt in attempts(run, contract):
                 with audit.keeping_transcripts(attempt.number):
