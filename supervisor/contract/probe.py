@@ -26,8 +26,19 @@ rest=:$PATH:
 rest=${{rest%%:{relays}:*}}:${{rest#*:{relays}:}}
 rest=${{rest#:}}
 PATH=${{rest%:}}
-exec {name} "$@"
+name={name}
+if {ignores_variables}; then
+    python=${{line#??}}
+    exec "${{python% -E}}" "$(command -v "$name")" "$@"
+fi
+exec "$name" "$@"
 """
+# pipx starts its programs with `python -E`, which ignores PYTHONPATH. A relay starts these without that flag.
+LAUNCHERS = ("pytest", "py.test")
+IGNORES_VARIABLES = (
+    """{ IFS= read -r line <"$(command -v "$name")"; } 2>/dev/null"""
+    """ && case $line in '#!/'*/python*' -E') ;; *) false ;; esac"""
+)
 
 
 def install(
@@ -49,12 +60,13 @@ def attach(folder: Path, command: str, *, indirect: bool) -> str:
     """The command with the probe loaded. The shell adds to the variables, since an image may have its own."""
     quoted, relays = shlex.quote(str(folder)), shlex.quote(str(folder / "bin"))
     steps = [f"export PYTHONPATH={quoted}${{PYTHONPATH:+:$PYTHONPATH}}"]
-    if indirect:
-        (folder / "bin").mkdir()
-        for name in RELAYED:
-            (folder / "bin" / name).write_text(RELAY.format(folder=quoted, relays=relays, name=name))
-            (folder / "bin" / name).chmod(0o700)
-        # A program that is not there must not seem to be.
-        absent = f'for name in {" ".join(RELAYED)}; do command -v "$name" >/dev/null || echo "$name"; done'
-        steps += [f"(absent=$({absent}); cd {relays} && rm -f $absent)", f"PATH={relays}:$PATH"]
+    # A program that is not there must not seem to be.
+    names, needed = (RELAYED, 'command -v "$name" >/dev/null') if indirect else (LAUNCHERS, IGNORES_VARIABLES)
+    (folder / "bin").mkdir()
+    for name in names:
+        relay = RELAY.format(folder=quoted, relays=relays, name=name, ignores_variables=IGNORES_VARIABLES)
+        (folder / "bin" / name).write_text(relay)
+        (folder / "bin" / name).chmod(0o700)
+    needless = f'for name in {" ".join(names)}; do {needed} || echo "$name"; done'
+    steps += [f"(needless=$({needless}); cd {relays} && rm -f $needless)", f"PATH={relays}:$PATH"]
     return "; ".join([*steps, re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{quoted}:", command)])

@@ -1,5 +1,7 @@
 """What each key of a check changes."""
 
+import sys
+
 import pytest
 
 from supervisor.contract.recognising import names_a_runner
@@ -93,6 +95,16 @@ def test_bytecode_of_the_baseline_cannot_pass_a_broken_tree(project):
 def test_script_finds_only_the_programs_that_are_there(project):
     project.write("t.sh", "for p in pdm python; do command -v $p && PYTHONPATH=. exec $p -m unittest; done")
     done = Case(FIX, base=UNITTEST, command="sh t.sh").run(project)
+    assert (done.code, final(done)["tests"]["ran"]) == (0, 2), done
+
+
+@pytest.mark.parametrize("command", ["PYTHONPATH=. pytest -q", "sh t.sh"])
+def test_pytest_that_pipx_installed_is_counted(project, command):
+    launcher = f"#!{sys.executable} -E\nimport pytest\nraise SystemExit(pytest.console_main())\n"
+    project.write(project.outside / "pytest", launcher).chmod(0o755)
+    project.env["PATH"] = f"{project.outside}:{project.env['PATH']}"
+    project.write("t.sh", "PYTHONPATH=. pytest -q")
+    done = Case(FIX, command=command).run(project)
     assert (done.code, final(done)["tests"]["ran"]) == (0, 2), done
 
 
