@@ -12,7 +12,7 @@ from ..backends.workspace import Backend, Sandbox
 from ..policy.contract import Check
 from ..recording.unobserved import Keep, run_shell
 from ..tree.disk import Disk
-from . import files, probe, rulings, sessions
+from . import files, junit, probe, rulings, sessions
 from .judges import Ruling
 from .recognising import Route
 from .tally import Problem, Tally, Unusable, void
@@ -94,8 +94,6 @@ class Bench:
 
 
 def _add_reports(trial: Trial, disk: Disk, pattern: str, before: files.Signatures) -> None:
-    from . import junit
-
     tally, name, room = trial.tally or Tally(), pattern, maxima.JUNIT_BYTES
     counted = "pytest" if "pytest" in tally.runners else None
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from .. import text
-from ..contract.checks import try_check
+from ..contract.examiner import try_check
 from ..errors import CannotDecide, UsageError
 from ..journal.chain import Entry
 from ..journal.reader import Reader
