@@ -1,8 +1,10 @@
 import os
+import signal
 from pathlib import Path
 
 from ..console import notice
 from ..errors import UsageError
+from .interrupting import die_of_ctrl_c
 from .options import Command, Gpu, Gpus, Holder, HoldTimeout, Purpose, Resources
 from .shared import settings
 
@@ -48,4 +50,7 @@ def hold(
     label = Label.ours(policy.hold.holder, policy.hold.purpose or os.path.basename(command[0]), None)
     with take(wanted, folder, chosen.gpu_ignore, label, Patience(policy.hold.timeout, tell=notice)) as held:
         variables = cuda_variables([card.index for card in held.gpus]) if held.gpus else {}
-        return waiting.run(variables | held.announcement, held.fds)
+        code = waiting.run(variables | held.announcement, held.fds)
+    if code == 128 + signal.SIGINT and waiting.interrupted:
+        die_of_ctrl_c()
+    return code

@@ -60,6 +60,9 @@ def _dispatch(arguments: list[str], program: str = "supervisor") -> int:
         notice(str(error))
         return error.exit_code
     except KeyboardInterrupt:
+        from .interrupting import die_of_ctrl_c
+
+        die_of_ctrl_c()
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

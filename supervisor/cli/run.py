@@ -1,8 +1,10 @@
+import signal
 from typing import Annotated
 
 import typer
 
 from ..console import say
+from ..errors import Stopped
 from .options import Command, Gpu, Gpus, Holder, HoldTimeout, Purpose, Resources, Texts, option
 from .shared import choice, settings, write
 
@@ -79,4 +81,9 @@ def run(
 
     sealed = supervise(request, git)
     say(summary(sealed.facts, "done", sealed.folder, fd=2))
-    return judge(sealed.facts).exit_code
+    code = judge(sealed.facts).exit_code
+    if sealed.signals.stop == signal.SIGINT and code == Stopped.exit_code:
+        from .interrupting import die_of_ctrl_c
+
+        die_of_ctrl_c(key_withheld=sealed.signals.key_withheld)
+    return code

@@ -53,6 +53,7 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
 
         if streams.terminal and streams.terminal.interrupted and sandbox.status in INTERRUPTED:
             signals.note(signal.SIGINT)
+            signals.key_withheld = streams.terminal.key_withheld
             stopped = True
         signals.closing = run.agent_ran = True
         ended, why = ("stopped", None) if stopped else sandbox.ended_by or run.spent or ("exit", None)

@@ -19,6 +19,7 @@ class Signals:
         self.stop: int | None = None  # The signal that asked for the run's end.
         self.insisted = False  # A second request: skip the grace period, and the closing scan.
         self.closing = False  # The first has been acted on, and the record is being completed.
+        self.key_withheld = False  # The request was a Ctrl-C that we read from a raw terminal.
         self.for_agent: deque[int] = deque()
         self.notifications: deque[int] = deque()  # Such as Slurm's warning to save a checkpoint.
         self._passed_on: tuple[int, ...] = ()

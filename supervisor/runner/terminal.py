@@ -29,6 +29,7 @@ TERMINAL_ERRORS = (OSError, termios.error)
 class Terminal:
     def __init__(self, outer: int, signals: Signals) -> None:
         self.interrupted = False  # Whether the user has pressed Ctrl-C.
+        self.key_withheld = False  # Whether it came as a byte, so that the kernel signalled nobody.
         self.master, self.slave = os.openpty()
         self._outer = outer
         self._signals = signals
@@ -120,7 +121,8 @@ class Terminal:
         except OSError:
             self._typed = b""
         self._last_key = time.monotonic()
-        self.interrupted |= self._interrupt_key in self._typed
+        if self._interrupt_key in self._typed:
+            self.interrupted = self.key_withheld = True
         if not self._typed:
             self._detach()
             self.hung_up()

@@ -29,6 +29,7 @@ FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 class UnguardedCommand:
     def __init__(self, argv: Sequence[str], program: str, grace: float) -> None:
         self._name = argv[0]
+        self.interrupted = False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         _become_subreaper()
         self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -58,6 +59,7 @@ class UnguardedCommand:
         return int(answer)
 
     def _pass_on(self, number: int) -> None:
+        self.interrupted |= number == signal.SIGINT
         if number not in FROM_THE_KEYBOARD or not _in_foreground():  # There the command has had it already.
             with contextlib.suppress(OSError):
                 self._line.send(b"%d" % number)
