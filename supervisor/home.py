@@ -12,6 +12,7 @@ from .errors import StateUnusable
 JOURNAL = "journal.jsonl"
 VERDICT = "verdict.dsse.json"
 STAMP = "verdict.tsr"
+PRUNED = "pruned"
 UNDO = "undo-"
 PENDING = "pending"
 SLURM = "slurm"
@@ -40,7 +41,7 @@ class RunFolder:
 
     @property
     def pruned(self) -> Path:
-        return self.path / "pruned"
+        return self.path / PRUNED
 
     @property
     def gone_from_slurm(self) -> Path:

@@ -11,14 +11,15 @@ import json
 import os
 import stat
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from hashlib import sha256
 from pathlib import Path
 
 from .. import maxima
 from ..durable import open_regular, read_file, write_file
 from ..policy import schema
+from .occupying import folder_of, occupy
 from .paths import real
 
 LOGIN_SECONDS = 0.5
@@ -34,10 +35,11 @@ class Folders:
 
 def prepare(policy: schema.Sandbox, home: Path, workspace: Path, role: str, environ: Mapping[str, str]) -> Folders:
     """The checks have folders apart from the agent's, so that it cannot feed them, and get no login."""
-    base = _base(home, workspace, role)
+    base = folder_of(home, workspace) / role
     caches = base / "caches"
-    caches.mkdir(parents=True, exist_ok=True)
     folders = Folders({name: str(caches / name.lower()) for name in policy.caches}, [caches])
+    weakref.finalize(folders, os.close, occupy(home, workspace))  # For as long as a back end has them.
+    caches.mkdir(parents=True, exist_ok=True)
     for private in policy.private:
         if role != "agent" and not private.checks:
             continue
@@ -61,15 +63,11 @@ def prepare(policy: schema.Sandbox, home: Path, workspace: Path, role: str, envi
     return folders
 
 
-def _base(home: Path, workspace: Path, role: str) -> Path:
-    return home / "private" / sha256(os.fsencode(workspace)).hexdigest()[:16] / role
-
-
 def transcripts(policy: schema.Sandbox, home: Path, workspace: Path) -> dict[tuple[Path, Path], tuple[int, int, int]]:
     """Each with its private folder, and with what would differ if it were written to."""
     found = {}
     for private in (private for private in policy.private if private.transcripts):
-        ours = real(_base(home, workspace, "agent")) / private.variable.lower() / "home"
+        ours = real(folder_of(home, workspace) / "agent") / private.variable.lower() / "home"
         for path in (path for pattern in private.transcripts for path in below(ours, pattern)):
             with contextlib.suppress(OSError):
                 status = path.lstat()

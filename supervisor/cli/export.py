@@ -17,7 +17,7 @@ def export(
     format: Annotated[str, typer.Option(metavar="zip|sigstore", help="With sigstore, only the bundle.")] = "zip",
     exclude: Annotated[Patterns, typer.Option(metavar="PATTERN", help="Leave these contents out too.")] = None,
     include: Annotated[Patterns, typer.Option(metavar="PATTERN", help="Pack these though they look secret.")] = None,
-    no_output: Annotated[bool, typer.Option("--no-output", help="Leave out what was printed.")] = False,
+    no_output: Annotated[bool, typer.Option("--no-output", help="Leave out output, transcripts and prompts.")] = False,
     json: JsonOption = False,
 ) -> None:
     """Pack a run's journal, verdict, output and contents into one file that every reading command opens.

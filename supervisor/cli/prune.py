@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -21,21 +22,28 @@ def prune(
 ) -> None:
     """Drop the stored contents and the output of old runs. They still verify, but cannot be rebuilt.
 
-    A run goes if it is past any limit that is given. Runs that are not sealed always stay.
+    A run goes if it is past any limit that is given. Runs that are not sealed always stay. The private
+    caches and agents' sessions of a workspace go if it is gone, or has had no run within --older-than.
 
     \b
     Example:
       supervisor prune --older-than 30d --max-size 20GiB --dry-run
     """
+    from ..backends.occupying import drop_unused
+    from ..journal.values import name_text, plain
     from ..policy.values import parse_duration, parse_size
     from ..replay import pruning
 
     seconds, size = _parsed(older_than, parse_duration, "--older-than"), _parsed(max_size, parse_size, "--max-size")
     if seconds is keep is size is None:
         raise UsageError("say which runs go: --older-than 30d, --keep 100 or --max-size 20GiB.")
-    done = pruning.prune(Home(settings().home), pruning.Limits(seconds, keep, size), records=records, dry_run=dry_run)
+    home = Home(settings().home)
+    done = pruning.prune(home, pruning.Limits(seconds, keep, size), records=records, dry_run=dry_run)
+    awaited = [Path(name_text(start.data["workspace"])) for start in pruning.unfinished(home)]
+    private, private_bytes = drop_unused(home.path, seconds, awaited, dry_run=dry_run)
+    done.freed += private_bytes
     if json:
-        write_json(vars(done) | {"records": records, "dry_run": dry_run})
+        write_json(plain(vars(done) | {"private": private, "records": records, "dry_run": dry_run}))
         return
     verb, freed = ("would prune", "free") if dry_run else ("pruned", "freed")
     write(f"{verb} {len(done.pruned):,} of {text.count(done.runs, 'run')} and {freed} {text.size(done.freed)}\n")
@@ -43,6 +51,8 @@ def prune(
         ("runs", text.some(done.pruned, 4)),
         ("undo", text.some(done.undos)),
         ("unsealed", done.unsealed and f"{text.some(done.unsealed)}: left alone"),
+        ("awaited", done.awaited and f"{text.some(done.awaited)}: the record stays for a job that is to follow"),
+        ("private", private and f"caches and agents' sessions of {text.some([text.printable(p) for p in private])}"),
         ("kept", done.pruned and not records and "their journals and verdicts; --records removes those too"),
     ]
     write_rows((label, str(said)) for label, said in rows if said)

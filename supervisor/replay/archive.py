@@ -13,12 +13,13 @@ from pathlib import Path
 from .. import maxima
 from ..durable import open_regular, read_file
 from ..errors import Altered, CannotDecide, UsageError
-from ..home import JOURNAL, STAMP, VERDICT, RunFolder
+from ..home import JOURNAL, PRUNED, STAMP, VERDICT, RunFolder
 from ..journal.parsing import loads
 
 FORMAT = 1
 INDEX = "export.json"
 PACK = "store/packs/contents.pack"
+RECORD = (JOURNAL, VERDICT, STAMP, PRUNED)
 OUTPUT = re.compile(r"[a-z][a-z0-9-]{0,40}\.log(\.[0-9]{1,18})?")
 BLOCK_BYTES = 64 * maxima.KIB
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)
@@ -75,7 +76,7 @@ def withheld(folder: RunFolder) -> frozenset[str]:
 
 def _extract(source: Path, target: Path, *, contents: bool) -> None:
     def wanted(name: str) -> bool:
-        return name == PACK if contents else name in (INDEX, JOURNAL, VERDICT, STAMP) or bool(OUTPUT.fullmatch(name))
+        return name == PACK if contents else name in (INDEX, *RECORD) or bool(OUTPUT.fullmatch(name))
 
     try:
         with _Modest(io.FileIO(open_regular(source))) as file, zipfile.ZipFile(file) as archive:

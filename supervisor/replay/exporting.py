@@ -2,21 +2,22 @@
 
 import os
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import IO
 
 from ..durable import open_regular, writing
-from ..home import JOURNAL, STAMP, VERDICT, RunFolder
+from ..home import RunFolder
+from ..journal.reader import Reader
 from ..journal.values import canonical
 from ..outcome.facts import Facts
 from ..patterns import Patterns
 from ..store import pack
 from ..store.reader import Missing, Store
 from . import archive
-from .contents import references
+from .contents import OWN_OBJECTS, references
 
 BUNDLE = "verdict.sigstore.json"
 # By gitignore's rules, in any letter case.
@@ -58,19 +59,14 @@ def write_export(
         digest
         for digest, path, _ in found
         if path and (secret.match(path.lower()) or excluded.match(path)) and not included.match(path)
-    } - {EMPTY}
-    withheld |= archive.withheld(folder)
+    }
     if not output:
-        withheld |= {entry.data["object"] for entry in facts.transcripts}  # They hold tools' output.
+        withheld.update(_conversations(folder))
+    withheld = (withheld - {EMPTY}) | archive.withheld(folder)
     done = Exported(len({digest for digest, _, _ in found}))
     done.left_out = {path for digest, path, _ in found if path and digest in withheld}
 
-    names = [
-        JOURNAL,
-        VERDICT,
-        STAMP,
-        *sorted(filter(archive.OUTPUT.fullmatch, os.listdir(folder.path) if output else ())),
-    ]
+    names = [*archive.RECORD, *sorted(filter(archive.OUTPUT.fullmatch, os.listdir(folder.path) if output else ()))]
     names = [name for name in names if (folder.path / name).is_file() and not (folder.path / name).is_symlink()]
     with writing(target) as file, zipfile.ZipFile(file, "w") as packed:
         index = {"format": archive.FORMAT, "run": facts.run, "withheld": sorted(withheld)}
@@ -83,6 +79,13 @@ def write_export(
     done.missing = {wanted[digest] or b"a list of files" for digest in lost}
     done.packed = len(wanted) - len(lost)
     return done
+
+
+def _conversations(folder: RunFolder) -> Iterator[str]:
+    """Transcripts and the bodies of model calls, which hold whatever the agent's tools printed."""
+    for entry in Reader(folder.journal):
+        if entry.type in ("transcript", "model.call"):
+            yield from filter(None, (entry.data[key] for key in OWN_OBJECTS[entry.type]))
 
 
 def _add_files(packed: zipfile.ZipFile, folder: RunFolder, names: list[str]) -> None:

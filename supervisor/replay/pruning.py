@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 
 from ..durable import sync_folder
 from ..home import UNDO, Home, RunFolder
+from ..journal.chain import Entry
 from ..journal.values import seconds_of
 from ..journal.writer import is_being_written
 from ..store import pins
 from ..store.collecting import Collector
 from ..store.reader import Missing, Store
 from .archive import OUTPUT
-from .finding import first_entry
+from .finding import first_entry, opening
 
 _DIGEST = re.compile(rb'"([0-9a-f]{64})"')
 _MANIFEST = re.compile(rb'"manifest":"([0-9a-f]{64})"')
@@ -37,6 +38,7 @@ class Pruned:
     pruned: list[str] = field(default_factory=list)
     undos: list[str] = field(default_factory=list)
     unsealed: list[str] = field(default_factory=list)
+    awaited: list[str] = field(default_factory=list)  # Their records stay, for the runs that are to follow them.
     freed: int = 0
 
 
@@ -50,6 +52,7 @@ def prune(home: Home, limits: Limits, *, records: bool, dry_run: bool) -> Pruned
         needed = collector.with_chunks(collector.pinned)
         folders = _newest_first(home)
         open_runs = {folder for _, folder in folders if _is_open(folder)}
+        followed = {start.data.get("after") for start in unfinished(home)}
         for folder in open_runs:
             needed |= _needs(folder, collector, store)
         size, count, going = sum(collector.sizes[digest] for digest in needed), 0, []
@@ -69,15 +72,24 @@ def prune(home: Home, limits: Limits, *, records: bool, dry_run: bool) -> Pruned
                 if limits.size is None or size <= limits.size:
                     needed |= more
                     continue
-            if records or is_undo or not folder.pruned.exists():
+            if is_awaited := records and folder.path.name in followed:
+                done.awaited.append(folder.path.name)
+            whole = is_undo or (records and not is_awaited)
+            if whole or not folder.pruned.exists():
                 (done.undos if is_undo else done.pruned).append(folder.path.name)
-                going.append((folder, records or is_undo))
+                going.append((folder, whole))
         for folder, whole in going:
             done.freed += _bytes_in(folder, everything=whole)
             if not dry_run:
                 _drop(folder, whole)
         done.freed += collector.sweep(needed, dry_run=dry_run)
     return done
+
+
+def unfinished(home: Home) -> list[Entry]:
+    """The first entry of each job that is queued, and of each run that is not sealed."""
+    folders = map(home.run, [*home.pending_ids(), *home.run_ids()])
+    return [start for folder in folders if not folder.verdict.exists() and (start := opening(folder))]
 
 
 def _newest_first(home: Home) -> list[tuple[float, RunFolder]]:

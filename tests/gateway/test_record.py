@@ -98,6 +98,14 @@ def test_secrets_in_prompts_are_masked_and_calls_survive_export_and_prune(projec
 
     packed = project.outside / "run.zip"
     assert call(project, "export", done.id, "-o", packed).code == 0
+    quiet = project.outside / "quiet.zip"
+    assert call(project, "export", done.id, "-o", quiet, "--no-output").code == 0
+    assert call(project, "verify", quiet, "--deep").code == 0
+    with zipfile.ZipFile(quiet) as archive:
+        archive.extractall(quiet := project.outside / "quiet")
+    with closing(Store(quiet / "store", foreign=True)) as store:
+        left = [(one.request, one.reply) for one in read_calls(Reader(quiet / "journal.jsonl"), store)]
+    assert left == [(None, None)] * 2
     assert call(project, "prune", "--keep", "1").code == 0
     assert [(one.request, one.reply) for one in calls_of(project, done)] == [(None, None)] * 2
     verified = call(project, "verify", packed, "--deep", "--json")

@@ -5,7 +5,11 @@ import subprocess
 
 import pytest
 
+from supervisor.backends import private
+from supervisor.backends.occupying import LABEL, drop_unused, folder_of
 from supervisor.home import Home
+from supervisor.policy.schema import Sandbox
+from supervisor.replay import pending
 from supervisor.replay.pruning import Limits, prune
 from supervisor.store.pins import Pins
 from supervisor.store.reader import Missing, Store
@@ -85,3 +89,59 @@ def test_pruning_again_and_again_beside_busy_runs_loses_nothing(tmp_path):
             call(project, "prune", "--keep", "1")
             deep = call(project, "verify", project.finish(agent).id, "--deep", "--json").json["deep"]
             assert deep["read"] == deep["objects"] >= 60
+
+
+def private_folders(project):
+    return sorted(path.name for path in (project.state / "private").iterdir())
+
+
+def test_private_folders_go_once_their_workspace_is_gone_or_long_unused(project):
+    kept = project.write(project.outside / "kept", "mine")
+    fill = f"mkdir -p $PIP_CACHE_DIR/ro; cd $PIP_CACHE_DIR; seq 9999 > ro/f; chmod 500 ro; ln -s {kept.parent} link"
+    gone, stale, fresh, remote = workspaces = [project.base / name for name in ("gone", "stale", "fresh", "remote")]
+    for workspace in workspaces:
+        workspace.mkdir()
+        assert project.run(fill, "-C", workspace).code == 0
+    gone.rmdir()
+    remote.rmdir()
+    (folder_of(project.state, remote) / LABEL).write_text(f"another-host\0{remote}\0")
+    os.utime(folder_of(project.state, stale) / LABEL, (0, 0))
+
+    planned = call(project, "prune", "--older-than", "30d", "--dry-run", "--json").json
+    assert (sorted(planned["private"]), len(private_folders(project))) == ([str(gone), str(stale)], 4)
+    assert planned["freed"] > 2 * 48_000
+    assert str(gone) in call(project, "prune", "--keep", "9").out
+    assert call(project, "prune", "--older-than", "30d", "--json").json["private"] == [str(stale)]
+    assert private_folders(project) == sorted(folder_of(project.state, path).name for path in (fresh, remote))
+    assert kept.read_text() == "mine"
+
+
+def test_private_folders_stay_while_they_are_in_use(tmp_path):
+    folders = private.prepare(Sandbox(), tmp_path, tmp_path / "gone", "checks", {})
+    assert drop_unused(tmp_path, 0, [], dry_run=False)[0] == []
+    assert folders.writable[0].is_dir()
+    del folders
+    assert drop_unused(tmp_path, 0, [], dry_run=False)[0] == [str(tmp_path / "gone")]
+
+
+def test_queued_job_keeps_the_record_that_it_follows_and_its_workspaces_caches(project):
+    first, home = project.run("true"), Home(project.state)
+    os.utime(folder_of(project.state, project.root) / LABEL, (0, 0))
+    start = first.one("run.start") | {"after": first.id, "queued": {"on": "slurm", "since": first.entries[0]["time"]}}
+    with pending.announcing(pending.Pending("20990101-000000-0000", start, {}, ""), home):
+        pass
+    everything = ("prune", "--keep", "0", "--older-than", "1d", "--records", "--json")
+    done = call(project, *everything).json
+    assert (done["pruned"], done["awaited"], done["private"]) == ([first.id], [first.id], [])
+    assert project.run("true", "--after", first.id, "-C", project.outside).code == 0
+
+    pending.remove(home.run("20990101-000000-0000"))
+    assert (call(project, *everything).json["private"], project.run_paths()) == ([str(project.root)], [])
+
+
+def test_export_of_a_pruned_run_says_so_and_is_not_taken_for_damaged(project):
+    project.run("echo x > f")
+    call(project, "prune", "--keep", "0")
+    assert call(project, "export", "-o", project.outside / "run.zip").code == 0
+    deep = call(project, "verify", project.outside / "run.zip", "--deep", "--json")
+    assert (deep.code, deep.json["deep"]["pruned"]) == (0, True)
