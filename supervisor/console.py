@@ -48,7 +48,7 @@ class Progress:
             notice(f"{self._title}: {text.count(of_files, self._noun)}, {text.size(of_bytes)}")
             return
         self._next = time.monotonic() + 0.1
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ImportError):  # An installer may be replacing rich.
             if self._bar is None:
                 self._start()
             counted = f"{files:,} of {text.count(of_files, self._noun)}"

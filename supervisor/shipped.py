@@ -11,12 +11,16 @@ _BASE = PACKAGE if (PACKAGE / "sandbox").is_dir() else PACKAGE.parent
 
 SANDBOX = _BASE / "sandbox"
 POLICIES = _BASE / "policies"
+# Resolved now, since an installer may take the link to it away.
+PYTHON = os.path.realpath(sys.executable)
+
+sandbox_in_use = SANDBOX  # A run that lasts has a copy, which no upgrade replaces.
 
 
-def compile_sandbox() -> None:
+def compile_sandbox(folder: Path) -> None:
     """Some installers leave that to the first import, but in the sandbox this folder is read-only."""
-    compiled = SANDBOX / "__pycache__" / f"keeper.{sys.implementation.cache_tag}.pyc"
-    if not (sys.dont_write_bytecode or sys.pycache_prefix or compiled.exists()) and os.access(SANDBOX, os.W_OK):
+    compiled = folder / "__pycache__" / f"keeper.{sys.implementation.cache_tag}.pyc"
+    if not (sys.dont_write_bytecode or sys.pycache_prefix or compiled.exists()) and os.access(folder, os.W_OK):
         import compileall
 
-        compileall.compile_dir(SANDBOX, maxlevels=0, quiet=2)
+        compileall.compile_dir(folder, maxlevels=0, quiet=2)

@@ -10,7 +10,6 @@ import ctypes  # noqa: F401  The keeper needs its libraries, which we find among
 import os
 import re
 import socket
-import sys
 import sysconfig
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from typing import Any
 from .. import maxima, shipped
 from ..errors import UsageError
 from .docker import Image, engine, explained
+from .layout import Layout
 from .mounts import Mount, Start
 from .paths import real, within
 
@@ -30,19 +30,14 @@ ABANDONED_SECONDS = 600
 
 @contextlib.contextmanager
 def in_container(
-    image: Image,
-    mounts: list[Mount],
-    own_network: bool,
-    gpus: Sequence[str],
-    start: Start,
-    meeting_place: Path,
-    heed: Callable[[], None],
+    image: Image, layout: Layout, gpus: Sequence[str], start: Start, heed: Callable[[], None]
 ) -> Iterator[None]:
-    api, door = engine(), meeting_place / "host"
-    loader, libraries, ours = _interpreter()
+    api, door = engine(), layout.temp / "host"
+    mounts, own_network = layout.mounts(image=True), layout.confinement.own_network
+    loader, libraries, ours = _interpreter(layout.code)
     volumes = [_volume(Mount("read", Path(HOST + str(path)), path)) for path in ours]
     volumes += [_volume(mount) for mount in mounts if mount.kind != "device"]
-    python = [HOST + str(real(sys.executable)), "-IS", HOST + str(shipped.SANDBOX), str(door)]
+    python = [HOST + shipped.PYTHON, "-IS", HOST + str(layout.code), str(door)]
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server, explained("start the container"):
         server.bind(str(door))
@@ -104,7 +99,7 @@ def _volume(mount: Mount) -> dict[str, Any]:
     return {"Type": "bind", "Source": source, "Target": str(mount.path), "ReadOnly": mount.kind != "write"}
 
 
-def _interpreter() -> tuple[str, list[str], list[Path]]:
+def _interpreter(code: Path) -> tuple[str, list[str], list[Path]]:
     """The loader, the folders of the libraries that Python needs, and all that must be mounted."""
     loaded = set(re.findall(r" (/.*\.so[.\d]*)$", Path("/proc/self/maps").read_text(errors="replace"), re.MULTILINE))
     loader = next((path for path in loaded if os.path.basename(path).startswith("ld-")), None)
@@ -113,7 +108,7 @@ def _interpreter() -> tuple[str, list[str], list[Path]]:
     needed = [path for path in loaded if os.path.basename(path).startswith("lib") and "-packages/" not in path]
     libraries = sorted({os.path.dirname(path) for path in (loader, *needed)})
     stdlib = [Path(os.__file__).parent, sysconfig.get_config_var("DESTSHARED") or ""]
-    paths = {real(path) for path in (*libraries, *filter(os.path.isdir, stdlib), sys.executable, shipped.SANDBOX)}
+    paths = {real(path) for path in (*libraries, *filter(os.path.isdir, stdlib), shipped.PYTHON, code)}
     return loader, libraries, sorted(path for path in paths if not within(path, paths - {path}))
 
 

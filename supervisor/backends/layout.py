@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import maxima
+from .. import maxima, shipped
 from .confinement import SHARED_MEMORY, Confinement, own_code
 from .mounts import Mount
 from .paths import entries, real, within
@@ -24,6 +24,12 @@ class Layout:
     scratch: Path
     read_only: bool
     mentioned: list[str]  # What the command's arguments and variables name.
+    code: Path  # sandbox/, or the run's copy of it.
+
+    @property
+    def code_inside(self) -> Path:
+        """A copy lies in the host's temp folder. At the same path inside, the folders above it would be the agent's."""
+        return RUN / ".supervisor/sandbox" if self.confinement.container and self.code != shipped.SANDBOX else self.code
 
     @property
     def temp(self) -> Path:
@@ -73,6 +79,8 @@ class Layout:
             kept = [path for path in (*map(real, KEPT_IN_RUN), *NAME_SERVICES) if within(path, [RUN])]
             shown = [*self.readable, *kept, *self._mentioned_in_tmp()]
         plan |= {path: Mount("read", path) for path in shown if os.path.exists(path)}
+        if not image and self.code_inside != self.code:
+            plan[self.code_inside] = Mount("read", self.code_inside, self.code)
         plan |= {path: Mount("device" if _is_device(path) else "write", path) for path in writable}
         plan |= {path: Mount("device", path) for path in confinement.devices}
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -92,7 +91,7 @@ class Backend:
                 stack.callback(channel.hang_up)
                 stack.callback(channel.close_theirs)
                 mentioned = [*command.argv, command.program, *command.env.values()]
-                layout = Layout(confinement, scratch.path, command.read_only, mentioned)
+                layout = Layout(confinement, scratch.path, command.read_only, mentioned, shipped.sandbox_in_use)
                 layout.create()
                 for name, content in command.temp_files.items():
                     (layout.temp / name).write_bytes(content)
@@ -145,13 +144,13 @@ class Backend:
             uuids = [gpu.uuid for gpu in self.gpus]
             # Without this, an image that says `all` would be given every GPU by a default NVIDIA runtime.
             env["NVIDIA_VISIBLE_DEVICES"] = ",".join(uuids) or "void"
-            with in_container(container, layout.mounts(image=True), own_network, uuids, start, layout.temp, heed):
+            with in_container(container, layout, uuids, start, heed):
                 yield
             return
-        shipped.compile_sandbox()
+        shipped.compile_sandbox(layout.code)
         prefix = container.prefix(layout.mounts(image=False), own_network) if container else []
         with subprocess.Popen(
-            [*prefix, os.path.realpath(sys.executable), "-IS", str(shipped.SANDBOX), str(start.control)],
+            [*prefix, shipped.PYTHON, "-IS", str(layout.code_inside), str(start.control)],
             stdin=start.stdio[0],
             stdout=start.stdio[1],
             stderr=start.stdio[2],

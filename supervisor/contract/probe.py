@@ -47,7 +47,7 @@ def install(
     """`original` is the workspace of which this one is a copy."""
     (folder / PACKAGE).mkdir()
     (folder / "reports").mkdir()
-    for source in (shipped.SANDBOX / "runners").glob("*.py"):
+    for source in (shipped.sandbox_in_use / "runners").glob("*.py"):
         shutil.copyfile(source, folder / PACKAGE / source.name)
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     orders = {"workspace": str(workspace), "collect": collect, "only": None if only is None else list(only)}

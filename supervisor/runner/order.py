@@ -10,6 +10,7 @@ from .auditing import Audit
 from .holding import take_holds
 from .record import Run
 from .request import Request
+from .upgrades import outlasting_upgrades
 
 
 def supervise(request: Request, git: Question | None = None) -> Run:
@@ -17,7 +18,7 @@ def supervise(request: Request, git: Question | None = None) -> Run:
     refuse_unworkable(request.policy, request.confinement)
     for line in request.notices:
         notice(line)
-    with Run(request) as run:
+    with outlasting_upgrades(request), Run(request) as run:
         audit = Audit(run)
         wait_for_predecessor(run)
         run.recorder.warm_up()

@@ -1,0 +1,108 @@
+"""An installation is replaced under a run, as by an installer that is half-way through its work."""
+
+import glob
+import json
+import os
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from support.project import REPOSITORY, Record, until
+from support.queueing import Night, gate
+
+JUNIT = '<testsuite tests="1"><testcase classname="a" name="b"/></testsuite>'
+POLICY = f"""
+limits.attempts = 2
+limits.memory = "4GiB"
+network.mode = "allow-list"
+notify.command = "cat > told"
+record.models = true
+[[model]]
+api = "anthropic"
+url = "http://127.0.0.1:9"
+key = "THE_KEY"
+[[contract.check]]
+run = "{sys.executable} -m unittest"
+[[contract.check]]
+run = "cp ready.xml report.xml"
+junit = "report.xml"
+"""
+SUITE = """import os, unittest
+class Test(unittest.TestCase):
+    def test_second_attempt(self):
+        assert os.path.exists("second")
+"""
+
+
+class Installation:
+    """As a wheel lays it out. The libraries are links to those of the tests' own."""
+
+    def __init__(self, path):
+        venv.create(path, symlinks=True)
+        self.path, (self.site,) = path, path.glob("lib/python*/site-packages")
+        for library in Path(sysconfig.get_path("purelib")).iterdir():
+            if library.suffix != ".pth" and "supervisor" not in library.name:
+                (self.site / library.name).symlink_to(library)
+        self.package = shutil.copytree(REPOSITORY / "supervisor", self.site / "supervisor")
+        for name in ("sandbox", "policies"):
+            shutil.copytree(REPOSITORY / name, self.package / name)
+        self.command = [path / "bin/python", "-m", "supervisor"]
+
+    def replace(self):
+        """Python and the libraries are gone, and no file of the new version can be loaded with the old."""
+        for link in (*self.site.iterdir(), *self.path.glob("bin/python*")):
+            if link.is_symlink():
+                link.unlink()
+        for source in self.package.rglob("*.py"):
+            source.write_text("raise SystemExit('the new version')")
+
+
+@pytest.fixture
+def installed(project):
+    night = Night(project)
+    project.env |= {"SUPERVISOR_DASHBOARD": "false", "THE_KEY": "made-up-key"}
+    yield Installation(project.outside / "venv")
+    night.close()
+
+
+def test_job_goes_on_to_its_verdict_under_an_upgrade(project, installed, with_mounts):
+    project.write("ready.xml", JUNIT), project.write("test_it.py", SUITE)
+    policy, agent = '[[contract.check]]\nrun = "true"', gate("a")
+    if with_mounts == "namespaces":
+        keeper = "/run/.supervisor/sandbox/keeper.py"
+        policy = POLICY
+        agent += f'; [ -n "$SUPERVISOR_FEEDBACK" ] && [ -r {keeper} ] && ! echo > {keeper} && touch second'
+    done = project.bare(*installed.command, "run", "--detach", *project.policy(policy), "--", "sh", "-c", agent)
+    assert done.code == 0, done
+    project.wait_for("order")
+    installed.replace()
+    project.write("a.go", "")
+    waited = project.cli("wait")
+    assert waited.code == 0, waited
+    record = Record(project.state / "runs" / done.out.strip())
+    assert not record.data("record.gap")
+    if with_mounts == "namespaces":
+        assert [result["tests"]["ran"] for result in record.data("check.result")[-2:]] == [1, 1]
+        assert json.loads(project.wait_for(project.home / "told"))["outcome"] == "passed"
+
+
+def test_lasting_foreground_run_has_a_copy_that_the_agent_cannot_write(project, installed, landlock_alone):
+    def files(package):
+        return {path.relative_to(package) for path in package.glob("sandbox/**/*.py")}
+
+    (installed.package / (mark := f"sandbox/{os.urandom(8).hex()}.py")).touch()
+    agent = f"{gate('a')}; echo > $(cat copy)/sandbox/keeper.py || touch refused"
+    running = project.spawn(*installed.command, "run", "--contract", "test -e refused", "--", "sh", "-c", agent)
+    (marked,) = until(lambda: glob.glob(f"/tmp/supervisor-*/*/supervisor/{mark}"))
+    copy = Path(marked).parents[1]
+    until(lambda: files(copy) == files(installed.package))
+    assert os.access(copy / "sandbox/keeper.py", os.W_OK)
+    project.write("copy", str(copy))
+    installed.replace()
+    project.write("a.go", "")
+    done = project.finish(running)
+    assert (done.code, copy.exists()) == (0, False), done
