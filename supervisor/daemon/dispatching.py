@@ -26,11 +26,13 @@ from ..runner.living import has_dead_runs, seal_dead_runs
 from .choosing import Predecessor, choose
 from .logfile import DAEMON_LOG, JOBS_LOG, tell, trim
 from .queue import Damaged, Queue, Queued, salvage
+from .slurm import SlurmQuestions
 from .spawning import spawn
 from .turns import STARTING, Active, Turns
 from .warning import is_short_of_room
 
-MOST_CRASHES = 5
+MOST_KILLS = 5
+MOST_FALSE_STARTS = 16  # Ten minutes, in which an installer may be replacing our files.
 LONGEST_PAUSE_SECONDS = 60
 
 
@@ -39,6 +41,7 @@ class Dispatcher:
         self._home = home
         self._queue = Queue(home)
         self._turns = Turns(home)
+        self._slurm = SlurmQuestions(home, self._queue)
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._sealer: subprocess.Popen[bytes] | None = None
         self._setbacks: dict[str, tuple[int, float]] = {}  # How often a job's process failed, and when to try again.
@@ -88,6 +91,7 @@ class Dispatcher:
                 self._start(run, turn)
             if len(self._lost) > lost:
                 self._seal()
+            self._slurm.ask_if_due(queued)
             return bool(queued), bool(chosen) or any(job.phase == STARTING for job in active.values())
         return True, True
 
@@ -119,7 +123,7 @@ class Dispatcher:
             environment = Job.decode(encoded).environment
             self._children[run] = spawn("supervisor.daemon.starting", [str(fd), run], environment, encoded, fd)
         except (OSError, UsageError, ValueError) as error:
-            self._set_back(run, f"its process could not be started ({error})", crashed=True)
+            self._set_back(run, f"its process could not be started ({error})", most=MOST_FALSE_STARTS)
             return
         finally:
             os.close(fd)
@@ -128,7 +132,7 @@ class Dispatcher:
     def _replace_note(self, run: str, encoded: bytes) -> None:
         """Only so that its loss can be put on record: nothing vouches for the job any more."""
         try:
-            pending.amend(replace(note_of(Job.decode(encoded)), digest=""), self._home)
+            pending.overwrite(replace(note_of(Job.decode(encoded)), digest=""), self._home)
         except (UsageError, *MALFORMED):
             pending.remove(self._home.run(run))
 
@@ -141,18 +145,19 @@ class Dispatcher:
             if self._home.run(run).pending.exists():
                 how = f"was ended by {text.signal_name(-status)}" if status < 0 else f"exited {status}"
                 # Our own codes mean that it could leave no record, as on a full disk. That may pass.
-                self._set_back(run, f"its process {how}", crashed=status not in (70, 125))
+                most = None if status in (70, 125) else MOST_KILLS if status < 0 else MOST_FALSE_STARTS
+                self._set_back(run, f"its process {how}", most=most)
             else:
                 self._setbacks.pop(run, None)
             if status < 0:
                 self._seal()
 
-    def _set_back(self, run: str, why: str, *, crashed: bool) -> None:
+    def _set_back(self, run: str, why: str, *, most: int | None) -> None:
         times = self._setbacks.get(run, (0, 0))[0] + 1
         pause = min(2 ** (times - 1), LONGEST_PAUSE_SECONDS)
         self._setbacks[run] = times, time.monotonic() + pause
         tell("warning", "job.set_back", run=run, why=why, seconds=pause)
-        if crashed and times >= MOST_CRASHES:
+        if most and times >= most:
             self._give_up(run, f"it was tried {times} times, and {why} before the agent could start")
 
     def _give_up(self, run: str, why: str) -> None:

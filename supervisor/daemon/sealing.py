@@ -1,4 +1,5 @@
 """A process that seals the runs which lost their supervisor, and the jobs named on standard input, each with why.
+Its arguments name runs about which Slurm is to be asked.
 
 The daemon never does it itself: it may mean reading a large workspace, or waiting for a notification to go out.
 """
@@ -16,10 +17,14 @@ from ..settings import load_settings
 from .logfile import JOBS_LOG, appending
 
 
-def seal(lost: dict[str, str]) -> None:
+def seal(lost: dict[str, str], on_slurm: list[str]) -> None:
     home = Home(load_settings().home)
     console.divert(appending(home.queue / JOBS_LOG, "-"))
     seal_dead_runs(home)
+    if on_slurm:
+        from ..runner.slurm.watching import Watch
+
+        Watch(home, *on_slurm).look()
     for run, why in lost.items():
         try:
             if note := pending.read(home.run(run)):
@@ -29,4 +34,4 @@ def seal(lost: dict[str, str]) -> None:
 
 
 if __name__ == "__main__":
-    seal(json.load(sys.stdin))
+    seal(json.load(sys.stdin), sys.argv[1:])

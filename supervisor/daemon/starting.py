@@ -5,9 +5,8 @@ import sys
 from pathlib import Path
 
 from .. import console
-from ..errors import SupervisorError
 from ..home import Home
-from ..runner.thawing import read_job, run_job
+from ..runner.thawing import exit_code_of, read_job, run_job
 from .logfile import JOBS_LOG, appending
 from .turns import OurTurn, erase
 
@@ -17,17 +16,10 @@ def start(turn: int) -> int:
     job = read_job("-")
     home = Home(Path(job.environment["SUPERVISOR_HOME"]))
     console.divert(appending(home.queue / JOBS_LOG, job.run))
-    try:
-        return run_job(job, OurTurn(home, job.run, turn))
-    except SupervisorError as error:
-        console.notice(str(error))
-        return error.exit_code
-    except Exception as error:
-        console.notice(f"a fault in supervisor: {error!r}")
-        return SupervisorError.exit_code
-    finally:
-        if not home.run(job.run).pending.exists():
-            erase(home, job.run)
+    code = exit_code_of(lambda: run_job(job, OurTurn(home, job.run, turn)))
+    if not home.run(job.run).pending.exists():
+        erase(home, job.run)
+    return code
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class Pending:
     start: Json  # The data of `run.start` and of `contract.declare`, as they would be if it began now.
     contract: Json
     digest: str  # Of the job. Whoever cannot write a note here cannot have a job run.
-    details: Json = field(default_factory=dict)  # Its scheduler's own, such as a job number.
+    details: Json = field(default_factory=dict)  # Empty. A reader of format 1 demands it.
     format: int = FORMAT
 
     @property
@@ -117,8 +117,8 @@ def is_being_announced(folder: RunFolder) -> bool:
     return False
 
 
-def amend(note: Pending, home: Home) -> None:
-    """For details that are known only once the job has been handed over."""
+def overwrite(note: Pending, home: Home) -> None:
+    """Unless its job has started or been stopped."""
     if (path := home.run(note.run).pending).exists():
         write_file(path, note.encode())
 

@@ -48,7 +48,7 @@ def asking_slurm(home: Home, run: str | None = None) -> Callable[[], None]:
         return lambda: None
     from .slurm.watching import Watch
 
-    return Watch(home, run).look
+    return (Watch(home, run) if run else Watch(home)).look
 
 
 def wait_until_ended(folder: RunFolder, home: Home, meanwhile: Callable[[], None] = lambda: None) -> None:

@@ -35,7 +35,7 @@ FORMAT = 1
 OUR_OWN = re.compile(
     r"SUPERVISOR_(?!RUN$|WORLD$|HELD$).*|HOME|PATH|USER|LOGNAME|LANG|LC_.*|TZ|TMPDIR|XDG_.*|DBUS_.*|DISPLAY"
     r"|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|DOCKER_HOST"
-    r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|(?i:(https?|all|no)_proxy)"
+    r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|SLURM_CONF(_SERVER)?|(?i:(https?|all|no)_proxy)"
 )
 
 
@@ -109,7 +109,7 @@ def freeze(
 
 def _filtered(ours: Mapping[str, str], resolved: Resolved, texts: list[str]) -> dict[str, str]:
     environment = Environment(resolved, ours)
-    given = {*environment.for_agent(), *(name for upstream in environment.upstreams for name in upstream.variables)}
+    given = set(environment.for_agent())
     given.update(name for check in resolved.policy.contract.check for name in environment.for_check(check))
     # Without these, a key would go to the provider and not to the address that the submitter uses.
     given.update(name for upstream in environment.upstreams for name in upstream.variables)

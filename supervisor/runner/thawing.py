@@ -1,14 +1,9 @@
-"""A process that runs one frozen job. As a program, it reads the job from a file or, given `-`, standard input.
-
-    [*own_python("supervisor.runner.thawing"), FILE]
-
-It exits as `run` does.
-"""
+"""A process that runs one frozen job, for the daemon or on a Slurm node."""
 
 import os
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -81,9 +76,13 @@ def _become(job: Job, over: Mapping[str, str]) -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-if __name__ == "__main__":
+def exit_code_of(work: Callable[[], int]) -> int:
+    """Such a process has no command line to say what went wrong."""
     try:
-        sys.exit(run_job(read_job(sys.argv[1] if sys.argv[1:] else "-")))
+        return work()
     except SupervisorError as error:
         notice(str(error))
-        sys.exit(error.exit_code)
+        return error.exit_code
+    except Exception as error:
+        notice(f"a fault in supervisor: {error!r}")
+        return SupervisorError.exit_code

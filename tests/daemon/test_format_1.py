@@ -1,17 +1,17 @@
 """A queue as the first release wrote it. It is never made again: an upgrade must go on running its jobs."""
 
 import shutil
-import sys
 from dataclasses import replace
 from hashlib import sha256
-from pathlib import Path
 
 from supervisor.daemon import presence
 from supervisor.daemon.queue import Queue, Queued
 from supervisor.replay import pending
 from supervisor.runner.job import Job
+from support import released
+from support.queueing import THAW
 
-SAVED = Path(__file__).with_name("format-1")
+SAVED = released.SAVED / "queue"
 RUN = "20260131-220405-7c56"
 
 
@@ -28,6 +28,6 @@ def test_job_queued_by_the_first_release_is_listed_and_run(night, project):
 
     # Only its places are changed, for those of this machine.
     job = replace(Job.decode(queue.job(RUN)), workspace=str(project.root), environment=project.env)
-    done = project.bare(sys.executable, "-m", "supervisor.runner.thawing", input=job.encode())
+    done = project.bare(*THAW, input=job.encode())
     assert (done.code, done.id, done.outcome) == (0, RUN, "passed"), done
     assert done.one("run.start")["policy"]["limits"]["timeout"] == 8 * 3600

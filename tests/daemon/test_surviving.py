@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from supervisor.daemon import presence
+from supervisor.daemon import dispatching, presence, spawning
 from supervisor.daemon.queue import Damaged, Queue, Queued
 from supervisor.errors import UsageError
 from support.needs import with_private_mounts
@@ -82,6 +82,21 @@ def test_job_that_was_altered_or_lost_its_note_is_sealed_and_never_run(night):
     night.start()
     assert [night.wait(run) for run in (altered, unvouched)] == [125, 125] and night.order == ["a"]
     assert night.record(altered).one("run.stop")["why"] == "job-lost"
+
+
+@pytest.mark.parametrize("broken", [["/no/python"], ["sh", "-c", "exit 1"]], ids=["no python", "no module"])
+def test_queued_job_outlasts_a_slow_installer(night, monkeypatch, broken):
+    night.start("--max-runs", "1")
+    first, second = night.submit(gate("a")), night.submit("echo b >> order")
+    night.until_states([first], "running")
+    night.kill()
+    night.let_go("a")
+    dispatcher, tries = dispatching.Dispatcher(night.home, 2), []
+    monkeypatch.setattr(dispatching, "LONGEST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(spawning, "own_python", lambda module: tries.append(module) or broken)
+    until(lambda: dispatcher.dispatch() and (len(tries) > 10 or not Queue(night.home).job(second)))
+    night.start()
+    assert night.wait(second) == 0 and night.order == ["a", "b"]
 
 
 def test_jobs_stay_queued_while_the_disk_is_full(project):

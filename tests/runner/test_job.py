@@ -1,13 +1,13 @@
-"""A frozen job, run by the entry that any scheduler can start."""
+"""A frozen job, run as any scheduler would."""
 
 import json
-import sys
 
 import pytest
 
 from supervisor.errors import UsageError
 from supervisor.runner.job import Job
 from support.project import Record, python
+from support.queueing import THAW
 
 FREEZE = """
 import sys
@@ -19,7 +19,6 @@ argv, home = sys.argv[1:], Home(load_settings().home)
 with submitting(freeze(argv, *read_policy(argv, None, [], {"env": ["MY_TOKEN"]}), home, on="other"), home) as (job, _):
     sys.stdout.buffer.write(job.encode())
 """
-THAW = [sys.executable, "-m", "supervisor.runner.thawing", "-"]
 
 
 def freeze(project, *argv, **options):

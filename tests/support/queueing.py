@@ -12,7 +12,10 @@ from supervisor.daemon import presence
 from supervisor.home import Home
 
 from .inprocess import call
-from .project import SUPERVISOR, Record, is_alive, until
+from .project import SUPERVISOR, Record, is_alive, python, until
+
+# Runs the frozen job on its standard input, with no scheduler.
+THAW = python("from supervisor.runner.thawing import *; sys.exit(exit_code_of(lambda: run_job(read_job('-'))))")
 
 
 def gate(name):

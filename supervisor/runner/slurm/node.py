@@ -10,13 +10,11 @@ from pathlib import Path
 
 from ... import console
 from ...durable import write_all
-from ...errors import SupervisorError
 from ...home import Home
 from ...maxima import MIB
-from ..job import Job
 from ..living import seal_dead_runs
 from ..request import Turn
-from ..thawing import read_job, run_job
+from ..thawing import exit_code_of, read_job, run_job
 from . import commands
 from .tickets import Files
 
@@ -49,7 +47,14 @@ class Allocation(Turn):
         return None
 
 
-def _run(job: Job, files: Files) -> int:
+def _seal(files: Files) -> int:
+    seal_dead_runs(files.home, only=files.run)
+    return 0
+
+
+def _run(files: Files) -> int:
+    job = read_job(str(files.job))
+    files.job.unlink()
     given = {name: value for name, value in os.environ.items() if OF_A_HOST.fullmatch(name)}
     if "CUDA_VISIBLE_DEVICES" in given:
         given["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As Slurm counts.
@@ -81,22 +86,10 @@ def _keep_the_agent_out_of_the_log() -> None:
 def main(home: Home, run: str) -> int:
     files = Files(home, run)
     _keep_the_agent_out_of_the_log()
-    try:
-        if not files.job.exists():
-            seal_dead_runs(home, only=run)
-            return 0
-        job = read_job(str(files.job))
-        files.job.unlink()
-        return _run(job, files)
-    except SupervisorError as error:
-        console.notice(str(error))
-        return error.exit_code
-    except Exception as error:
-        console.notice(f"a fault in supervisor: {error!r}")
-        return SupervisorError.exit_code
-    finally:
-        if home.run(run).verdict.exists():
-            files.clear()
+    code = exit_code_of(lambda: _run(files) if files.job.exists() else _seal(files))
+    if home.run(run).verdict.exists():
+        files.clear()
+    return code
 
 
 if __name__ == "__main__":

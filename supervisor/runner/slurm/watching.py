@@ -20,10 +20,10 @@ SHORTEST_SECONDS, LONGEST_SECONDS = 1.0, 30.0
 
 
 class Watch:
-    """`look` may be called as often as its caller likes."""
+    """`look` may be called as often as its caller likes. With no run named, it looks at them all."""
 
-    def __init__(self, home: Home, run: str | None = None) -> None:
-        self._home, self._run = home, run
+    def __init__(self, home: Home, *runs: str) -> None:
+        self._home, self._runs = home, runs
         self._next, self._pause = 0.0, SHORTEST_SECONDS
         self._told = False
 
@@ -31,7 +31,7 @@ class Watch:
         if time.monotonic() < self._next:
             return
         try:
-            settle(self._home, [run for run in self._home.on_slurm() if self._run in (None, run)])
+            settle(self._home, [run for run in self._home.on_slurm() if not self._runs or run in self._runs])
         except NoAnswer as error:
             if not self._told:
                 self._told = True

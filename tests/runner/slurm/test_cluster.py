@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import psutil
@@ -135,6 +136,18 @@ def test_job_cancelled_in_slurms_queue_is_sealed_and_so_is_the_one_after_it(proj
     assert (first.outcome, "ended as CANCELLED" in first.one("run.stop")["message"]) == ("not-started", True)
     assert json.loads(project.wait_for(project.home / "told"))["run"] == first.id
     assert not (project.root / "ran").exists()
+
+
+def test_daemon_notices_unasked_that_slurm_dropped_the_run_which_its_job_follows(project, login):
+    first = login.submit("true", slurm=["--hold"])
+    # A daemon that knows nothing of Slurm, as under systemd.
+    quiet = {"SLURM_CONF": None, "SUPERVISOR_DASHBOARD": "false"}
+    project.spawn(*login.cluster.login, SUPERVISOR, "daemon", env=quiet, stderr=subprocess.DEVNULL)
+    until(lambda: list(project.state.glob("queue/login/queue.sqlite")))
+    second = Record(project.state / "runs" / login("run", "--detach", "--after", first.id, "--", "true").out.strip())
+    login.cluster.call("scancel", first.job)
+    until((second.path / "verdict.dsse.json").exists)
+    assert (first.outcome, second.one("run.stop")["why"]) == ("not-started", "after-not-met")
 
 
 def test_what_slurm_refuses_fails_at_submission_and_leaves_nothing(project, login):
