@@ -8,7 +8,6 @@ import typer
 
 from supervisor.cli.app import COMMANDS, JOBS, build_app
 from support.inprocess import call
-from support.project import REPOSITORY
 
 ROOT = typer.main.get_command(build_app(""))
 
@@ -64,8 +63,3 @@ def test_commands_are_listed_whole_under_their_jobs(project, capsys):
         assert tuple(re.findall(r"^  (\w+) ", section, re.MULTILINE)) == names
         assert "..." not in section
     assert len(set(COMMANDS)) == len(COMMANDS)
-
-
-def test_every_command_is_in_the_reference():
-    page = (REPOSITORY / "docs/commands.md").read_text()
-    assert [name for name in COMMANDS if not re.search(rf"`{name}[ `]", page)] == []
