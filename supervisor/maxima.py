@@ -2,23 +2,27 @@
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
+# Policies, holds and records
 POLICY_BYTES = 1 * MIB
 JOURNAL_LINE_BYTES = 64 * MIB  # The kernel allows 6 MiB of arguments, and JSON may take six bytes for one.
 VERDICT_BYTES = 64 * MIB
 KEY_BYTES = 64 * KIB
 JOB_BYTES = 16 * MIB
+NAMED_RESOURCES = 200  # With the GPUs, their locks must fit in one message of 253 descriptors.
 LABEL_BYTES = 16 * KIB
 TICKET_BYTES = 256 * KIB
 LABEL_TEXT_CHARACTERS = 500
 DURATION_SECONDS = 366 * 24 * 3600
 SIZE_BYTES = (1 << 53) - 1
 
+# Workspaces
 FILES_IN_TREE = 2_000_000  # ImageNet has 1,400,000.
 FOLDER_DEPTH = 256
 HOLE_BYTES = 8 * GIB  # A sparse file costs the agent nothing to make, and us a second for each GiB.
 EVERY_VERSION_BYTES = 1 * MIB
 PATCHED_FILE_BYTES = 4 * MIB
 
+# Lanes and call sites
 PATTERN_SECONDS = 5
 SOURCE_BYTES = 8 * MIB
 SOURCE_SECONDS_A_MIB = 10
@@ -26,14 +30,17 @@ DOTTED_PARTS = 16
 MEANINGS_OF_A_NAME = 32
 VALUES_OF_A_CALL = 2000
 
+# Attempts
 ATTEMPTS = 100
 FEEDBACK_BYTES = 64 * KIB  # It must fit in one argument, as in "$(cat $SUPERVISOR_FEEDBACK)".
 
+# Output, and git
 OUTPUT_PART_BYTES = 8 * MIB
 GIT_OUTPUT_BYTES = 4 * MIB
 GIT_STATUS_LINES = 1000
 GIT_SECONDS = 60
 
+# The network
 MODEL_BODY_BYTES = 64 * MIB
 MODEL_BYTES_AT_ONCE = 512 * MIB
 HTTP_HEAD_BYTES = 64 * KIB
@@ -43,6 +50,7 @@ CONNECT_SECONDS = 10
 STALLED_SECONDS = 10
 SILENT_MODEL_SECONDS = 3600
 
+# The queue
 QUEUED_JOBS = 10_000
 WAITING_JOBS = 32  # Each has a process.
 ROOM_FOR_A_JOB_BYTES = 16 * MIB
@@ -50,6 +58,7 @@ DAEMON_CLIENTS = 32
 DAEMON_REQUEST_SECONDS = 30
 DAEMON_LOG_BYTES = 8 * MIB
 
+# Transcripts
 TRANSCRIPT_RECORD_BYTES = 64 * MIB
 TRANSCRIPT_BYTES = 1 * GIB  # Of all that one attempt leaves.
 TRANSCRIPT_FILES = 1000

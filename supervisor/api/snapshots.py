@@ -158,9 +158,8 @@ class Snapshots:
         tails = bytearray(), bytearray()
 
         def keep(tail: bytearray, data: bytes) -> None:
-            tail[:] = (tail + data)[
-                -16 * maxima.CHECK_TAIL_BYTES :
-            ]  # More than is shown, so that no secret is cut in two.
+            # More than is shown, so that no secret is cut in two.
+            tail[:] = (tail + data)[-16 * maxima.CHECK_TAIL_BYTES :]
 
         trial = bench.run(lambda _, data: keep(tails[0], data), keep_errors=lambda _, data: keep(tails[1], data))
         tests = learned.get("tests") if isinstance(learned, dict) and learned.get("cmd") == self._command else None

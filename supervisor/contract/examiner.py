@@ -15,7 +15,7 @@ from ..recording.recorder import Recorder
 from . import environments, holdout, metrics
 from .copies import Files
 from .edits import Edits
-from .examining import Examination
+from .examination import Examination
 from .grading import grade
 from .recognising import Route, route_of
 from .tally import Problem, Unusable, conclusion

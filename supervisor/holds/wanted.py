@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
-from .. import text
+from .. import maxima, text
 from ..errors import UsageError
 from ..policy.schema import Hold
 from .folder import lock_path
@@ -54,6 +54,10 @@ class Wanted:
 
 def resolve_wanted(hold: Hold, folder: Path, environ: Mapping[str, str]) -> Wanted:
     names = [_resource(name) for name in hold.resources]
+    if (count := len(set(names))) > maxima.NAMED_RESOURCES:
+        raise UsageError(
+            f"cannot hold {count:,} resources at once; the most is {maxima.NAMED_RESOURCES}. Hold one name for a group."
+        )
     for name in names:
         lock_path(folder, name)
     # A GPU's UUID, given as a name, is that GPU's lock: it must get the same care.

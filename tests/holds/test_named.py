@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from supervisor import maxima
 from support.project import is_alive
 
 UNTIL_GO = "echo up > up; until [ -e go ]; do sleep .05; done"
@@ -73,3 +74,12 @@ def test_lock_file_that_is_no_file_is_an_error_and_is_not_followed(project, trap
     (os.mkfifo if trap == "fifo" else lambda path: path.symlink_to(victim))(project.locks / "card.lock")
     assert project.run("true", "--hold", "card").code == 125
     assert victim.read_text() == "mine"
+
+
+def test_as_many_resources_as_may_be_held_work_and_more_are_refused(project):
+    def hold(count):
+        return project.cli("hold", *(f"--hold=r{number}" for number in range(count)), "--", "true")
+
+    assert hold(maxima.NAMED_RESOURCES).code == 0
+    refused = hold(300)
+    assert (refused.code, "cannot hold 300 resources" in refused.err) == (125, True)
