@@ -70,10 +70,7 @@ class Replies(Target):
     """Any reply, streamed or not, gives an ending and a count that a journal can hold."""
 
     def seeds(self) -> Iterator[bytes]:
-        for reply in re.split(rb"\n\n\n|(?<=})\n(?=event:)", (self.specimens.work / "replies.txt").read_bytes()):
-            yield reply
-            if reply.startswith(b"{"):
-                yield b"data: %s\n\n" % reply.replace(b'"message"', b'"delta"') * 2 + b"data: [DONE]\n\n"
+        yield from (self.specimens.work / "replies.txt").read_bytes().split(b"\0")[:-1]
 
     def mutate(self, data: bytes, chance: random.Random, scramble: Scramble) -> bytes:
         return scramble(data) if chance.random() < 0.2 else mutate_lines(data, chance, scramble)

@@ -102,7 +102,7 @@ class Specimens:
         (self.work / "story").write_text("".join(json.dumps(line) + "\n" for line in lines))
         run = ["run", "--hold", "card", "--transcript", TRANSCRIPT]
         run += ["--policy", self.base / "policy.toml", "--", "sh", "-c", AGENT, "sh"]
-        run += [json.dumps({"model": "mock"} | request) for request in REQUESTS]
+        run += [json.dumps({"model": "mock", "stream": at > 0} | request) for at, request in enumerate(REQUESTS)]
         shutil.copy(SUPPORT / "talker.py", self.work)
         model = [SUPPORT / "mock_model.py", "honest", "env", "ANTHROPIC_BASE_URL={url}", "OPENAI_BASE_URL={url}/v1"]
         self._call(sys.executable, *model, sys.executable, "-c", LISTENING, self.events, *run)

@@ -1,4 +1,7 @@
-"""An agent that sends each of its arguments, a JSON request, to the model. Its keys say which API it is for."""
+"""An agent that sends each of its arguments, a JSON request, to the model. Its keys say which API it is for.
+
+It prints each reply, ended by a NUL.
+"""
 
 import json
 import os
@@ -12,4 +15,4 @@ for body in sys.argv[1:]:
     else:
         url = os.environ["OPENAI_BASE_URL"] + ("/responses" if "input" in request else "/chat/completions")
     headers = {"Content-Type": "application/json"}
-    print(urllib.request.urlopen(urllib.request.Request(url, body.encode(), headers)).read().decode())
+    print(urllib.request.urlopen(urllib.request.Request(url, body.encode(), headers)).read().decode(), end="\0")
