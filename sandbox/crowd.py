@@ -18,13 +18,13 @@ class Crowd:
         self._events = events
         self._told: bool | None = None
 
-    def grew(self, processes: int, task: int) -> None:
-        """`task` stands still, just born or having just forked."""
+    def grew(self, processes: int, *tasks: int) -> None:
+        """The tasks have just been born, or have just forked."""
         urgent = bool(self._told) or processes > self._ceiling
         if processes > self.most and self._told is not urgent:
             self._told = urgent
             self._events.tell(b"crowded", b"%d" % processes, b"%d" % urgent)
             self._events.ring()
-        if urgent:
+        for task in tasks if urgent else ():
             with contextlib.suppress(OSError):
                 os.kill(task, signal.SIGKILL)

@@ -119,8 +119,8 @@ class Following:
             if self.is_blocked is not None and not self.is_blocked(tid):
                 ptrace.restart_if_interrupted(tid, PROMPT_CALLS)
         elif event in BIRTHS:
-            self._born(ptrace.event_message(tid), process, event)
-            self._count(tid)
+            self._born(child := ptrace.event_message(tid), process, event)
+            self._count(tid, *{child} & self._tasks.keys())
         elif event == ptrace.EVENT_EXEC:
             self._execed(tid, process)
         elif status & 0xFF in STOP_SIGNALS:
@@ -138,9 +138,9 @@ class Following:
         else:
             self._tasks[child] = Process(child, parent.command, parent.cwd)
 
-    def _count(self, tid: int) -> None:
+    def _count(self, *tids: int) -> None:
         if 0 < self._crowd.most < len(self._tasks):
-            self._crowd.grew(sum(task == process.pid for task, process in self._tasks.items()), tid)
+            self._crowd.grew(sum(task == process.pid for task, process in self._tasks.items()), *tids)
 
     def _adopt(self, tid: int, parent: Process | None) -> Process:
         """Place a task that may be a thread, or that stopped before its parent told us of it."""

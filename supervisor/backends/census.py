@@ -88,6 +88,12 @@ def machine_memory() -> tuple[int, int]:
     return KIB * sizes[b"MemAvailable"], KIB * sizes[b"MemTotal"]
 
 
+def machine_tasks() -> int:
+    """Processes and threads, of everyone. Unlike a census, it costs next to nothing."""
+    with open("/proc/loadavg", "rb", 0) as file:
+        return int(file.read().split()[3].partition(b"/")[2])
+
+
 def _figures(path: str) -> dict[bytes, int]:
     with open(path, "rb", 0) as file:
         return {name: int(value) for name, value in re.findall(rb"(?m)^(\w+): +(\d+)", file.read())}

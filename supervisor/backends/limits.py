@@ -17,11 +17,12 @@ from .. import text
 from ..holds import nvml
 from ..maxima import MIB
 from ..policy.schema import Limits
-from .census import Census, Io, machine_memory
+from .census import Census, Io, machine_memory, machine_tasks
 from .sandbox import Sandbox, too_many
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 0.2, 2.0
 SHARE_OF_A_CORE = 0.02  # What watching may cost.
+GLANCE_SECONDS, SURGE_TASKS = 0.02, 50
 
 # Less than this is a timer or a polling loop, not work.
 BUSY_SHARE, BUSY_SECONDS, BUSY_WINDOW_SECONDS = 0.05, 0.05, 5.0
@@ -134,19 +135,27 @@ class Idleness:
 
 
 @contextmanager
-def watching(sandbox: Sandbox, gauges: Sequence[Gauge]) -> Iterator[None]:
+def watching(sandbox: Sandbox, gauges: Sequence[Gauge], *, for_surges: bool) -> Iterator[None]:
     """A thread, since the driver, a network disk and a large memory map can all be slow to read."""
     if not gauges:
         yield
         return
     over = threading.Event()
 
+    def rest(seconds: float, tasks: int) -> bool:
+        """Whether to go on. Where no tracer counts births, a surge of them on the machine cuts the rest short."""
+        end = time.monotonic() + seconds
+        while not over.wait(GLANCE_SECONDS if for_surges else seconds):
+            if not for_surges or time.monotonic() >= end or machine_tasks() > tasks + SURGE_TASKS:
+                return True
+        return False
+
     def watch() -> None:
-        pause = SHORTEST_SECONDS
-        while not over.wait(pause):
+        pause, tasks = SHORTEST_SECONDS, machine_tasks()
+        while rest(pause, tasks):
             if not sandbox.started:
                 continue
-            began = time.thread_time()
+            began, tasks = time.thread_time(), machine_tasks()
             census = Census(sandbox.tracer)
             for gauge in gauges:
                 if breach := gauge(census):

@@ -1,6 +1,7 @@
 """One live sandbox, as the host sees it: the same for every back end."""
 
 import errno
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -76,7 +77,11 @@ class Sandbox:
     def reach_limit(self, limit: str, why: str, *, at_once: bool = False) -> None:
         """Have every process ended: TERM, the grace period, KILL. Any thread may call it; the first limit counts."""
         self._reached = self._reached or Reached(limit, why)
-        self._urgent |= at_once
+        if at_once and not self._urgent:
+            self._urgent = True
+            if self.status is None:
+                with suppress(OSError):  # One call, which no fork outruns. The keeper finds those who left the group.
+                    os.killpg(self.pid, signal.SIGKILL)
 
     @property
     def timed_out(self) -> bool:
@@ -92,6 +97,8 @@ class Sandbox:
         for event in self.channel.receive():
             kind = event[0]
             if kind == b"done":
+                if self._urgent and not self._ending:
+                    self._end_if_due()
                 self.status = int(event[1])
                 self._deadline = float("inf")
                 if event[2] == b"1":
@@ -100,7 +107,7 @@ class Sandbox:
                 self._empty = True
             elif kind == b"crowded":
                 self.reach_limit(*too_many(int(event[1]), self._most_processes), at_once=event[2] == b"1")
-                self._end_if_due()  # The next event may be the death of the command.
+                self._end_if_due()  # The command's end may be the next event.
             elif kind == b"stopped":
                 self.suspended_by = int(event[1])
             elif kind == b"failed":

@@ -115,7 +115,9 @@ class Backend:
             elif "writes" in sandbox.in_force.unguarded:
                 raise GuardMissing("nothing on this host can confine supervisor's own git")
             if not command.read_only:
-                stack.enter_context(limits.watching(sandbox, [*limits.for_any_command(policy.limits), *command.gauges]))
+                gauges = [*limits.for_any_command(policy.limits), *command.gauges]
+                for_surges = bool(policy.limits.processes and sandbox.why_untraced)
+                stack.enter_context(limits.watching(sandbox, gauges, for_surges=for_surges))
             yield sandbox
 
     def _confinement_for(self, command: Command) -> Confinement:

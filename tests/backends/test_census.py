@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,12 +24,12 @@ while order := orders.recv(1000):
 
 class Tree:
     def __init__(self, orders, top):
-        self._orders, self._top = orders, top
+        self._orders, self.top = orders, top
 
     def after(self, code):
         self._orders.send(code.encode())
         assert self._orders.recv(1)
-        return Census(self._top)
+        return Census(self.top)
 
 
 @pytest.fixture
@@ -44,6 +45,18 @@ def tree(tmp_path):
 def is_past(census, memory):
     (gauge,) = limits.for_any_command(Limits(memory=memory))
     return gauge(census) is not None
+
+
+def test_surge_of_processes_brings_the_next_reading_forward(tree, monkeypatch):
+    monkeypatch.setattr(limits, "SHORTEST_SECONDS", 600)
+    monkeypatch.setattr(limits, "SURGE_TASKS", 5)
+    reached = []
+    sandbox = SimpleNamespace(started=True, tracer=tree.top, reach_limit=lambda limit, *_, **__: reached.append(limit))
+    with limits.watching(sandbox, limits.for_any_command(Limits(processes=3)), for_surges=True):
+        # Others on the machine may be ending meanwhile.
+        while not reached:
+            assert len(tree.after("for _ in range(10): os.fork() or time.sleep(600)\ntime.sleep(0.05)")) < 500
+    assert reached[0] == "processes"
 
 
 def test_shared_pages_count_once(tree):

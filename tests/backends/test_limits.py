@@ -52,6 +52,12 @@ time.sleep(600)"""
     assert "it had 6 processes, and limits.processes is 5" in done.err
 
 
+def test_untraced_burst_that_is_killed_at_once_still_names_its_limit(project):
+    script = "trap '' TERM; for i in $(seq 110); do sleep 600 & done; wait"
+    done = project.run(script, "--recorder", "sample", *limits(project, processes=5, grace="1h"))
+    assert (ended(done), done.code) == ("processes", 137)
+
+
 def test_overnight_preset_lets_threads_and_a_row_of_short_commands_finish(project):
     code = """import os, threading, time
 for _ in range(10): threading.Thread(target=time.sleep, args=(0.3,)).start()
