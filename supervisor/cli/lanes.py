@@ -53,7 +53,7 @@ def lanes(
                 unseen += (
                     [] if recorded else [f"run {facts.run} had no model gateway. Set record.models, and name a model"]
                 )
-                unobserved.append(facts.totals.models_json(recorded, facts.connections_sampled)["unobserved"])
+                unobserved.append(facts.totals.models_json(recorded, facts.connections_unknown)["unobserved"])
                 declared |= {} if policy else {lane.name: lane for lane in _declared(facts)}
     measure = Measure(list(declared.values()))
     for run, folder in found.items():

@@ -83,7 +83,7 @@ class Facts:
         return bool(self.sandbox and self.stop and self.stop.data["why"] in ("died", "failure") and not self.agent)
 
     @property
-    def connections_sampled(self) -> bool:
+    def connections_unknown(self) -> bool:
         """Whether the agent may have made connections that are not in the journal."""
         data = self.sandbox.data if self.sandbox else {}
         return "network" not in data or self.cut_short or (data["recorder"] != "trace" and data["network"] == "open")

@@ -36,8 +36,8 @@ class Traffic:
         """From any thread, while an agent is observed."""
         self._noted.append((time.time_ns(), note))
 
-    def note_unobserved(self, note: Note) -> None:
-        """From any thread, for a sandbox whose commands nobody follows."""
+    def note_by_check(self, note: Note) -> None:
+        """From any thread, since nobody follows a check's commands."""
         if isinstance(note, Request):
             self._write_request(note._replace(by_check=True), None, None)
 

@@ -13,7 +13,7 @@ def for_checks(run: Run, backend: Backend) -> Backend:
         return backend
     from ..gateway.way_out import WayOut
 
-    return replace(backend, way_out=WayOut(run.request.policy, run.recorder.traffic.note_unobserved))
+    return replace(backend, way_out=WayOut(run.request.policy, run.recorder.traffic.note_by_check))
 
 
 def for_agent(run: Run, backend: Backend) -> Backend:

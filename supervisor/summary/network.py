@@ -62,5 +62,5 @@ def _models(facts: Facts) -> Iterator[Row]:
         yield "gap", f"unobserved: {went}, to {_places(totals.unobserved)}"
     elif facts.cut_short:
         yield "gap", "unobserved: the record broke off, so the agent's last connections may be missing"
-    elif facts.connections_sampled:
+    elif facts.connections_unknown:
         yield "gap", "unobserved: connections were not traced, so any may have gone round the gateway"

@@ -19,7 +19,7 @@ def report(facts: Facts, state: str, folder: RunFolder) -> Json:
         "changes": plain(by_kind(facts.changes)),
         "attempts": facts.attempt if facts.sandbox else 0,
         "network": facts.totals.network_json(),
-        "models": facts.totals.models_json(recorded, facts.connections_sampled),
+        "models": facts.totals.models_json(recorded, facts.connections_unknown),
         "anchor": _anchor(folder),
         "findings": [finding.data | {"seq": finding.seq} for finding in facts.findings],
         "claims": [claim.data | {"seq": claim.seq} for claim in facts.claims],

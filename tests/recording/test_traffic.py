@@ -39,7 +39,7 @@ def test_a_request_waits_one_batch_for_word_of_its_command_and_no_longer(traffic
 def test_a_flood_of_requests_is_cut_off_with_a_gap_and_folded_in_the_timeline(traffic, monkeypatch):
     monkeypatch.setattr(maxima, "NETWORK_REQUESTS", 20)
     for number in range(30):
-        traffic.note_unobserved(Request("a.test", 80, "http", None, allowed=number != 19))
+        traffic.note_by_check(Request("a.test", 80, "http", None, allowed=number != 19))
     timeline = Timeline()
     for entry in traffic.entries():
         timeline.add(entry)
