@@ -45,6 +45,8 @@ def daemon(
 
     if install and stop:
         raise UsageError("--install and --stop are two things to do. Give one at a time.")
+    if stop and max_runs:
+        raise UsageError("--max-runs is for a daemon that starts. Use --stop alone, then start one with the new limit.")
     # Not through `shared.settings`: sealing dead runs may take long, and the daemon has that done on the side.
     chosen = load_settings()
     home = Home(chosen.home)

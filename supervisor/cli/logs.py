@@ -32,6 +32,7 @@ def logs(
     """
     from ..recording.output import read_kept
     from ..replay.finding import find_run, still_queued
+    from ..replay.glancing import ending
 
     home = Home(settings().home)
     folder = find_run(run, home)
@@ -48,6 +49,9 @@ def logs(
     else:
         parts = iter(()) if note else read_kept(folder.path / _name(number, attempt))
     _print(parts, as_text=os.isatty(1) and not raw)
+    if (end := ending(folder)) and end.data.get("outcome") == "not-started":
+        run = folder.path.name
+        notice(f"the agent of run {run} never started. See why with: supervisor show {run}")
 
 
 def _number_of(check: str | None, declared: dict[str, Any], run: str) -> int | None:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ..console import say
+from ..console import notice, say
 from ..errors import Stopped
 from .options import Command, Gpu, Gpus, Holder, HoldTimeout, Purpose, Resources, Texts, option
 from .shared import choice, settings, write
@@ -62,15 +62,13 @@ def run(
         from ..runner.slurm.submitting import submit as sbatch
 
         loaded = settings()
-        write(
-            f"{sbatch(command or [], *read_policy(command or [], directory, policy or [], options), loaded, after)}\n"
-        )
+        _print_id(sbatch(command or [], *read_policy(command or [], directory, policy or [], options), loaded, after))
         return 0
     request = prepare(command or [], directory, policy or [], options, settings(), after)
     if detach:
         from ..daemon.client import submit
 
-        write(f"{submit(request)}\n")
+        _print_id(submit(request))
         return 0
     from ..runner.head_start import head_start
 
@@ -87,3 +85,11 @@ def run(
 
         die_of_ctrl_c(key_withheld=sealed.signals.key_withheld)
     return code
+
+
+def _print_id(run: str) -> None:
+    try:
+        write(f"{run}\n")
+    except OSError as error:
+        # To fail now would have the job submitted a second time.
+        notice(f"run {run} is queued, but its id could not be printed: {error.strerror}")

@@ -23,20 +23,18 @@ def stop(
     """
     from .. import text
     from ..daemon.listing import row_of
-    from ..daemon.stopping import stop_run
-    from ..replay.finding import find_run, still_queued
+    from ..daemon.stopping import stop_runs
+    from ..replay.finding import find_run
     from ..runner.after import has_ended
 
     home = Home(settings().home)
-    folders = [find_run(run, home) for run in runs]
-    for typed, folder in zip(runs, folders, strict=True):
+    folders = {find_run(typed, home): typed for typed in runs}
+    for folder, typed in folders.items():
         if folder.path.parent != home.runs:
             raise UsageError(f"{typed} is not a run in {home.runs}. Name one that supervisor ps lists.")
         if has_ended(folder, home):
             notice(f"run {folder.path.name} had ended already")
-    # Those that wait go first, so that none of them starts in the place that another leaves.
-    for folder in sorted(folders, key=lambda folder: (not still_queued(folder), not folder.pending.exists())):
-        stop_run(folder, home, now=now)
+    stop_runs(folders, home, now=now)
     rows = [row for folder in folders if (row := row_of(folder))]
     if json:
         write_json(rows)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterable, Iterator
 
 from ..errors import SupervisorError, UsageError
 from ..holds.label import boot_id, start_ticks
@@ -20,12 +21,21 @@ from .turns import erase
 UNSEEN_SECONDS = 10
 
 
-def stop_run(folder: RunFolder, home: Home, *, now: bool = False) -> None:
-    """Returns once it is sealed. With `now`, it gets no grace period and no closing scan."""
-    if folder.path.name in home.on_slurm():
-        from ..runner.slurm.stopping import stop_job
+def stop_runs(folders: Iterable[RunFolder], home: Home, *, now: bool = False) -> None:
+    """Returns once they are sealed. They share one grace period; with `now` there is none, and no closing scan."""
+    # Those that wait go first, so that none of them starts in the place that another leaves.
+    in_order = sorted(folders, key=lambda folder: (not still_queued(folder), not folder.pending.exists()))
+    stopping = [_stopping(folder, home, now) for folder in in_order]
+    while stopping := [steps for steps in stopping if next(steps, False)]:
+        time.sleep(LOOK_SECONDS)
 
-        stop_job(folder, home, now=now)
+
+def _stopping(folder: RunFolder, home: Home, now: bool) -> Iterator[bool]:
+    """It yields wherever it has to wait."""
+    if folder.path.name in home.on_slurm():
+        from ..runner.slurm.stopping import stopping_job
+
+        yield from stopping_job(folder, home, now)
         return
     asked: dict[int, float] = {}  # When each process was last asked. A job that went back to the queue has had two.
     seen = time.monotonic()
@@ -51,7 +61,7 @@ def stop_run(folder: RunFolder, home: Home, *, now: bool = False) -> None:
                     os.kill(pid, signal.SIGCONT)  # It may have been suspended with Ctrl-Z.
         elif not folder.path.exists():
             folder.pending.unlink(missing_ok=True)  # A note that cannot be read can never become a run.
-        time.sleep(LOOK_SECONDS)
+        yield True
         seal_dead_runs(home, only=folder.path.name)
     erase(home, folder.path.name)
 

@@ -48,10 +48,7 @@ def run_job(job: Job, turn: Turn | None = None, *, over: Mapping[str, str] = {},
     if (note := pending.read(home.run(job.run))) is None:
         raise Taken(f"run {job.run} is not waiting in {home.path}: it has started already, or was stopped.")
     try:
-        if (workspace := find_workspace(job.workspace)) != Path(job.workspace):
-            # An earlier job may have put the link there, to have this one given another folder.
-            raise UsageError(f"its workspace {job.workspace} has become a link to {workspace}")
-        request = prepare_here(job.argv, workspace, job.resolved, settings)
+        request = prepare_here(job.argv, _workspace_of(job), job.resolved, settings)
         facts = job.queued | (queued or {})
         sealed = supervise(replace(request, run=job.run, after=job.after, queued=facts, turn=turn or Turn()))
     except UsageError as error:
@@ -61,6 +58,15 @@ def run_job(job: Job, turn: Turn | None = None, *, over: Mapping[str, str] = {},
             seal_unstarted(note, home, "cannot-start", message)
         raise
     return judge(sealed.facts).exit_code
+
+
+def _workspace_of(job: Job) -> Path:
+    if not os.path.lexists(job.workspace):
+        raise UsageError(f"its workspace {job.workspace} has gone since it was queued, or is not on this host")
+    if (workspace := find_workspace(job.workspace)) != Path(job.workspace):
+        # An earlier job may have put the link there, to have this one given another folder.
+        raise UsageError(f"its workspace {job.workspace} has become a link to {workspace}")
+    return workspace
 
 
 def _become(job: Job, over: Mapping[str, str]) -> None:

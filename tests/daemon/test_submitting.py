@@ -33,6 +33,19 @@ def test_detach_starts_a_daemon_and_prints_only_the_id(night, project):
     until(lambda: not is_alive(pid))
 
 
+def test_job_whose_id_cannot_be_printed_is_not_reported_as_failed(night, project):
+    night.start()
+    with open("/dev/full", "wb") as full:
+        done = project.run("true", "--detach", stdout=full)
+    (queued,) = night.rows()
+    assert done.code == 0 and f"run {queued} is queued" in done.err, done
+
+
+def test_limit_given_with_stop_is_refused(night):
+    done = night.call("daemon", "--stop", "--max-runs", "2")
+    assert done.code == 125 and "Use --stop alone" in done.err
+
+
 def test_job_gets_its_submitters_surroundings_and_never_the_daemons(night, project):
     night.start("--max-runs", "1", env={"ONLY_D": "1", "PYTHONHASHSEED": "5"}, umask=0o002)
     first = night.submit(gate("a"))

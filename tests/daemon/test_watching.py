@@ -40,6 +40,7 @@ def test_queued_job_can_be_shown_followed_and_stopped(night, project):
 
     assert night.call("stop", "last").out == f"{unwanted}  not-started\n"
     assert b"never-used" not in night.on_disk()
+    assert "never started" in night.call("logs", unwanted, "-f").err
     assert (night.wait(unwanted), night.call("verify", unwanted).code) == (125, 0)
 
     follower = project.spawn(SUPERVISOR, "logs", followed, "-f")
@@ -77,6 +78,16 @@ def test_stop_ends_detached_waiting_and_suspended_runs(night, project):
     assert not is_running(sleep) and "no" not in night.order
     again = night.call("stop", running)
     assert again.code == 0 and "had ended already" in again.err
+
+
+def test_runs_that_are_stopped_together_share_their_grace_period(night, project):
+    night.start()
+    # Each ends only once the other has been told to.
+    script = "trap 'touch {0}.told; until [ -e {1}.told ]; do sleep .05; done; touch {0}.saved; exit' TERM; "
+    runs = [night.submit(script.format(*names) + gate(names[0])) for names in ("ab", "ba")]
+    until(lambda: len(night.order) == 2)
+    assert night.call("stop", *runs, runs[0]).out.split()[::2] == runs
+    assert len(list(project.root.glob("*.saved"))) == 2
 
 
 def test_wait_seals_a_run_whose_supervisor_dies(night, project):

@@ -52,13 +52,15 @@ def test_job_keeps_the_address_of_its_model(project):
     assert env.items() <= json.loads(freeze(project, "true", env=env))["environment"].items()
 
 
-def test_job_is_not_run_in_a_workspace_that_became_a_link(project):
+@pytest.mark.parametrize("fate", ["has gone", "has become a link"])
+def test_job_is_not_run_without_its_own_workspace(project, fate):
     (folder := project.root / "sub").mkdir()
     frozen = freeze(project, "touch", "made", cwd=folder)
     folder.rmdir()
-    folder.symlink_to(project.outside)
+    if "link" in fate:
+        folder.symlink_to(project.outside)
     done = project.bare(*THAW, input=frozen)
-    assert done.outcome == "not-started" and "has become a link" in done.err and not list(project.outside.iterdir())
+    assert done.outcome == "not-started" and fate in done.err and not list(project.outside.iterdir())
 
 
 def test_job_that_can_no_longer_start_leaves_a_sealed_record(project):

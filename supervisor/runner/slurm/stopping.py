@@ -3,11 +3,12 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 
 from ...errors import UsageError
 from ...home import Home, RunFolder
 from ...replay.finding import still_queued
-from ..after import LOOK_SECONDS, has_ended
+from ..after import has_ended
 from ..signals import SAME_REQUEST_SECONDS
 from ..unstarted import seal_unstarted
 from . import commands
@@ -15,8 +16,8 @@ from .tickets import Files
 from .watching import Watch
 
 
-def stop_job(folder: RunFolder, home: Home, *, now: bool = False) -> None:
-    """Returns once the run is sealed, or nothing here can seal it."""
+def stopping_job(folder: RunFolder, home: Home, now: bool) -> Iterator[bool]:
+    """It yields wherever it has to wait, until the run is sealed or nothing here can seal it."""
     run = folder.path.name
     ours = [f"--name={commands.PREFIX}{run}", f"--user={os.geteuid()}"]
     if (note := still_queued(folder)) and seal_unstarted(note, home, "stopped", "stopped while it was queued"):
@@ -34,7 +35,7 @@ def stop_job(folder: RunFolder, home: Home, *, now: bool = False) -> None:
                 _ask(listed)
             asked = time.monotonic()
         watch.look()
-        time.sleep(LOOK_SECONDS)
+        yield True
 
 
 def _ask(listed: commands.Listed) -> None:
