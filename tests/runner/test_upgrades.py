@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -11,11 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from support.project import REPOSITORY, Record, until
+from supervisor.runner.upgrades import UNNEEDED
+from support.project import REPOSITORY, Record, python, until
 from support.queueing import Night, gate
 
 JUNIT = '<testsuite tests="1"><testcase classname="a" name="b"/></testsuite>'
 POLICY = f"""
+agent.transcript = "ready.xml"
 limits.attempts = 2
 limits.memory = "4GiB"
 network.mode = "allow-list"
@@ -35,6 +38,21 @@ SUITE = """import os, unittest
 class Test(unittest.TestCase):
     def test_second_attempt(self):
         assert os.path.exists("second")
+"""
+
+
+# Loaded with the policy or the settings that call for them, or done without, or only where there is a driver.
+NOT_LOADED_AHEAD = ("docker", "yaml", "structlog", "toml", "apprise", "rich", "pynvml", "tree_sitter")
+LOADED = """
+import sys
+from supervisor.runner import order, request, upgrades
+from supervisor.settings import load_settings
+before = set(sys.modules)
+names = list(upgrades._libraries(request.prepare(["true"], None, [], {}, load_settings())))
+by_this_policy = set(sys.modules) - before
+for name in names:
+    __import__(name)
+print(*names, *(set(sys.modules) - by_this_policy))
 """
 
 
@@ -87,6 +105,7 @@ def test_job_goes_on_to_its_verdict_under_an_upgrade(project, installed, with_mo
     assert not record.data("record.gap")
     if with_mounts == "namespaces":
         assert [result["tests"]["ran"] for result in record.data("check.result")[-2:]] == [1, 1]
+        assert "is not a transcript" in record.findings("transcript-missing")[0]["message"]
         assert json.loads(project.wait_for(project.home / "told"))["outcome"] == "passed"
 
 
@@ -106,3 +125,15 @@ def test_lasting_foreground_run_has_a_copy_that_the_agent_cannot_write(project, 
     project.write("a.go", "")
     done = project.finish(running)
     assert (done.code, copy.exists()) == (0, False), done
+
+
+def test_every_library_that_a_run_can_import_is_loaded_ahead(project):
+    project.configure(f'anchor.url = "http://127.0.0.1:9"{POLICY}')
+    done = project.bare(*python(LOADED), env={"THE_KEY": "made-up-key"})
+    imported = set()
+    for source in (package := REPOSITORY / "supervisor").rglob("*.py"):
+        if source.relative_to(package).parts[0] not in UNNEEDED:
+            imported.update(re.findall(r"(?m)^ *(?:from|import) (\w[\w.]*)(?: import | as |$|  #)", source.read_text()))
+    libraries = {name for name in imported if name.partition(".")[0] not in sys.stdlib_module_names}
+    assert "psutil" in libraries
+    assert not {name for name in libraries if not name.startswith(NOT_LOADED_AHEAD)} - set(done.out.split()), done.err
