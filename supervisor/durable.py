@@ -75,3 +75,13 @@ def read_file(path: Path, most: int, *, follow: bool = True, pipe: bool = False)
     if len(data) > most:
         raise OSError(errno.EFBIG, f"it is larger than {most:,} bytes", str(path))
     return data
+
+
+def in_memory(data: bytes) -> BinaryIO:
+    """A file with no name, to be read from its start. It takes any size at once, and leaves nothing on a disk."""
+    # Conda's Python is built without memfd_create.
+    create = getattr(os, "memfd_create", None)
+    fd = create("supervisor") if create else os.open("/dev/shm", os.O_RDWR | os.O_TMPFILE, 0o600)
+    write_all(fd, data)
+    os.lseek(fd, 0, os.SEEK_SET)
+    return open(fd, "rb", 0)

@@ -1,17 +1,14 @@
 """Starting a process that owes the daemon nothing: no terminal, no signal meant for it, and no pipe."""
 
-import os
 import subprocess
 
-from ..durable import write_all
+from ..durable import in_memory
 from ..runner.interpreter import own_python
 
 
 def spawn(module: str, arguments: list[str], env: dict[str, str], given: bytes, *fds: int) -> "subprocess.Popen[bytes]":
     """`given` is its standard input, whole before it begins, so that our death cannot leave it with half."""
-    with open(os.memfd_create("given"), "r+b", 0) as stdin:
-        write_all(stdin.fileno(), given)
-        stdin.seek(0)
+    with in_memory(given) as stdin:
         return subprocess.Popen(
             [*own_python(module), *arguments],
             stdin=stdin,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from .. import text
 from ..console import notice
+from ..durable import in_memory
 from ..home import RunFolder
 from ..journal.values import Json, name_text
 from ..log import log
@@ -73,9 +74,7 @@ def _start(
     argv: list[str], given: Json, folder: str, env: dict[str, str], output: int
 ) -> subprocess.Popen[bytes] | OSError:
     try:
-        with open(os.memfd_create("summary"), "w+b") as file:  # It takes any size at once, and needs no disk.
-            file.write(json.dumps(given).encode() + b"\n")
-            file.seek(0)
+        with in_memory(json.dumps(given).encode() + b"\n") as file:
             folder = folder if os.path.isdir(folder) else "/"
             return subprocess.Popen(
                 argv, stdin=file, stdout=output, stderr=output, cwd=folder, env=env, start_new_session=True

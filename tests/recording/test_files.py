@@ -202,10 +202,12 @@ def test_files_above_keep_and_inputs_are_hashed_and_not_stored(project):
     project.write("data/train", rng.randbytes(100_000))
     project.write(project.outside / "big", rng.randbytes(3 * MIB))
     policy = project.policy('[record]\nkeep = "2MiB"\ninputs = ["data/"]')
-    done = run_and_check(project, f"cp {project.outside}/big tmp; mv tmp weights; /bin/true", *policy)
+    # Half copied it is still below `keep`, so the copy is made out of sight.
+    script = f"mkdir .tox; cp {project.outside}/big .tox; mv .tox/big weights; /bin/true"
+    done = run_and_check(project, script, *policy)
     change = done.changes("weights")[-1]
     assert (change["after"]["stored"], done.argv_of(change["command"])[0]) == (False, "mv")
-    assert done.data("command.exit")[0]["pending"] == 1
+    assert next(end for end in done.data("command.exit") if end["command"] == change["command"])["pending"] == 1
     assert store_bytes(project) < 10_000
 
 

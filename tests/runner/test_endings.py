@@ -53,9 +53,9 @@ def test_sigkill_of_any_of_our_processes_leaves_none_of_the_agent(project, recor
 def test_runs_cancelled_at_random_moments_leave_no_process(project):
     rng, mark = random.Random(1), f"6{os.getpid()}.5"
     for _ in range(12):
-        known = len(project.run_paths())
+        known = set(project.run_paths())  # One that was killed before its first entry is cleared away by the next.
         process = project.start(["sleep", mark])
-        until(lambda known=known: len(project.run_paths()) > known)
+        until(lambda known=known: set(project.run_paths()) - known)
         time.sleep(rng.random() * 0.1)
         process.send_signal(rng.choice([signal.SIGKILL, signal.SIGTERM]))
         assert project.finish(process).code in (-9, 125, 130)
