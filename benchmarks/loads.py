@@ -54,6 +54,22 @@ def suite(place: Place) -> list[str]:
     return [sys.executable, "-m", "pytest", "-q", "tests"]
 
 
+def _recording_reads(place: Place) -> None:
+    (policy := place.base / "reads.toml").write_text("record.reads = true")
+    place.flags += ["--policy", str(policy)]
+
+
+def suite_with_reads(place: Place) -> list[str]:
+    _recording_reads(place)
+    return suite(place)
+
+
+def search_with_reads(place: Place) -> list[str]:
+    _recording_reads(place)
+    fill(place, 5000)
+    return ["sh", "-c", "! grep -r needle ."]
+
+
 def pip_install(place: Place) -> list[str]:
     wheels = _downloaded("wheels", *PIP, "download", *PIP_PACKAGES)
     place.time(sys.executable, "-m", "venv", "--without-pip", ".venv")

@@ -38,7 +38,7 @@ Rounds = Callable[[Iterator[Place], dict[str, Wrap]], Iterator[Round]]
 class Load(NamedTuple):
     title: str
     against: str
-    target: float
+    target: float | None
     rounds: Rounds
     with_peers: bool = False
 
@@ -134,6 +134,8 @@ LOADS = {
     "later": Load("that tree again", "git status", 8, later_runs, True),
     "hash": Load("a 4 GB checkpoint", "openssl dgst", 1.2, checkpoints),
     "verify": Load("verify, a million entries", "json.loads", 3, verifying),
+    "reads": Load("the suite, with reads", "bare", None, partial(commands, loads.suite_with_reads)),
+    "search": Load("grep 5,000 files, with reads", "bare", None, partial(commands, loads.search_with_reads)),
 }
 
 
@@ -144,10 +146,9 @@ def ratios(rounds: list[Round], tool: str) -> list[float]:
 def row(load: Load, rounds: list[Round]) -> str:
     other, ours = (statistics.median(found[tool].seconds for found in rounds) for tool in ("", "supervisor"))
     peak, times = max(found["supervisor"].peak_mb for found in rounds), ratios(rounds, "supervisor")
-    figures = f"{other:6.2f}s{ours:7.2f}s  {spread(times):22}{load.target:6}{f'{peak:.0f}' if peak else '':>5}"
-    return (
-        f"{load.title:27}{load.against:16}{figures}  {'met' if statistics.median(times) <= load.target else 'MISSED'}"
-    )
+    figures = f"{other:6.2f}s{ours:7.2f}s  {spread(times):22}{load.target or '':6}{f'{peak:.0f}' if peak else '':>5}"
+    met = "" if load.target is None else "met" if statistics.median(times) <= load.target else "MISSED"
+    return f"{load.title:30}{load.against:16}{figures}  {met}"
 
 
 def main() -> None:
@@ -158,7 +159,7 @@ def main() -> None:
     options = parser.parse_args()
     peers.install()
     print(f"{machine()}; medians of {options.pairs} pairs\n")
-    print(f"{'load':27}{'against':16}{'other':>7}{'ours':>8}  {'ratio':22}{'target':>6}{'MB':>5}")
+    print(f"{'load':30}{'against':16}{'other':>7}{'ours':>8}  {'ratio':22}{'target':>6}{'MB':>5}")
     beside = []
     for load in map(LOADS.__getitem__, options.loads):
         tools = {"supervisor": peers.supervisor} | (peers.PEERS if load.with_peers and not options.alone else {})
@@ -166,12 +167,12 @@ def main() -> None:
             with places() as fresh:
                 rounds = [found for _, found in zip(range(options.pairs), load.rounds(fresh, tools), strict=False)]
         except Unavailable as why:
-            print(f"{load.title:27}not run: {why}")
+            print(f"{load.title:30}not run: {why}")
             continue
         print(row(load, rounds), flush=True)
         beside += [(load, name, ratios(rounds, name)) for name in peers.PEERS if name in rounds[0]]
     for load, name, times in beside:
-        print(f"{load.title:27}{load.against:16}{name:17}{spread(times)}")
+        print(f"{load.title:30}{load.against:16}{name:17}{spread(times)}")
 
 
 if __name__ == "__main__":
