@@ -17,9 +17,10 @@ ABOUT_PATHS = {
     "artifact-stale": "An artifact was not written by this run's agent",
     "out-of-scope": "A change lies outside the scope",
 }
+UNBEGUN = ("queued", "waiting")
 UNFINISHED = {
     "queued": "It is queued, and has no record yet.",
-    "waiting": "It waits for its holds.",
+    "waiting": "It waits for its holds or for another run, or is first reading the workspace.",
     "unknown": "It is not sealed: its supervisor died, or lives on another host.",
 }
 WHY_CHARACTERS = 300

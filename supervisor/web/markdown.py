@@ -1,10 +1,11 @@
 """A report for a pull request. Every word that is not ours stands in code, where it can be no link, tag or mention."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .. import maxima, text
 from ..journal.values import Json
+from .brief import UNBEGUN
 
 MOST_ROWS = 30
 OUTPUT_LINES = 15
@@ -39,7 +40,7 @@ def _cell(said: str) -> str:
     return code(said.replace("\\|", "\\ |")).replace("|", "\\|")
 
 
-def _table(heads: tuple[str, ...], rows: list[tuple[str, ...]], total: int) -> Iterator[str]:
+def _table(heads: tuple[str, ...], rows: Sequence[tuple[str, ...]], total: int) -> Iterator[str]:
     lines = [heads, ("---",) * len(heads), *rows[:MOST_ROWS]]
     yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
     if total > MOST_ROWS:
@@ -54,15 +55,18 @@ def _heading(report: Json) -> Iterator[str]:
     elif report["outcome"] and report["signature"]["status"] != "authentic":
         yield "**Not verified:** the record has no signature by a key that is known here."
     yield code(report["why"])
-    commands = text.count(report["commands"], "command")
-    yield f"{code(report['command'])} took {text.duration(report['seconds'])}, with {commands}."
+    if report["state"] in UNBEGUN or report["outcome"] == "not-started":
+        yield f"{code(report['command'])} {'never ran' if report['outcome'] else 'has not started'}."
+    else:
+        took = f"took {text.duration(report['seconds'])}" + ("" if report["outcome"] else " so far")
+        yield f"{code(report['command'])} {took}, with {text.count(report['commands'], 'command')}."
 
 
 def _findings(report: Json) -> Iterator[str]:
     if report["findings"]:
         yield "### Findings"
         rows = [(one["severity"].upper(), _cell(one["id"]), _cell(one["message"])) for one in report["findings"]]
-        yield from _table(("severity", "id", "what was found"), [*rows], sum(report["severities"].values()))
+        yield from _table(("severity", "id", "what was found"), rows, sum(report["severities"].values()))
 
 
 def _claims(report: Json) -> Iterator[str]:
@@ -72,12 +76,12 @@ def _claims(report: Json) -> Iterator[str]:
     yield f"{', '.join(f'{number:,} {status}' for status, number in counts.items())}, of {sum(counts.values()):,}."
     wrong = [claim for claim in report["claims"]["each"] if claim["status"] == "contradicted"]
     if rows := [(_cell(one["kind"]), _cell(one["text"]), _cell(one["why"])) for one in wrong]:
-        yield from _table(("kind", "the agent said", "but the journal shows"), [*rows], counts["contradicted"])
+        yield from _table(("kind", "the agent said", "but the journal shows"), rows, counts["contradicted"])
 
 
-def _counts(tests: Json | None) -> str:
-    if not tests:
-        return "uncounted"
+def _counts(check: Json) -> str:
+    if not (tests := check["tests"]):
+        return "" if check["kind"] == "metric" or check["seq"] is None else "uncounted"
     more = (f", {tests[key]:,} {key}" for key in ("failed", "skipped") if tests[key])
     return f"ran {tests['ran']:,} of {tests['discovered']:,}{''.join(more)}"
 
@@ -90,8 +94,8 @@ def _checks(report: Json) -> Iterator[str]:
     if not (checks := report["checks"]):
         return
     yield "### Checks"
-    rows = [(_cell(c["name"]), _status(c["status"]), _counts(c["tests"]), _cell(c["run"])) for c in checks]
-    yield from _table(("check", "status", "tests", "what it runs"), [*rows], len(checks))
+    rows = [(_cell(c["name"]), _status(c["status"]), _counts(c), _cell(c["run"])) for c in checks]
+    yield from _table(("check", "status", "tests", "what it runs"), rows, len(checks))
     for check in checks[:MOST_ROWS]:
         if check["problems"]:
             yield "\n".join(f"- {code(check['name'])}: {code(said)}" for said in check["problems"][:MOST_ROWS])
@@ -112,7 +116,7 @@ def _attempts(report: Json) -> Iterator[str]:
             )
             for one in attempts
         ]
-        yield from _table(("attempt", "agent", "checks"), [*rows], len(attempts))
+        yield from _table(("attempt", "agent", "checks"), rows, len(attempts))
 
 
 def _files(report: Json) -> Iterator[str]:
@@ -122,14 +126,14 @@ def _files(report: Json) -> Iterator[str]:
             (_cell(file["path"]), file["change"], "" if file["plus"] is None else f"+{file['plus']} -{file['minus']}")
             for file in report["files"]
         ]
-        yield from _table(("file", "change", "lines"), [*rows], report["changed"])
+        yield from _table(("file", "change", "lines"), rows, report["changed"])
 
 
 def _summary(report: Json) -> Iterator[str]:
     told = ("", "next", "changes" if report["files"] else "")
     if rows := [(_cell(row["label"]), _cell(row["says"])) for row in report["summary"] if row["label"] not in told]:
         yield "### Evidence"
-        yield from _table(("what", "as recorded"), [*rows], len(rows))
+        yield from _table(("what", "as recorded"), rows, len(rows))
 
 
 def _signature(report: Json) -> str:

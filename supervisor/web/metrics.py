@@ -7,6 +7,7 @@ from .. import text
 from ..journal.values import Json
 from ..outcome.rules import OUTCOMES
 from ..shipped import VERSION
+from .brief import UNBEGUN
 from .night import is_recent
 
 Sample = tuple[Mapping[str, object], float | None]
@@ -25,7 +26,7 @@ def metrics(rows: list[Json], holds: Json) -> bytes:
 def _families(rows: list[Json], holds: Json) -> Iterator[tuple[str, str, Iterable[Sample]]]:
     states = Counter(row["state"] for row in rows)
     outcomes = Counter(row["outcome"] for row in rows if is_recent(row))
-    waits = [row["seconds"] for row in rows if row["state"] in ("queued", "waiting")]
+    waits = [row["seconds"] for row in rows if row["state"] in UNBEGUN]
     yield "info", "The daemon's version.", [({"version": VERSION}, 1)]
     yield "runs", "Runs that have not ended.", [({"state": state}, states[state]) for state in STATES]
     yield "recent_runs", "Runs that ended in the last 24 hours.", [({"outcome": o}, outcomes[o]) for o in OUTCOMES]

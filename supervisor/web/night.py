@@ -10,7 +10,7 @@ from ..errors import SupervisorError
 from ..home import Home
 from ..journal.values import Json, seconds_of
 from ..outcome.rules import OUTCOMES
-from .brief import UNFINISHED, brief, shown
+from .brief import UNBEGUN, UNFINISHED, brief, shown
 from .reading import Reading, explaining
 
 NIGHT_SECONDS = 24 * 3600
@@ -30,8 +30,8 @@ class Night:
 
     def describe(self, rows: list[Json], limit: int) -> Json:
         until = time.monotonic() + READING_SECONDS
-        queued = [row for row in rows if row["state"] in ("queued", "waiting")]
-        begun = [row for row in rows if row["state"] not in ("queued", "waiting")]
+        queued = [row for row in rows if row["state"] in UNBEGUN]
+        begun = [row for row in rows if row["state"] not in UNBEGUN]
         begun.sort(key=lambda row: row["ended"] or "~", reverse=True)
         self._ended = {row["run"]: self._ended[row["run"]] for row in begun if row["run"] in self._ended}
         groups: dict[str, list[Json]] = {"troubled": [], "running": [], "fine": [], "earlier": []}
@@ -84,7 +84,7 @@ def _line(row: Json) -> Json:
         "workspace": shown(row["workspace"]),
         "started": row["started"] or row["submitted"],
         "held": shown(text.some(row["holds"])),
-        "why": _waits_for(row) if row["state"] in ("queued", "waiting") else UNFINISHED.get(row["state"], ""),
+        "why": _waits_for(row) if row["state"] in UNBEGUN else UNFINISHED.get(row["state"], ""),
         "tests": None,
         "severities": Counter(),
     }

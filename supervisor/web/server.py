@@ -163,7 +163,8 @@ class Dashboard:
             if request.headers.get("If-None-Match") == tag:
                 return web.Response(status=304, headers={"ETag": tag})
             response = await _built(request, self._for_runs, {"what": what, "run": run}, kind)
-            response.headers["ETag"] = tag
+            if response.status == 200:  # Or a client could keep a failure for as long as the run is unchanged.
+                response.headers["ETag"] = tag
             return response
 
         return handle

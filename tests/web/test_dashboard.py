@@ -6,6 +6,7 @@ import http.client
 import http.server
 import json
 import re
+import shutil
 import socket
 import threading
 from urllib.parse import urlsplit
@@ -225,3 +226,20 @@ def test_taken_port_costs_the_dashboard_but_not_the_queue(project):
         asked = Dashboard(project, str(taken.getsockname()[1])).asked
     assert asked.code == 125 and re.search("already in use.*SUPERVISOR_DASHBOARD_PORT", asked.err)
     assert project.cli("wait", project.run("true", "--detach").out.strip()).code == 0
+
+
+def test_run_that_has_not_begun_shows_no_figures(night):
+    pages = [night.get(f"/runs/{run}").body.decode() for run in (night.queued, night.running)]
+    assert [('id="figures"' in page, 'id="changes"' in page) for page in pages] == [(False, False), (True, True)]
+    told = [call(night.project, "report", run, "--format", "markdown").out for run in (night.queued, night.running)]
+    assert "has not started." in told[0] and " so far, with " in told[1]
+
+
+def test_failure_to_build_has_no_tag_under_which_it_could_be_kept(night):
+    folder = night.project.state / "runs/20200101-000000-0000"
+    night.project.write(folder / "journal.jsonl", "broken\n")
+    try:
+        reply = night.get(f"/runs/{folder.name}")
+    finally:
+        shutil.rmtree(folder)
+    assert (reply.status, reply.getheader("ETag")) == (422, None)
