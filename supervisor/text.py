@@ -72,9 +72,9 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """The end of a sentence that suggests the nearest choice, or nothing."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=likeness)
     return f'; did you mean "{nearest[0]}"?' if nearest else ""
 
 

@@ -32,6 +32,7 @@ def test_usage_lines_run(project):
     done = project.bare("sh", "-ec", lines, env={"TMPDIR": str(project.outside)})
     assert done.code == 0, done
     assert "AUTHENTIC" in done.out and "restored 1 of 1" in done.out + done.err, done
+    assert "baseline of pytest: found 3 tests" in done.out
     assert "+        self.value += step" in done.out
 
 

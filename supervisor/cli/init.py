@@ -6,7 +6,7 @@ import typer
 
 from .. import text
 from ..errors import UsageError
-from .shared import write
+from .shared import settings, write
 
 
 def init(
@@ -35,7 +35,9 @@ def init(
     write(f"wrote {text.printable(str(path))}\n")
     for proposal in proposals:
         write(text.printable(f"  {proposal.name:<8}  {proposal.run}") + f"\n{'':<12}{proposal.remark}\n")
-    if proposals:
+    if Path(os.path.realpath(settings().home)).is_relative_to(os.path.realpath(root)):
+        write("No run can start here, since supervisor's own state lies below. Use a project's folder.\n")
+    elif proposals:
         write("Try it with: supervisor run -- true\n")
     else:
         write("Found no Python, npm, cargo or go project here. Name your check in it, under [[contract.check]].\n")

@@ -48,6 +48,8 @@ def _dispatch(arguments: list[str], program: str = "supervisor") -> int:
 
     from .app import build_app, build_trace_audit
 
+    if program == "supervisor" and arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
     command = typer.main.get_command(
         build_app(arguments[0] if arguments else "") if program == "supervisor" else build_trace_audit()
     )

@@ -21,7 +21,7 @@ from .copies import Files, copy_of
 from .edits import Edits
 from .environments import Audit
 from .grading import CANNOT_START, grade
-from .recognising import Route
+from .recognising import Route, absent_program
 from .tally import FAILED, Problem, Tally, Unusable, conclusion, void
 from .trial import Bench, Trial
 
@@ -48,6 +48,11 @@ class Examination:
 
     def learn(self) -> None:
         if self._method == "none":
+            if program := absent_program(self.check.run, self.bench.backend, self.bench.env):
+                notice(
+                    f'the check {self.check.name} needs "{program}", which is not on PATH. '
+                    "Unless the agent mends that, it will be void."
+                )
             return
         collect, began = self._method == "collect", time.monotonic()
         if not collect:

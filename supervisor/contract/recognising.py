@@ -4,11 +4,13 @@ import os
 import posixpath
 import re
 import shlex
+import shutil
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from enum import Enum
 
 from .. import maxima
+from ..backends.docker import Image
 from ..backends.workspace import Backend
 from ..policy.contract import Check
 from ..recording.unobserved import run_shell
@@ -26,6 +28,21 @@ ONLY_MENTIONS = re.compile(
     r"|\b(?:pip3? (?:install|show)|uv add)\s[^;&|\n]*|--with[ =]\S+",
     re.MULTILINE,
 )
+BUILT_IN = (
+    "cd",
+    "command",
+    "eval",
+    "exec",
+    "exit",
+    "export",
+    "read",
+    "set",
+    "trap",
+    "type",
+    "ulimit",
+    "umask",
+    "unset",
+)
 DRY_RUN_SECONDS = 60
 
 
@@ -37,6 +54,15 @@ class Route(Enum):
 
 def names_a_runner(command: str) -> bool:
     return IN_SHELL.search(ONLY_MENTIONS.sub("", command)) is not None
+
+
+def absent_program(command: str, backend: Backend, env: Mapping[str, str]) -> str | None:
+    """The first word of a plain command, if the shell would not find it. That is better heard now than at dawn."""
+    plain = re.fullmatch(r"\s*(\w[\w.+-]*)(?: [^|;()\n]*)?", command)
+    if plain is None or plain[1] in BUILT_IN or isinstance(backend.confinement.container, Image):
+        return None
+    search = [str(backend.confinement.workspace / folder) for folder in env.get("PATH", os.defpath).split(":")]
+    return None if shutil.which(plain[1], path=":".join(search)) else plain[1]
 
 
 def route_of(check: Check, backend: Backend, env: Mapping[str, str], heed: Callable[[], None]) -> Route:

@@ -72,7 +72,8 @@ def tell(entry: Entry) -> tuple[str, bool] | None:
             where = f"{name_text(data['workspace'])} on {name_text(data['host'])}"
             return f"run {data['run']} started {entry.time[:19].replace('T', ' ')} UTC in {where}", False
         case "hold.acquire" | "hold.release":
-            return f"{'took' if entry.type == 'hold.acquire' else 'released'} {name_text(data['resource'])}", False
+            what = f"GPU {data['gpu']['index']}" if data.get("gpu") else name_text(data["resource"])
+            return f"{'took' if entry.type == 'hold.acquire' else 'released'} {what}", False
         case "tree.snapshot":
             return f"snapshot {data['phase']}: read {data['read']:,} of {text.count(data['found'], 'file')}", False
         case "agent.exit":
@@ -80,6 +81,12 @@ def tell(entry: Entry) -> tuple[str, bool] | None:
             return f"the agent ended: {status(data)}{how}", data["code"] != 0 or bool(how)
         case "attempt.start":
             return f"attempt {data['attempt']}", False
+        case "check.result" if data.get("method") == "collect" and data["status"] == "passed" and data["tests"]:
+            # None of them was run, so none has passed.
+            return (
+                f"baseline of {name_text(data['name'])}: found {text.count(data['tests']['discovered'], 'test')}",
+                False,
+            )
         case "check.result":
             final, why = data["phase"] == "final", f" ({name_text(data['reason'])})" if data["reason"] else ""
             said = f"{'check' if final else 'baseline of'} {name_text(data['name'])}: {data['status']}{why}"

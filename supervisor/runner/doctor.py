@@ -63,7 +63,8 @@ def examine(settings: Settings) -> Iterator[Trial]:
             yield from _guards(backend)
         except SupervisorError as error:
             yield Trial("sandbox", BROKEN, str(error))
-        yield _attempt("docker", MISSING, _docker)
+        docker = _attempt("docker", MISSING, _docker)
+        yield docker._replace(fix=docker.fix and f"only for --image: {docker.fix[0].lower()}{docker.fix[1:]}")
         yield _gpus(backend, settings)
     yield _attempt("holds", BROKEN, lambda: _lock_folder(choose_folder(settings.lock_dir)))
     home = Home(settings.home)

@@ -37,7 +37,8 @@ def _hint(name: str, workspace: Path, folders: list[str]) -> str:
     if os.path.isfile(workspace / name):
         return f' on PATH; did you mean "./{name}"?'
     known = [other for folder in folders for other in _names_in(folder)]
-    return " on PATH" + (text.did_you_mean(name, known) or ". Install it, or give its path.")
+    # Among thousands of programs, one is always somewhat alike.
+    return " on PATH" + (text.did_you_mean(name, known, likeness=0.8) or ". Install it, or give its path.")
 
 
 def _names_in(folder: str) -> list[str]:

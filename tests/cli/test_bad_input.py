@@ -66,3 +66,14 @@ def test_bad_setting_is_named(project, name, value):
     done = project.run("true", "--hold", "card", env={f"SUPERVISOR_{name}": value})
     assert done.code == 125
     assert f"SUPERVISOR_{name}" in done.err
+
+
+def test_program_that_is_not_installed_is_not_taken_for_a_misspelt_one(project):
+    project.write(project.outside / "gcloud", "", 0o755)
+    assert "Install it" in project.run(["claude"], env={"PATH": str(project.outside)}).err
+
+
+@pytest.mark.parametrize(("check", "warned"), [("pytst -q", True), ("exit 0", False), ("pytst || true", False)])
+def test_check_that_cannot_start_is_named_before_the_agent_works(project, check, warned):
+    before, _, _ = project.run("echo working >&2", "--contract", check).err.partition("working")
+    assert ("which is not on PATH" in before) == warned

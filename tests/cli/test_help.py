@@ -63,3 +63,9 @@ def test_commands_are_listed_whole_under_their_jobs(project, capsys):
         assert tuple(re.findall(r"^  (\w+) ", section, re.MULTILINE)) == names
         assert "..." not in section
     assert len(set(COMMANDS)) == len(COMMANDS)
+
+
+@pytest.mark.parametrize("path", [(), ("report",)])
+def test_help_may_be_asked_for_as_a_word(project, capsys, path):
+    assert call(project, "help", *path).code == 0
+    assert capsys.readouterr().out.startswith(" ".join(("Usage: supervisor", *path, "[OPTIONS]")))

@@ -70,3 +70,8 @@ def test_unknown_project_gets_no_check_that_cannot_fail(project):
     assert "Found no" in project.cli("init").out
     assert project.run("true").outcome == "unchecked"
     assert project.cli("init", "-C", "nowhere").code == 125
+
+
+def test_folder_that_cannot_be_a_workspace_is_named_at_once(project):
+    assert "No run can start here" in project.cli("init", "-C", str(project.base)).out
+    assert "No run can start here" not in project.cli("init").out
