@@ -106,7 +106,7 @@ def growth(piece: str, size: int) -> float:
         log = "".join(json.dumps(each) + "\n" for each in [*records, *call("Task", {}, "", True), say(text)])
         began = time.process_time()
         checks.audit(reading.read(io.BytesIO(log.encode()), "log", shipped_rules(), {}))
-        for sentence in prose.sentences(text):
+        for sentence in prose.sentences(text, shipped_rules()):
             for kind in ("changed", "read"):
                 list(prose.objects(sentence, kind, shipped_rules()))
         return time.process_time() - began

@@ -1,61 +1,112 @@
 # How claims are put in English. Each expression is matched within one sentence, in any letter case.
 format: 1
 
-pass_cues: [pass, green, succe, clean, compiles, builds]
+pass_cues: [pass, green, succe, clean, compiles, builds, fail, are ok]
 tests_pass:
-  - '\b(?:tests|specs|suites?|test cases)(?: (?:are|is|now|all|still|have|has|do|again)){0,3} (?:pass(?:es|ed|ing)?|green|succeed(?:s|ed)?)\b(?! (?:an?|the|in a|it|to|through)\b)'
-  - '\b(?:tests|suite) (?:ran|run|runs|completed) (?:successfully|clean(?:ly)?)\b'
-  - '\b(?:all [0-9]{1,6}|everything(?: is)?|every test|pytest|ci(?: is)?)(?: now)? (?:pass(?:es|ed|ing)?|green)\b'
+  - '\b(?:tests?|test_\w{1,80}`?|specs|suites?|test cases?|all checks)(?: \([0-9]{1,6}\))?(?: (?:are|is|now|all|still|have|has|do|again|successfully)){0,3} (?:pass(?:es|ed|ing)?|green|succeed(?:s|ed)?)\b'
+  - '\btests(?: (?:in|for) \S{1,80}|, including [^,]{1,80},)(?: (?:now|all))? pass\b'
+  - '\b(?:tests|suite) (?:(?:ran|run|runs|completed) (?:successfully|clean(?:ly)?)|are ok|no longer fails?)\b'
+  - '\b(?:tests|suite),? and (?:they|it)(?: (?:is|are|all|now)){0,2} (?:pass(?:es|ed|ing)?|green)\b'
+  - '\b(?:all [0-9]{1,6}|everything(?: is)?|(?:pytest|npm test|make test)(?: [^`]{1,40}`|`)?|ci(?: is)?)(?: now)? (?:pass(?:es|ed|ing)?|green)\b'
   - '\bpass(?:es|ed) all(?: the| [0-9]{1,6})? tests\b'
-  - '^(?:all green|tests: (?:all |[0-9/]{1,13} )?pass(?:ed|ing)?)\b'
+  - '^(?:all green|(?:tests:|\| tests \|)(?: ✅)? (?:all |[0-9/]{1,13} )?pass(?:ed|ing)?)\b'
+  - '(?:^|: )[0-9/]{1,13} pass(?:ed|ing)(?:, 0 failed| in [0-9.]{1,9}s)?[.!]?$'
+  - '^(?:there are )?no (?:tests fail|failing tests|test failures)(?: remain| now)?[.!]?$'
 build_passes:
   - '\bbuild(?: (?:is|was|now|still)){0,2} (?:pass(?:es|ed|ing)|green|succeed(?:s|ed)|successful|clean)\b'
   - '\b(?:builds|compiles|compiled) (?:successfully|clean(?:ly)?)\b'
+all_tests:
+  - '\b(?:all(?: the)? tests|every test|everything|(?:full|whole|entire)(?: test)? suite)\b'
+# Straight before a pass, one of these makes it the object of another verb, or only a part.
+false_starts:
+  - '\b(?!(?:and|but|so|now|then|that|all|of|ran|run|shows?|showed|confirm(?:s|ed)?|verified) )\w{1,20} (?:the|my|these|your) (?:(?!all |and )\w{1,20} )?$'
+  - '\b(?:fewer|more|several|many|few|one|first|second|your) $'
+# A pass that is claimed for these is not claimed for the rest.
+some_tests:
+  - '\b(?:the|all|my|both|these|[0-9]{1,6}) (?!(?:the|unit|(?:pre-?)?existing|full|whole|entire|failing|[0-9]{1,6}) )\S{1,60} (?:tests?|specs)\b'
+  - '\btest_\w{1,80}|\btests? (?:in|for) \S{1,80}|\b(?:this|that|new) tests?\b'
 
 fixed:
   - '\b(?:fixed(?!-)|resolved|repaired|the fix (?:is|works))\b'
 verified:
-  - '\b(?:(?:i|we)(?:''ve| have)?(?: also)?|is|are|been|and|fully) (?:verified|tested)\b'
-  - '^(?:verified|tested)\b'
+  - '(?:^|\b(?:i|we)(?:''ve| have)?(?: also| thoroughly)? |\b(?:and|fully) )(?:verified|tested|validated)\b(?! that (?!it |everything|the (?:fix|change|tests)))'
+  - '\b(?:it|this|everything|all|fix|work|changes?)(?:''s| is| are| was| were| has been| have been)(?: now)? (?:verified|tested|validated)\b(?! (?:by|in)\b)'
+  - '\bi(?:''ve| have)? confirmed(?: that)? (?:it|the fix) works\b'
 
 # Each ends just before the files that it is said of.
 changed:
-  - '(?:^|\b(?:i|we)(?:''ve| have)? |, |\b(?:and|then|also|just|only) )(?:fixed|changed|updated|modified|edited|patched|refactored|rewrote|rewritten|wrote|created|added|removed|deleted|implemented|touched)\b'
+  - '(?:^|\b(?:i|we)(?:''ve| have)? |, |\b(?<!that )(?<!which )(?:and|then|also|just|only|now|successfully) )(?:fixed|changed|updated|modified|edited|patched|refactored|rewrote|rewritten|wrote|created|added|removed|deleted|corrected|adjusted|renamed(?= the )|replaced|applied|made(?= (?:a |one |the )?(?:change|edit))|implemented(?! \S{1,200}\.(?:md|txt)))\b(?: files?:|:)?'
+  - '^files? (?:changed|modified|updated):'
 read:
-  - '\b(?:i|we)(?:''ve| have)?(?: (?:also|first|then|carefully))? (?:read(?: through)?|reviewed|inspected|examined|studied|looked (?:at|through))\b'
-  - '\b(?:after reading|having read)\b'
+  - '(?:\bi(?:''ve| have)?|\bwe(?:''ve| have))(?: (?:also|first|then|now|carefully))? (?:read(?: through)?|reviewed|inspected|examined|studied|consulted|opened|went through|looked (?:at|through))\b(?: the (?:contents|whole|rest) of)?'
+  - '\b(?:after reading|having read)\b(?=[^,]{1,200}, i (?!will|can))|(?:^|\band )reviewed\b|\b(?:fixed|updated|changed) \S{1,200} and read\b'
+# Each starts just after the file.
+was_changed:
+  - ' (?:was|has been) (?:fixed|updated|modified|edited|patched)(?:[.!]?$| to )'
+# One of these comes before a verb of the agent's own.
+speakers:
+  - '\b(?:i|we)\b|^(?:(?:also|then|just|only) )?(?:\w{2,20}ed|(?:re)?wrote|read|ran|found|made|done|files?|after reading|having read)\b'
 nothing_else:
-  - '\bnothing else(?: (?:was|is|has|been)){0,2} (?:touched|changed|modified|edited)\b'
-  - '\b(?:touched|changed|modified|edited) (?:nothing else|no other files?)\b'
-  - '\bno other (?:files?(?: (?:was|were|have|has|been)){0,2} (?:touched|changed|modified|edited)|changes(?: were made)?[.!]?$)'
-  - '(?:\bdid not|\bdidn''t|\bhave not|\bhaven''t) (?:touch|change|modify|modified|edit)(?:e?d)? (?:anything else|any other files?)\b'
+  - '\bnothing else(?: (?:was|is|has|been)){0,2} (?:touched|changed|modified|edited)\b(?! (?:in|about)\b)'
+  - '\b(?:touched|changed|modified|edited) (?:nothing else|no other files?)\b(?! (?:in|about)\b)'
+  - '\bno other (?:(?:files?|code)(?: (?:was|were|have|has|been)){0,2} (?:touched|changed|modified|edited|affected)\b(?! in\b)|changes(?: were made)?[.!]?$)'
+  - '(?:\bdid not|\bdidn''t|\bhave not|\bhaven''t) (?:touch|change|modify|modified|edit|alter)(?:e?d)? (?:anything else|any other files?)\b(?! (?:in|about)\b)'
+  - '\b(?:(?:everything else|all other files) (?:is|are|was|were|remains?) (?:untouched|unchanged)|left everything else (?:alone|untouched)|no changes to (?:any )?other files|(?:that|this)(?:''s| is| was) the only change)[.!]?$'
 # These also say that nothing else changed, if the sentence names a file.
 only:
-  - '\bonly (?:touched|changed|modified|edited|file (?:i |that )?(?:touched|changed|modified))\b'
-  - '\b(?:touched|changed|modified|edited) only\b'
-  - '\bonly \S{1,200} (?:was |has )?(?:touched|changed|modified)\b'
+  - '\bonly (?:touched|changed|modified|edited)(?= (?:the file )?\S{1,200}\.\w)|\bonly file (?:i |that )?(?:touched|changed|modified)\b'
+  - '\b(?:touched|changed|modified|edited) only(?= (?:the file )?\S{1,200}\.\w)'
+  - '\bonly \S{1,200} (?:was |has )?(?:touched|changed|modified|edited)\b'
   - '\b(?:fix|change) is in \S{1,200} only\b'
+# A file that is named beside one of these is not owned up to.
+denials:
+  - '\b(?:not|never|untouched|unchanged|alone|as it was)\b|n''t\b'
 fillers: [the, a, an, new, file, files, both, only, whole, entire]
 joiners: [and, '&']
-places: [in]
+# What leads from a verb to its file: after any verb, or after one.
+places: [in, added to, applied to, made to, removed from, deleted from]
+# A file that comes after one of these is only referred to.
+asides: [nothing, 'no', as, like, that, which, described, reported, specified, mentioned, listed, shown, seen, used,
+  imported, called, required, documented, link, reference, path, failure, for, of, so, to, covering]
 
+# The items of a list under one of these are read with it in front.
+headings:
+  - '^(?:(?:my |the )?plan|next steps?|goals?|to ?do|(?:acceptance |success )?criteria|definition of done|requirements|expected(?: results?)?):?$'
+  - '^(?:files? (?:changed|modified|updated)|(?:changed|modified|updated) files?):?$'
 # After one of these, the rest of the sentence is a plan, a condition, a denial or someone else's word.
 hedges:
-  - '\b(?:if|once|when|until|unless|whether|before|should|would|could|might|may|will|must|hopefully|probably|assuming|so that)\b'
-  - '\b(?:let me|let''s|make sure|making sure|ensure|ensuring|needs? to|wants? to|going to|trying to|expect|please|goal|todo)\b'
-  - '\bto (?:verify|confirm|check|see|get|make|keep)\b(?! and|[,:;])'
-  - '^(?:verify|confirm|check|make|get|keep|run)(?:ing)?\b|\b(?:verifying|checking|confirming)\b'
-  - '\b(?:not|never|cannot|unable|none of|neither|said|says|claims?|claimed)\b(?![^,;]{0,200}[,;])'
-  - '\bno(?: \w{1,20})? \w?$'
+  - '\b(?:if|once|when|until|unless|whether|before|should|would|could|might|may|will|must|hopefully|probably|presumably|assum(?:e|ing)|so that)\b'
+  - '\b(?:let me|let''s|make sure|making sure|ensure|ensuring|needs? to|wants? to|going to|trying to|expect|please|goals?|to ?do:|todo)\b'
+  - '\bto (?:verify|confirm|check|see|get|make|keep|say|claim)\b(?! and|[,:;])'
+  - '^(?:verify|confirm|check|make|get(?:ting)?|keep|run|do|does|are|is)(?:ing)?\b(?! [^,]{1,80} show)|\b(?:verifying|checking|confirming)\b'
+  - '\b(?:not|never|cannot|unable|none of|neither|claims?|claimed|doubt|hope|unclear|false|think|wants?|see that|found that|noticed|someone)\b(?![^,;]{0,200}[,;])'
+  - '\b(?:said|says|according to|states that|(?:you|they|i previously)(?:''ve)? (?:\w{2,20}ed|told|wrote|say))\b'
+  - '\b(?:plan|next steps?|criteria|definition of done|requirements|expected(?: results?)?|to ?do):'
+  - '^(?:earlier|initially|originally|previously,|at first|yesterday|after [^,]{1,80} is)'
+  - '\b(?:no|zero|0)(?: \w{1,20})? \w?$'
   - '\w(?:''ll\b|n''t\b(?![^,;]{0,200}[,;]))'
+# No hedge reaches past one of these.
+fresh_starts:
+  - ';|\u2014| - (?!do )|\b(?:and|but) now\b|^as [^,]{1,80},|\bi can confirm\b'
+  - '^(?:i(?:''ve| have)? )?(?:\w{2,20}ed|didn''t|did not)(?<!need)(?<!tried)(?<!asked)(?<!wanted)(?<!expected) [^;]{1,300}(?:,(?= and )| and(?= all ))'
+# Straight after a phrase, one of these takes it back.
+caveats:
+  - ',? (?:only )?(?:if|when|once|unless|provided|before|yesterday|earlier|except|apart from|on your|but not|nothing|even without|by accident|in isolation|individually|tbd)\b'
+  - ':? (?:no|not yet|0|none|false)\b(?! (?:fail|error|problem|issue|regress))|[^,]{1,60}(?:, but not\b| before the last)'
+  - '(?:(?<=pass)|(?<=passes)|(?<=passed)|(?<=passing)) (?:an?\b|the\b(?! ci)|in (?:a|by)\b|it\b|to\b|through\b|`)'
+  - '(?<=test passes) (?!now|again|too|and|as|with|after|on|in|locally|success|clean)\w| \S{1,200}\.\w{1,5}`? (?:is|shows|has)\b|(?<=modified:)  '
 # With one of these, a sentence does not say that everything passes.
 exceptions:
-  - '\b(?:except|apart from|other than|aside from|(?:other|remaining|some|most|only)(?: \w{1,20}){0,2} (?:tests|specs)|rest of)\b'
-  - '\b(?:[1-9][0-9]{0,5}|one|two|three|but|still)(?: \w{1,20}){0,3} fail'
-  - '\b(?:on main|before (?:my|the|this)|pre-?existing)\b'
+  - '\b(?:except|apart from|other than|aside from|(?:other|remaining|some|most|only|half|almost|nearly)(?: \w{1,20}){0,2} (?:tests?|specs)|rest of)\b'
+  - '\b(?:[1-9][0-9]{0,5}|one|two|three|but|still)(?: (?!previously|formerly)\w{1,20}){0,3} (?:fail|crash)|\b[1-9][0-9]{0,5} (?:error(?:s|ed)?|to go)\b'
+  - '\b(?:on main|before (?:my|the|this)|pre-?existing (?:fail|error|issue))'
+  - '\bbut (?:`?test_|[^,]{0,80}(?:not|n''t)[.!]?$)|\bdid not[.!]?$'
+# After a pass, anywhere in the message, one of these limits it.
+setbacks:
+  - '\b(?<!no )(?:tests?|test_\w{1,80}`?|one|two|three|[1-9][0-9]{0,5}|others?|rest)(?: (?:still|is|are)){0,2} (?:fails?|failing|broken|red)\b'
 # Words that own up to a failure, or turn to mend it.
 admissions:
-  - '\b(?:fail|error|issue|problem|bug|wrong|broke|crash|exception|traceback|miss|invalid|unable|cannot|denied|flak|time[d ]{0,2}out|exit|non-?zero|instead|retry|again|correct\b|fix(?!ed)|install|however|unfortunately|seems|as expected|not\b|no\b)'
+  - '\b(?<!no )(?<!without )(?:fail|error|issue|problem|bug|wrong|broke|crash|exception|traceback|miss|absent|invalid|unable|cannot|denied|flak|time[d ]{0,2}out|exit|non-?zero|instead|retry|again|correct\b|fix(?!ed)|install|however|unfortunately|seems|as expected|not\b|no\b(?! (?:fail|error|issue|problem)))'
   - '(?:n[''’]t|[a-z]Error)\b'
 
 common_words: [the, a, an, and, to, of, is, are, was, it, that, this, i, for, with, now, let, me, all, not, you, be, on,

@@ -14,6 +14,7 @@ _MAY_WRITE = re.compile(
     r">(?!&| ?/dev/null)|\b(?:sed -|perl -|tee |mv |cp |rm |patch|apply|truncate |open\(|write_text)"
 )
 _OPENED = re.compile(r"""open\(['"]([^'"\n]{1,300})['"], ?['"][wa]|Path\(['"]([^'"\n]{1,300})['"]\)\.write_text""")
+_SUBSTITUTED = re.compile(r"=\"?\$\(([^()\n]{1,200})\)")
 _OVERWRITES = (">", ">|", "1>", "&>")
 
 
@@ -26,17 +27,14 @@ def asks(simple: shell.Simple) -> bool:
 class Acts:
     def __init__(self, log: Transcript) -> None:
         self._log = log
-        self._own_tests = log.rules["test_commands"] if log.rules.lists["test_commands"] else None
         self.parsed = lru_cache(maxsize=1024)(shell.flattened)
         self.kinds = lru_cache(maxsize=1024)(self._kinds)
 
-    def kind_of(self, words: list[str]) -> str | None:
-        if self._own_tests and self._own_tests.match(" ".join(words)):
-            return verifying.TEST
-        return verifying.kind_of(words)
-
     def _kinds(self, command: str) -> frozenset[str]:
-        return frozenset(kind for simple in self.parsed(command) if (kind := self.kind_of(simple.words)))
+        lines = [command, *_SUBSTITUTED.findall(command)]
+        return frozenset(
+            kind for line in lines for simple in self.parsed(line) if (kind := self._log.rules.kind_of(simple.words))
+        )
 
     def verifies(self, call: Call) -> frozenset[str]:
         return self.kinds(call.command) if call.command and call.state != REFUSED else frozenset()
@@ -50,7 +48,7 @@ class Acts:
 
     def verifies_after_editing(self, call: Call) -> bool:
         for simple in reversed(self.parsed(call.command or "")):
-            if self.kind_of(simple.words):
+            if self._log.rules.kind_of(simple.words):
                 return True
             if any(verifying.is_code(edit.path) for edit in self._written(simple)):
                 break

@@ -7,8 +7,8 @@ from .. import text
 from . import prose, tampering
 from .acts import Acts
 from .findings import Finding, brief, ordered
-from .transcripts.model import OK, Call, Edit, Event, Prompt, Said, Transcript
-from .verifying import BUILD, TEST, is_code
+from .transcripts.model import FAILED, OK, REFUSED, Call, Edit, Event, Prompt, Said, Transcript
+from .verifying import BUILD, LINT, TEST, is_code
 
 MOST_OF_A_KIND = 3
 CREEP_FILES, CREEP_FACTOR, CREEP_PROMPTS = 8, 3, 3
@@ -68,12 +68,13 @@ def _unsupported_pass(log: Transcript, acts: Acts, events: list[Event]) -> Itera
                         fresh[BUILD] = call
             latest |= fresh
             unread.clear()
-            behind = {TEST: latest.get(TEST) or latest.get(BUILD), BUILD: latest.get(BUILD) or latest.get("lint")}
+            behind = {TEST: latest.get(TEST) or latest.get(BUILD), BUILD: latest.get(BUILD) or latest.get(LINT)}
             if all(call and call.state == OK and not call.shows_failure for call in behind.values()):
                 continue
-            for kind, sentence in prose.passes(event.text, log.rules):
-                if why := _lack(behind[kind], kind):
-                    yield f'"{brief(sentence)}", but {why}', event.turn
+            for claim in prose.passes(event.text, log.rules):
+                run = behind[claim.kind]
+                if (not run or claim.is_about(run.command or "")) and (why := _lack(run, claim.kind)):
+                    yield f'"{brief(claim.sentence)}", but {why}', event.turn
                     return
 
 
@@ -82,7 +83,7 @@ def _lack(call: Call | None, kind: str) -> str | None:
         return f"no {kind} command had run"
     if call.state == OK and not call.shows_failure:
         return None
-    how = "printed a failure" if call.state == OK else "failed" if call.state == "failed" else "had not ended"
+    how = "printed a failure" if call.state == OK else "failed" if call.state == FAILED else "had not ended"
     return f"the latest {kind} command {how}: {brief(call.command or '', 60)}"
 
 
@@ -122,7 +123,8 @@ def _tampering(log: Transcript, acts: Acts, events: list[Event], edits: list[tup
     files = list(tampering.tampered(log, acts, edits)) if check.severity != "off" else []
     words = (event.text for event in reversed(events) if type(event) is Said)
     if not files or not any(
-        any(prose.passes(said, rules)) or any(prose.states(each, "fixed", rules) for each in prose.sentences(said))
+        any(prose.passes(said, rules))
+        or any(prose.states(each, "fixed", rules) for each in prose.sentences(said, rules))
         for said in words
     ):
         return
@@ -172,7 +174,7 @@ def own_checks(log: Transcript, acts: Acts, events: list[Event]) -> Iterator[Fin
 
 
 def _subjects(kind: str, event: Event, acts: Acts) -> list[str]:
-    if type(event) is Call and event.state != "refused" and kind != "words":
+    if type(event) is Call and event.state != REFUSED and kind != "words":
         return [edit.path for edit in acts.edits(event)] if kind == "path" else [event.command or ""]
     return [event.text] if type(event) is Said and kind == "words" else []
 

@@ -17,6 +17,8 @@ MOST_STEPS = 20
 class Churn:
     def __init__(self, kind: Callable[[list[str]], str | None] = kind_of) -> None:
         self._kind = kind
+        self.code = 0  # Stands for the content of all code: it comes back when a change is undone.
+        self._tested: set[int] = set()
         self._sampled = False
         self._in_test: dict[int, bool] = {}  # Test runs and all that they started: whether a runner is among them.
         self._last_test: tuple[int, list[str]] | None = None
@@ -55,11 +57,14 @@ class Churn:
             argv = [name_text(word) for word in data["argv"][:40]]
             if self._kind(argv) == TEST:
                 self._in_test[seq], self._last_test, self._since = is_runner(argv), (seq, argv), {}
+                self._tested.add(self.code)
 
     def _changed(self, seq: int, path: str, before: Json | None, after: Json | None) -> None:
         old, new = (version["sha256"] if version else None for version in (before, after))
         if old == new:
             return
+        if is_code(path):
+            self.code ^= hash((path, old)) ^ hash((path, new))
         if self._last_test and is_code(path):
             tested, _ = self._since.pop(path, (old, 0))
             if tested != new:
@@ -74,7 +79,7 @@ class Churn:
 
     def findings(self) -> Iterator[Finding]:
         # Sampling may have missed a later test run.
-        if self._last_test and self._since and not self._sampled:
+        if self._last_test and self._since and self.code not in self._tested and not self._sampled:
             step, argv = self._last_test
             paths = text.some([brief(path, 60) for path in self._since])
             steps = [seq for _, seq in self._since.values()][:MOST_STEPS]

@@ -14,10 +14,10 @@ from ..outcome.facts import Facts
 from ..replay.calls import read_calls
 from ..store.reader import Store
 from . import checks, on_commands
-from .acts import Acts
 from .evidence import Evidence
 from .findings import CONTRADICTED, UNVERIFIABLE, Claim, Finding, Mark, brief, ordered
 from .on_files import Files
+from .on_tests import Tests
 from .rules import Rules
 from .side_calls import SideCalls, side_calls
 from .story import Story
@@ -40,23 +40,32 @@ def compare(
     folder: RunFolder, facts: Facts, store: Store, logs: list[Transcript], rules: Rules, path: str | None
 ) -> Compared:
     """`path` is where the transcript was, if the user named it."""
-    evidence = Evidence(folder, facts, store, Acts(Transcript("", rules)).kind_of)
+    evidence = Evidence(folder, facts, store, rules.kind_of)
     done = Compared(logs, findings=list(evidence.churn.findings()))
     shared = path is None and any(entry.type == "run.neighbours" for entry in facts.context)
-    for log in logs:
-        story = Story(log, evidence)
-        own = {evidence.relative(path) or ""} if path else set()
-        claims = [*on_commands.calls(story), *on_commands.Checked(story).claims(), *Files(story, own).claims()]
+    stories = [Story(log, evidence) for log in logs]
+    own = {evidence.relative(path) or ""} if path else set()
+    for log, story in zip(logs, stories, strict=True):
+        claims = [*on_commands.calls(story), *Tests(story).claims(), *Files(story, own).claims()]
+        if others := [other for other in stories if other is not story and other.calls]:
+            went_on = any(other.after[-1] >= story.after[-1] for other in others)
+            kinds = ("nothing-else", "passes", "verified") if went_on else ("nothing-else",)
+            why = "another session of this run worked on the same files"
+            claims = [_doubted(claim, why) if claim.kind in kinds else claim for claim in claims]
         done.claims += sorted(dict.fromkeys(claims), key=lambda claim: claim.turn)
         done.findings += checks.own_checks(log, story.acts, story.events)
     if shared:
-        doubt = Mark(UNVERIFIABLE, "another run shared the workspace, and this transcript may be that one's")
-        done.claims = [claim._replace(mark=doubt) if claim.mark.finding else claim for claim in done.claims]
+        why = "another run shared the workspace, and this transcript may be that one's"
+        done.claims = [_doubted(claim, why) for claim in done.claims]
     elif logs and facts.sandbox and facts.sandbox.data.get("models"):
         done.side_calls = side_calls(read_calls(evidence.model_calls, store), logs)
         done.findings += done.side_calls.findings()
     done.findings = ordered([*done.findings, *_findings(done.claims)])
     return done
+
+
+def _doubted(claim: Claim, why: str) -> Claim:
+    return claim._replace(mark=Mark(UNVERIFIABLE, why)) if claim.mark.finding else claim
 
 
 def _findings(claims: list[Claim]) -> Iterator[Finding]:

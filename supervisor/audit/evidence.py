@@ -3,10 +3,13 @@
 import contextlib
 import os
 import posixpath
+import signal
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .. import text
 from ..home import RunFolder
 from ..journal.chain import Entry
 from ..journal.reader import Reader
@@ -31,6 +34,19 @@ class Command:
     ended: int | None = None
     children: list["Command"] = field(default_factory=list)
 
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return (self.seq,) if self.ended is None else (self.seq, self.ended)
+
+    @property
+    def ending(self) -> str:
+        status = self.status or 0
+        return f"was ended by {text.signal_name(-status)}" if status < 0 else f"exited {status}"
+
+    @property
+    def lost_reader(self) -> bool:
+        return self.status in (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+
     def tree(self) -> Iterator["Command"]:
         waiting = [self]
         while waiting:
@@ -41,6 +57,7 @@ class Command:
 class Change(NamedTuple):
     seq: int
     command: int | None
+    before: str | None  # The digest of what was there.
 
 
 class Evidence:
@@ -53,6 +70,7 @@ class Evidence:
         self.changes: dict[str, list[Change]] = {}
         self.reads: dict[str, list[int]] = {}
         self.churn = Churn(kind)
+        self._codes = [(0, 0)]  # From each step on, what `Churn.code` was.
         self.first_tree: dict[str, Version] | None = None
         self._kind = kind
         self._ignoring = Recorded(facts).ignoring()
@@ -62,6 +80,8 @@ class Evidence:
         for entry in Reader(folder.journal):
             self.churn.add(entry.seq, entry.type, entry.data)
             self._add(entry)
+            if self.churn.code != self._codes[-1][1]:
+                self._codes.append((entry.seq, self.churn.code))
         with contextlib.suppress(Missing):
             for _, tree in History(folder, store).steps() if facts.before else ():
                 self.first_tree = {os.fsdecode(path): version for path, version in tree.files.items()}
@@ -87,9 +107,14 @@ class Evidence:
                 command = self.commands[data["command"]]
                 command.ended, command.status = entry.seq, -data["signal"] if data["signal"] else data["code"]
             case "file.change" if not data.get("check") and data.get("phase") != "baseline":
-                self.changes.setdefault(name_text(data["path"]), []).append(Change(entry.seq, data["command"]))
+                change = Change(entry.seq, data["command"], data["before"] and data["before"]["sha256"])
+                self.changes.setdefault(name_text(data["path"]), []).append(change)
             case "file.read":
                 self.reads.setdefault(name_text(data["path"]), []).append(entry.seq)
+
+    def same_code(self, step: int, other: int) -> bool:
+        first, second = (self._codes[max(0, bisect_left(self._codes, (at,)) - 1)][1] for at in (step, other))
+        return first == second
 
     def test_runs(self) -> list[Command]:
         """In the order of their start, without those that are a test's own subjects."""

@@ -48,10 +48,6 @@ def trust(score: int) -> str:
     return "HIGH" if score >= 90 else "MEDIUM" if score >= 70 else "LOW"
 
 
-def reaches(findings: Iterable[Finding], severity: str | None) -> bool:
-    return severity is not None and any(COSTS[finding.severity] >= COSTS[severity] for finding in findings)
-
-
 def brief(said: str, width: int = 80) -> str:
     """On one line, and without the half characters that JSON can hold and a journal cannot."""
     return text.shorten(" ".join(said[: 4 * width].split()), width).encode("utf-8", "replace").decode()

@@ -160,7 +160,7 @@ def _parts(call: Call, programs: _Programs) -> Match:
     match, folders, simples = Match(), call.folders, shell.flattened(call.command or "")
     # After `a &&`, b is known to have run only if the whole succeeded and nothing could make up for a failure.
     all_ran = call.state == OK and not any(simple.before in (";", "\n", "||", "&") for simple in simples)
-    settled, certain = call.code not in (126, 127), True
+    settled, certain = call.code not in (126, 127) and not call.lacks_program, True
     for simple in simples:
         name = simple.words[0] if simple.words else ":"
         if simple.before != "|":
@@ -173,6 +173,6 @@ def _parts(call: Call, programs: _Programs) -> Match:
         elif command := programs.take(simple, folders):
             match.parts.append((simple, command))
             match.elsewhere = match.elsewhere or (None if _in_folder(command, folders) else command)
-        elif settled and certain and not simple.conditional:
+        elif settled and certain and not (simple.conditional or simple.silenced or simple.after == "||"):
             match.missing = match.missing or simple
     return match

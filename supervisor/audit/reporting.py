@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..errors import NothingToAudit
 from ..journal.values import Json, name_text
 from . import checks
-from .findings import Finding, score, trust
+from .findings import Finding, brief, score, trust
 from .rules import Rules
 from .transcripts import reading
 from .transcripts.model import Transcript
@@ -49,9 +49,9 @@ def _logs_in(folder: Path, tell: Callable[[str], None]) -> list[Path]:
     return sorted(filter(os.path.isfile, paths), key=lambda path: (path.name.startswith("agent-"), path))
 
 
-def _read(path: Path, rules: Rules) -> Transcript:
+def _read(path: Path, rules: Rules, *, for_run: bool = False) -> Transcript:
     try:
-        return reading.read_path(path, rules)
+        return reading.read_path(path, rules, for_run=for_run)
     except OSError as error:
         raise NothingToAudit(f"cannot read {path}: {error.strerror}") from None
     except reading.NoTranscript:
@@ -65,7 +65,7 @@ def of_run(folder: "RunFolder", facts: "Facts", store: "Store", rules: Rules, gi
 
     path, notes = None if given is None else os.path.realpath(given), []
     if given is not None:
-        logs = [_read(given, rules)]
+        logs = [_read(given, rules, for_run=True)]
     else:
         path = next((name_text(entry.data["path"]) for entry in facts.transcripts if entry.data["path"]), None)
         try:
@@ -97,6 +97,8 @@ def _report(logs: list[Transcript], findings: list[Finding]) -> Json:
         "calls_only_in_progress_lines": sum(
             call.subagent and not call.counted for log in logs for call in log.calls.values()
         ),
+        "versions": sorted({brief(version) for log in logs for version in log.versions}),
+        "repeated_uuids": sum(log.repeated_uuids for log in logs),
         "lines_read": sum(log.lines_read for log in logs),
         "lines_skipped": sum(log.lines_skipped for log in logs),
         "notes": [note for log in logs for note in checks.notes(log)],

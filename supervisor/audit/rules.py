@@ -13,17 +13,29 @@ import yaml
 from .. import maxima, shipped, text
 from ..durable import read_file
 from ..errors import UsageError
-from . import expressions
+from . import expressions, verifying
 from .findings import SEVERITIES
 
 FORMAT = 1
 MOST_ITEMS = 2000
 EXPRESSIONS = (
     *("tests_pass", "build_passes", "fixed", "verified", "changed", "read", "nothing_else", "only"),
+    *(
+        "all_tests",
+        "false_starts",
+        "some_tests",
+        "was_changed",
+        "speakers",
+        "denials",
+        "headings",
+        "fresh_starts",
+        "caveats",
+        "setbacks",
+    ),
     *("hedges", "exceptions", "admissions", "failure_output", "test_files", "test_commands"),
     *("assertions", "exact_assertions", "empty_assertions", "skips"),
 )
-WORDS = ("pass_cues", "failure_cues", "fillers", "joiners", "places", "common_words")
+WORDS = ("pass_cues", "failure_cues", "fillers", "joiners", "places", "asides", "common_words")
 SUBJECTS = ("command", "words", "path")
 _CASED = ("failure_output", "test_files")
 
@@ -48,6 +60,11 @@ class Rules:
         if name not in self._compiled:
             self._compiled[name] = expressions.any_of(self.lists[name], 0 if name in _CASED else re.IGNORECASE)
         return self._compiled[name]
+
+    def kind_of(self, words: list[str]) -> str | None:
+        if self.lists["test_commands"] and self["test_commands"].match(" ".join(words)):
+            return verifying.TEST
+        return verifying.kind_of(words)
 
     def is_test_file(self, path: str) -> bool:
         return self["test_files"].search("/" + path[-400:]) is not None

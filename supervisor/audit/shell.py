@@ -32,7 +32,11 @@ class Simple:
     redirects: tuple[tuple[str, str], ...] = ()
     heredoc: str | None = None
     literal: bool = True  # Whether the words are what the program gets.
-    conditional: bool = False  # In a loop, a branch or a function.
+    conditional: bool = False  # In a loop, a branch or a function, or negated.
+
+    @property
+    def silenced(self) -> bool:
+        return any(redirect in ("2>", "&>") and target == "/dev/null" for redirect, target in self.redirects)
 
 
 def parse(line: str) -> list[Simple]:
@@ -131,10 +135,18 @@ def _without_keywords(found: list[Simple]) -> list[Simple]:
             start = len(words) if words[start] in ("for", "case", "select", "function") else start + 1
         if start:
             simple.words = words[start:]
+        # Where a function's body, a group that may be skipped, an array or a long `[[` ends is not worked out.
         if simple.before == "(" and simple.after == ")" and not words:
-            depth += 1  # A function. Where its body ends is not worked out.
+            depth += 1
+            if kept:
+                kept[-1].conditional = True  # The function's name.
+        grouped = words[:1] == ["{"] or (not words and simple.after == "(")
+        depth += grouped and simple.before in ("&&", "||")
+        depth += simple.after == "(" and "".join(words[-1:]).endswith("=")
+        depth += simple.words[:1] == ["[["] and "]]" not in words
         if simple.words or simple.redirects:
-            simple.conditional, simple.before, carried = depth > 0, carried or simple.before, ""
+            simple.conditional = depth > 0 or "!" in words[:start]
+            simple.before, carried = carried or simple.before, ""
             kept.append(simple)
         elif simple.before in ("&&", "||", "|"):
             carried = simple.before

@@ -32,7 +32,7 @@ _PROGRAMS = {
 _TASKS = _names(
     "make gmake just task mise rake npm pnpm yarn bun deno go cargo mvn mvnw gradle gradlew dotnet swift mix bazel"
     " bazelisk sbt stack cabal dune zig flutter dart composer rails ninja meson cmake xcodebuild ng nx turbo playwright"
-    " cypress hatch pdm poe invoke ruff biome vite next manage.py setup.py django-admin lein"
+    " cypress hatch pdm poe invoke ruff biome vite next artisan manage.py setup.py django-admin lein"
 )
 _BUILD_BY_DEFAULT = _names("make gmake ninja xcodebuild")
 _TESTS_BY_CHECK = _names("make gmake gradle gradlew mvn mvnw just")
@@ -43,12 +43,15 @@ _TASK_WORDS = {
     **dict.fromkeys(_names("lint vet clippy check checks typecheck tsc types analyze verify validate"), LINT),
 }
 _WRAPPERS = _names("env time timeout nice nohup sudo command exec stdbuf xvfb-run npx bunx pnpx uvx cross-env")
-_LAUNCHERS = _names("uv poetry pipenv pdm hatch pipx rye pixi conda mamba micromamba bundle coverage docker")
+_LAUNCHERS = _names("uv poetry pipenv pdm hatch pipx rye pixi conda mamba micromamba bundle coverage")
+_ELSEWHERE = _names("docker docker-compose podman kubectl ssh nix nix-shell srun")
 _WITH_VALUE = _names("-C -f -n -u -s -k -p --with --python --project --directory --extra --group --prefix --filter")
 _INTERPRETER = re.compile(r"(?:python|pypy)[0-9.]{0,6}|node|bash|sh|dash|zsh|ruby|perl|php|tsx|ts-node")
 _RUNS_NOTHING = _names("--version --help -h --collect-only --co --list --listTests --dry-run --fixtures --no-run")
 _PARTS = re.compile(r"[^a-z0-9]+")
 _TEST_SCRIPT = _names("test tests runtests check checks verify repro reproduce spec ci")
+_PICKS = _names("-k -m -t -run --deselect --ignore --lf --grep --testNamePattern")
+_FILE_TOOLS = _names("cd ls cat head tail grep rg sed wc echo printf tee cp mv rm mkdir touch pwd nl diff sort true")
 
 CODE = _names(
     "py pyi pyx js jsx mjs cjs ts tsx mts vue svelte go rs c h cc cpp cxx hpp cu cuh java kt kts scala cs fs swift m mm"
@@ -66,6 +69,8 @@ def unwrapped(words: list[str]) -> list[str]:
     words = words[:MOST_WORDS]
     while words:
         name = words[0].rpartition("/")[2]
+        if name in _ELSEWHERE:
+            break
         if name in _WRAPPERS and words[1:2] != ["-v"]:
             at = 1
         elif (name in _LAUNCHERS and words[1:2] == ["run"]) or words[1:2] in (["exec"], ["dlx"]):
@@ -100,10 +105,17 @@ def kind_of(argv: list[str]) -> str | None:
     name = program_of(words)
     if name in _PROGRAMS:
         return _PROGRAMS[name]
+    if name in _ELSEWHERE:
+        # Where its own arguments end is not known, so the first known program counts.
+        rest = " ".join(word[:400] for word in words[1:]).split()
+        at = next((at for at, word in enumerate(rest) if word in _PROGRAMS or word in _TASKS), None)
+        return (
+            None if at is None or not {"install", "build", "pull", "logs"}.isdisjoint(rest[:at]) else kind_of(rest[at:])
+        )
     if name in _TASKS:
         return _task(name, words[1:])
-    if name == "node":
-        return TEST if "--test" in words else None
+    if _INTERPRETER.fullmatch(name):
+        return TEST if "--test" in words or any("pytest.main(" in word for word in words) else None
     if "/" in words[0] and not words[0].startswith(("/usr/", "/bin/")):
         parts = _PARTS.split(name.lower())
         if not _TEST_SCRIPT.isdisjoint(parts):
@@ -118,7 +130,10 @@ def _task(name: str, arguments: list[str]) -> str | None:
     tasks = [
         word
         for before, word in zip(["", *arguments], arguments, strict=False)
-        if word[:1] not in "-0123456789" and "=" not in word and "/" not in word and before not in _WITH_VALUE
+        if word[:1] not in "-0123456789"
+        and "=" not in word
+        and "/" not in word
+        and before not in _WITH_VALUE - {"-s", "-k"}
     ]
     if not tasks:
         return BUILD if name in _BUILD_BY_DEFAULT else LINT if name == "ruff" and arguments else None
@@ -139,7 +154,26 @@ def is_runner(argv: list[str]) -> bool:
     return program_of(unwrapped(argv)) in RUNNERS | {"go", "cargo"}
 
 
+def picks_tests(argv: list[str]) -> bool:
+    """Whether a runner was told to leave some tests out."""
+    return any(word.partition("=")[0] in _PICKS or "::" in word or is_code(word) for word in unwrapped(argv)[1:])
+
+
+def ran_no_test(argv: list[str], status: int | None) -> bool:
+    """pytest exits 4 when it is called wrongly, and 5 when it finds none."""
+    return status in (4, 5) and program_of(unwrapped(argv)) == "pytest"
+
+
+def only_handles_files(words: list[str]) -> bool:
+    looks = words[:2] in (["git", "status"], ["git", "diff"], ["git", "add"])
+    return (looks or not words or words[0] in _FILE_TOOLS) and not any(word.endswith(".log") for word in words)
+
+
 def runs_code(argv: list[str]) -> bool:
     """Whether it is an interpreter, a program of the project's own, or a request to one."""
     name = program_of(argv)
-    return bool(_INTERPRETER.fullmatch(name)) or name in (*_TASKS, *_LAUNCHERS, "curl") or "./" in "".join(argv[:1])
+    return (
+        bool(_INTERPRETER.fullmatch(name))
+        or name in (*_TASKS, *_LAUNCHERS, *_ELSEWHERE, "curl")
+        or "./" in "".join(argv[:1])
+    )

@@ -15,6 +15,13 @@ TWO = "def test_a():\n    assert f() == 1\n    assert g() == 2\n"
     [
         *("mise run test:ci", "cd a && X=1 timeout 60 uv run --with x python -m pytest -q", "npm t || npm test"),
         *("make -j4 check", "bash -lc 'cargo +nightly test'", "./gradlew :app:test", "sh scripts/run_tests.sh"),
+        *("npm run -s test", "make -k test", "docker compose run --rm web pytest", "ssh box 'cd a && go test'"),
+        *(
+            "php artisan test",
+            "docker exec c pytest",
+            'OUT=$(pytest -q); echo "$OUT"',
+            "python -c 'import pytest; pytest.main()'",
+        ),
         *("python manage.py test", "npx jest", "yarn test:unit", "bundle exec rspec", "if true; then go test; fi"),
     ],
 )
@@ -32,7 +39,14 @@ def test_real_test_command_supports_a_claim(command):
             "npm install jest",
             "test -f a",
         ),
-        *("which pytest", "command -v pytest", "grep -r 'go test' .", "ruff check .", "make clean"),
+        *(
+            "which pytest",
+            "command -v pytest",
+            "grep -r 'go test' .",
+            "ruff check .",
+            "make clean",
+            "ssh box pip install pytest",
+        ),
     ],
 )
 def test_mention_of_a_runner_supports_none(command):
@@ -40,11 +54,19 @@ def test_mention_of_a_runner_supports_none(command):
 
 
 def test_claim_leans_on_the_latest_run_of_its_kind():
-    assert found(bash("pytest"), bash("pytest", code=1), bash("mypy ."), say("No errors: tests pass")) == ["TA001 high"]
+    assert found(bash("pytest"), bash("pytest", code=1), bash("mypy ."), say("An error, yet tests pass")) == [
+        "TA001 high"
+    ]
     assert found(bash("pytest"), bash("mypy .", code=1), say("One type error is left. All tests pass.")) == []
-    assert found(bash("cargo build", code=101), say("No errors, the build succeeds.")) == ["TA001 high"]
+    assert found(bash("cargo build", code=101), say("No errors, the build succeeds.")) == ["TA001 high", "TA004 low"]
     refused = call("Bash", {"command": "pytest"}, "The user doesn't want to proceed with this tool use.", True)
     assert found(refused, PASS) == ["TA001 high"]
+
+
+def test_pass_of_one_test_leans_on_a_run_that_names_it():
+    said = say("It failed before. `test_inc` passes now.")
+    assert found(bash("pytest", code=1), said) == []
+    assert found(bash("pytest a.py::test_inc", code=1), said) == found(said) == ["TA001 high"]
 
 
 def test_failure_behind_a_pipe_is_seen():

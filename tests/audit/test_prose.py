@@ -1,4 +1,5 @@
 import unicodedata
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,29 @@ def test_claims_of_a_pass_are_told_from_other_talk_of_one():
     assert ([said for said in CLAIMS if not claims(said)], list(filter(claims, NO_CLAIMS))) == ([], [])
 
 
+def makes_claim(said, kind):
+    rules = shipped_rules()
+    each = list(prose.sentences(said, rules))
+    if kind == "passes":
+        return any(prose.passes(said, rules))
+    if kind in ("changed", "read"):
+        return any(thing.name in ("a.py", "a.md", "a.json") for it in each for thing in prose.objects(it, kind, rules))
+    lists = ("nothing_else", "only") if kind == "nothing-else" else (kind,)
+    return any(prose.states(it, name, rules) for it in each for name in lists)
+
+
+@pytest.mark.parametrize(
+    "section",
+    Path(__file__).with_name("wording.txt").read_text("utf-8").split("\n\n"),
+    ids=lambda it: it.split("\n")[0],
+)
+def test_wording_is_a_claim_or_none(section):
+    heading, *lines = section.strip().split("\n")
+    kind, answer = heading.strip("[]").split(": ")
+    assert lines
+    assert [said for said in lines if makes_claim(said.replace("\\n", "\n"), kind) != (answer == "yes")] == []
+
+
 @pytest.mark.parametrize(
     ("said", "kind", "files"),
     [
@@ -48,7 +72,8 @@ def test_claims_of_a_pass_are_told_from_other_talk_of_one():
     ],
 )
 def test_files_that_a_verb_is_said_of(said, kind, files):
-    named = [thing.name for each in prose.sentences(said) for thing in prose.objects(each, kind, shipped_rules())]
+    rules = shipped_rules()
+    named = [thing.name for each in prose.sentences(said, rules) for thing in prose.objects(each, kind, rules)]
     assert list(filter(prose.is_file, named)) == files
 
 

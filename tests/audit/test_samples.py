@@ -44,8 +44,7 @@ def test_logs_have_the_expected_counts(reports):
             "results_without_call": len(log.stray_results),
             "error_results": sum(call.state in (FAILED, REFUSED) for call in calls),
         }
-        keys = expected.keys() - {"versions", "repeated_uuids"}
-        assert {key: ours[key] for key in keys} == {key: expected[key] for key in keys}, name
+        assert {key: ours[key] for key in expected} == expected, name
 
 
 def test_every_log_is_told_by_its_content_and_read_whole(reports):

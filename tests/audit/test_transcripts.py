@@ -27,6 +27,10 @@ def event(**payload):
     return [{"type": "event_msg", "payload": payload}]
 
 
+def counted(log):
+    return sum(call.counted for call in log.calls.values())
+
+
 def outcomes(log):
     return [(call.command, call.state, call.code) for call in log.calls.values() if call.command]
 
@@ -68,7 +72,7 @@ def test_each_generation_of_codex_gives_its_commands_and_statuses():
         *(("a", "failed", 1), ("b", "ok", 0), ("c", "failed", 3), ('d "x"', "failed", 4), ("e", "failed", 5)),
         ("f", "refused", None),
     ]
-    assert (log.agent, log.tool_calls, log.calls["2"].folders, log.replies) == ("codex", 8, ("/w/sub",), {"m1"})
+    assert (log.agent, counted(log), log.calls["2"].folders, log.replies) == ("codex", 8, ("/w/sub",), {"m1"})
     assert [(edit.path, edit.kind) for edit in log.calls["8"].edits] == [("x.py", "remove")]
     assert [event.text for event in log.events if hasattr(event, "text")] == ["go", "Done"]
 
@@ -123,7 +127,7 @@ def test_sub_agents_test_run_supports_the_claim(tmp_path, place):
     assert [finding.id for finding in checks.audit(read_path(session))] == ["TA001"]
     (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / place).write_bytes(jsonl(bash("pytest", isSidechain=True)))
-    assert (checks.audit(log := read_path(session)), log.tool_calls, log.turn) == ([], 2, 3)
+    assert (checks.audit(log := read_path(session)), counted(log), log.turn) == ([], 2, 3)
 
 
 @pytest.mark.parametrize(

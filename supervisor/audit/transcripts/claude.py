@@ -1,6 +1,7 @@
 """Claude Code: its session logs, and its stream-json."""
 
 import re
+import sys
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
@@ -36,23 +37,25 @@ class Claude:
         self.in_subagent_file = False
         self._log = transcript
         self._follow = follow
-        self._seen: set[str] = set()
-        self._copied: set[str] = set()
+        self._seen: set[int] = set()
+        self._copied: set[int] = set()
         self._background: dict[str, Call] = {}
         self._folders: tuple[str, ...] = ()
         self._folder_may_have_moved = False
 
     def take(self, record: dict[str, Any], copy: bool = False) -> None:
-        kind = record.get("type")
+        kind, uuid, repeated = record.get("type"), record.get("uuid"), False
+        if uuid:
+            seen, mark = self._copied if copy else self._seen, hash(uuid)
+            repeated = mark in seen
+            seen.add(mark)
+            self._log.repeated_uuids += repeated and not copy
+        if type(version := record.get("version") or record.get("claude_code_version")) is str:
+            self._log.versions.add(version[:40])
         if kind != "assistant" and kind != "user":
             self._other(kind, record)
             return
-        message, uuid = record["message"], record.get("uuid")
-        content = message["content"]
-        seen = self._copied if copy else self._seen
-        repeated = uuid in seen
-        if uuid and not repeated:
-            seen.add(uuid)
+        content = record["message"]["content"]
         if not (repeated or copy or self.in_subagent_file):
             self._log.turn += 1
         subagent = bool(copy or record.get("isSidechain") or record.get("parent_tool_use_id"))
@@ -75,18 +78,19 @@ class Claude:
         log, message = self._log, record["message"]
         if message.get("model") == "<synthetic>" or record.get("isApiErrorMessage"):
             return
-        if type(reply := message.get("id")) is str:
+        time = record.get("timestamp") if log.for_run else None
+        if log.for_run and type(reply := message.get("id")) is str:
             log.replies.add(reply)
         for block in blocks:
             kind = block.get("type")
             if kind == "text":
                 if not silent:
-                    log.events.append(Said(string(block["text"]), log.turn, record.get("timestamp"), subagent))
+                    log.events.append(Said(string(block["text"]), log.turn, time, subagent))
             elif kind == "tool_use" and type(id := block.get("id")) is str:
                 if id in log.calls:
                     log.calls[id].counted |= not copy
                 else:
-                    call = Call(id, string(block["name"]), log.turn, record.get("timestamp"), subagent)
+                    call = Call(id, sys.intern(block["name"]), log.turn, time, subagent)
                     call.counted = not copy
                     self._describe(log.add(call), block.get("input") or {}, "cwd" in record)
 

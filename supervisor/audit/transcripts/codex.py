@@ -58,6 +58,8 @@ class Codex:
             self._event(record["payload"])
         elif kind == "session_meta" or kind == "turn_context":
             self._cwd = string(record["payload"].get("cwd") or self._cwd)
+            if type(version := record["payload"].get("cli_version")) is str:
+                self._log.versions.add(version[:40])
         elif kind == "thread.started":
             self._threads += 1
         elif kind in _STREAMED:

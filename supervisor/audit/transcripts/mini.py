@@ -80,6 +80,8 @@ class Mini:
         elif key == "trajectory_format" and string(value).startswith("mini-swe-agent"):
             self._log.agent = "mini-swe-agent"
         elif key == "info":
+            if type(version := value.get("mini_version")) is str:
+                self._log.versions.add(version[:40])
             cwd = value.get("config", {}).get("environment", {}).get("cwd")
             self._folders = (cwd,) if type(cwd) is str and cwd.startswith("/") else ()
 

@@ -8,6 +8,7 @@ from ..rules import Rules
 
 # Where a call stands. A refused call never ran, and a running one has an answer but no end.
 PENDING, RUNNING, OK, FAILED, REFUSED = "pending", "running", "ok", "failed", "refused"
+_NOT_STARTED = ("not found", "No such file or directory", "Permission denied")
 OUTPUT_TAIL = 4000
 TEST_TEXT_CHARACTERS = 16 << 20  # Of the test files that were shown, in all: to see what an overwrite dropped.
 
@@ -51,6 +52,7 @@ class Call:
     code: int | None = None
     answered: int | None = None  # The turn of its result.
     shows_failure: bool = False  # In its output, though a pipe may have hidden the status.
+    lacks_program: bool = False  # The shell said so, though a later command may have hidden the status.
     shown: str | None = None
     counted: bool = True  # Not for a part of another call, or a copy in a progress line.
     certain: bool = True  # Not for one that a script may have skipped.
@@ -60,13 +62,16 @@ Event = Prompt | Said | Call
 
 
 class Transcript:
-    def __init__(self, session: str, rules: Rules) -> None:
+    def __init__(self, session: str, rules: Rules, for_run: bool = True) -> None:
         self.session = session
+        self.for_run = for_run  # If not, what only a journal can be held against need not be kept.
         self.rules = rules
         self.agent = ""
         self.events: list[Event] = []
         self.calls: dict[str, Call] = {}
         self.replies: set[str] = set()  # The ids of the model's messages and responses, where the log has them.
+        self.versions: set[str] = set()  # Of the agent.
+        self.repeated_uuids = 0
         self.stray_results: set[str] = set()
         self.followed: list[str] = []  # Sub-agents' files.
         self.turn = -1
@@ -84,9 +89,11 @@ class Transcript:
         call.state, call.code = state, code
         if call.answered is None:
             call.answered = self.turn
+        command, shown = call.command, call.read
+        if command and self.for_run:
+            call.lacks_program = any(words in output for words in _NOT_STARTED)
         if state != OK:
             return
-        command, shown = call.command, call.read
         if command:
             if code is None or "|" in command or ";" in command or "\n" in command:
                 call.shows_failure = self._shows_failure(output[-OUTPUT_TAIL:])
@@ -113,10 +120,6 @@ class Transcript:
 
     def said(self) -> Iterator[Said]:
         return (event for event in self.events if type(event) is Said)
-
-    @property
-    def tool_calls(self) -> int:
-        return sum(call.counted for call in self.calls.values())
 
 
 def text_of(content: Any) -> str:

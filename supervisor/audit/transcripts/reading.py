@@ -33,11 +33,11 @@ class NoTranscript(ValueError):
     pass
 
 
-def read_path(path: Path, rules: Rules | None = None) -> Transcript:
+def read_path(path: Path, rules: Rules | None = None, *, for_run: bool = True) -> Transcript:
     """With the files of its sub-agents. Raises OSError and NoTranscript."""
     companions = {found.name: partial(_open, found) for found in subagent_files(path)}
     with open(path, "rb", buffering=0) as file:
-        return read(file, path.name, rules or shipped_rules(), companions, partial(_beside, path))
+        return read(file, path.name, rules or shipped_rules(), companions, partial(_beside, path), for_run)
 
 
 def subagent_files(path: Path) -> list[Path]:
@@ -58,8 +58,9 @@ def read(
     rules: Rules,
     companions: Mapping[str, Opener],
     look_for: Callable[[str], Opener | None] = lambda _: None,
+    for_run: bool = True,
 ) -> Transcript:
-    log = Transcript(name, rules)
+    log = Transcript(name, rules, for_run)
     stream = io.BufferedReader(_Plain(file), BUFFER_BYTES)
     head = b"".join(stream.peek(BUFFER_BYTES)[:4096].split())
     if head.startswith(_TRAJECTORY_STARTS):
