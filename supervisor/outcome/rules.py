@@ -42,8 +42,7 @@ def judge(facts: Facts) -> Judgement:
     if facts.sandbox is None or why == "cannot-start":
         return Judgement("not-started", cut_short, 75 if why == "hold-busy" else 125)
 
-    checks, artifacts = facts.declared["checks"], facts.declared["artifacts"]
-    metrics = facts.declared.get("metrics", [])
+    checks, artifacts, metrics = (facts.declared[key] for key in ("checks", "artifacts", "metrics"))
     unfinished = len(facts.checks) < len(checks) or len(facts.metrics) < len(metrics)
     if facts.stop or not facts.agent or not facts.before or not facts.after or unfinished:
         return Judgement("interrupted", cut_short, 130 if why == "stopped" else 70)

@@ -24,7 +24,7 @@ class Recorded:
         declared = self._facts.declared
         artifacts = artifact_patterns([name_text(line) for line in declared["artifacts"]])
         wanted = [*declared_patterns(declared, "inputs", "protect").lines, *artifacts.lines]
-        wanted += [exactly(name_text(metric["file"])) for metric in declared.get("metrics", ())]
+        wanted += [exactly(name_text(metric["file"])) for metric in declared["metrics"]]
         ignoring = Ignoring(map(name_text, self._record["ignore"]), wanted)
         for folder in self.environments:
             ignoring.add_environment(folder)

@@ -45,7 +45,7 @@ def checks(facts: Facts, folder: RunFolder) -> Iterator[Row]:
         first, *more = _result(result, before if check.get("must_fail_before") else None, command)
         yield name_text(check["name"]), first
         yield from (("", line) for line in more)
-        codes = {problem["code"] for problem in result.get("problems", ())}
+        codes = {problem["code"] for problem in result["problems"]}
         if result["status"] != "passed" and (not codes or codes.intersection(EXPLAINED_BY_OUTPUT)):
             yield from (("", f"| {line}") for line in _last_lines(folder, check_output_name(number, facts.attempt)))
     for entry in facts.metrics:
@@ -54,7 +54,7 @@ def checks(facts: Facts, folder: RunFolder) -> Iterator[Row]:
 
 def _result(result: Json, red_before: Json | None, command: str) -> list[str]:
     tests, rulings = result["tests"], result.get("rulings")
-    problems = {name_text(problem["says"]): problem["code"] for problem in result.get("problems", ())}
+    problems = {name_text(problem["says"]): problem["code"] for problem in result["problems"]}
     said = [_counts(tests)] if tests else [] if rulings else ["uncounted"]
     if rulings:
         said.append(
