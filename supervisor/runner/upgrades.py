@@ -83,8 +83,8 @@ def _libraries(request: Request) -> Iterator[str]:
     yield from ("psutil", "watchfiles._rust_notify", "pathspec.patterns.gitignore.basic")
     if any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
         yield "pynvml"
-    if policy.contract.check:
-        yield "supervisor.contract.junit"
+    if policy.contract.check or policy.contract.metric:
+        yield "supervisor.contract.examiner"
     if request.environment.upstreams:
         yield from ("supervisor.gateway.models", "supervisor.replay.bodies")
     if policy.anchor.url:
