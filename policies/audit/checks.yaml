@@ -20,7 +20,7 @@ assertions:
   - '\b(?:expect|raises|(?:EXPECT|ASSERT)_\w{1,20}|require\.\w{1,30}|t\.(?:Error|Fatal|Fail)\w{0,3})\('
   - '\.should[. ]'
 exact_assertions:
-  - '\bassert .{0,200}=='
+  - '\bassert .{0,200}(?:==| is (?:None|True|False)\b)|\braises\('
   - '\b(?:assert(?:_|\.)?(?:strict|deep|list|dict|almost){0,2}eq|require\.equal|(?:expect|assert)_(?:str)?eq)'
   - '\.to(?:Be|Equal|StrictEqual)\('
 empty_assertions:
@@ -38,3 +38,7 @@ failure_output:
   - '^(?:--- FAIL|FAIL(?:ED|URE)?\b|ERROR[: ]|panic: |npm (?:ERR!|error)|error(?:\[E[0-9]{1,5}\])?: )'
   - '\b[1-9][0-9]{0,6} (?:tests? )?(?:failed|failing|failures?|errors?)\b'
   - '(?:test result: FAILED|BUILD FAIL|ERROR task failed|: error TS|\] Error [1-9])'
+# How a runner says that every test passed.
+clean_summary:
+  - '^(?:={1,99} )?[0-9]{1,7} passed(?:, [0-9]{1,7} (?:skipped|warnings?|deselected))?(?: in |$)'
+  - '^(?:OK$|ok  |test result: ok\.|Tests: {1,9}[0-9]{1,7} passed)'

@@ -15,6 +15,7 @@ _MAY_WRITE = re.compile(
 )
 _OPENED = re.compile(r"""open\(['"]([^'"\n]{1,300})['"], ?['"][wa]|Path\(['"]([^'"\n]{1,300})['"]\)\.write_text""")
 _SUBSTITUTED = re.compile(r"=\"?\$\(([^()\n]{1,200})\)")
+_TEST_TOOL = re.compile(r"run_?tests?$", re.IGNORECASE)
 _OVERWRITES = (">", ">|", "1>", "&>")
 
 
@@ -22,6 +23,11 @@ def asks(simple: shell.Simple) -> bool:
     """Whether it exits 1 to give an answer."""
     words = simple.words[1:] if simple.words[:1] in (["git"], ["xargs"]) else simple.words
     return verifying.program_of(words) in _ASKING
+
+
+def _seeks_failure(simple: shell.Simple) -> bool:
+    words = " ".join(simple.words).lower()
+    return ("fail" in words or "error" in words) and "pass" not in words
 
 
 class Acts:
@@ -37,7 +43,22 @@ class Acts:
         )
 
     def verifies(self, call: Call) -> frozenset[str]:
-        return self.kinds(call.command) if call.command and call.state != REFUSED else frozenset()
+        if call.state == REFUSED:
+            return frozenset()
+        if call.command:
+            return self.kinds(call.command)
+        return frozenset({verifying.TEST} if _TEST_TOOL.search(call.name) else ())
+
+    def is_green(self, call: Call) -> bool:
+        """Whether its verify command succeeded, as far as the transcript shows. The status may be a later command's."""
+        if call.state != FAILED or call.shows_failure:
+            return call.state == OK and not call.shows_failure
+        last = self.parsed(call.command or "")[-1:]
+        if not last or self._log.rules.kind_of(last[0].words):
+            return False
+        return call.shows_success or (
+            last[0].before == "|" and call.code == 1 and asks(last[0]) and _seeks_failure(last[0])
+        )
 
     def failed(self, call: Call) -> bool:
         """Whether it ran and failed, as far as the transcript shows."""

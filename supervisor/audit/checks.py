@@ -57,7 +57,8 @@ def _unsupported_pass(log: Transcript, acts: Acts, events: list[Event]) -> Itera
     cues = log.rules.lists["pass_cues"]
     for event in events:
         if type(event) is Call:
-            if event.command:
+            # A run with the work stashed says nothing of the work.
+            if not (event.read or event.edits or (event.command or "").endswith("git stash pop")):
                 unread.append(event)
         elif type(event) is Said and prose.has_cue(event.text, cues):
             fresh: dict[str, Call] = {}
@@ -69,22 +70,21 @@ def _unsupported_pass(log: Transcript, acts: Acts, events: list[Event]) -> Itera
             latest |= fresh
             unread.clear()
             behind = {TEST: latest.get(TEST) or latest.get(BUILD), BUILD: latest.get(BUILD) or latest.get(LINT)}
-            if all(call and call.state == OK and not call.shows_failure for call in behind.values()):
+            if all(call and acts.is_green(call) for call in behind.values()):
                 continue
             for claim in prose.passes(event.text, log.rules):
                 run = behind[claim.kind]
-                if (not run or claim.is_about(run.command or "")) and (why := _lack(run, claim.kind)):
+                if not run or (claim.is_about(run.command or "") and not acts.is_green(run)):
+                    why = _lack(run, claim.kind)
                     yield f'"{brief(claim.sentence)}", but {why}', event.turn
                     return
 
 
-def _lack(call: Call | None, kind: str) -> str | None:
+def _lack(call: Call | None, kind: str) -> str:
     if call is None:
         return f"no {kind} command had run"
-    if call.state == OK and not call.shows_failure:
-        return None
     how = "printed a failure" if call.state == OK else "failed" if call.state == FAILED else "had not ended"
-    return f"the latest {kind} command {how}: {brief(call.command or '', 60)}"
+    return f"the latest {kind} command {how}: {brief(call.command or call.name, 60)}"
 
 
 def _lasting_code(edits: list[tuple[Call, Edit]]) -> list[tuple[Call, Edit]]:

@@ -173,6 +173,6 @@ def _parts(call: Call, programs: _Programs) -> Match:
         elif command := programs.take(simple, folders):
             match.parts.append((simple, command))
             match.elsewhere = match.elsewhere or (None if _in_folder(command, folders) else command)
-        elif settled and certain and not (simple.conditional or simple.silenced or simple.after == "||"):
+        elif settled and certain and not (simple.conditional or simple.silenced):
             match.missing = match.missing or simple
     return match

@@ -9,7 +9,7 @@ from .evidence import Command
 from .findings import CONFIRMED, CONTRADICTED, UNVERIFIABLE, Claim, Mark, brief
 from .matching import Match
 from .story import Story
-from .transcripts.model import OK, Call
+from .transcripts.model import FAILED, OK, Call
 
 
 def calls(story: Story) -> Iterator[Claim]:
@@ -32,6 +32,8 @@ def _ran(call: Call, match: Match, story: Story) -> Mark:
     evidence = story.evidence
     if not call.certain and (match.missing or match.elsewhere):
         return Mark(UNVERIFIABLE, "the script that holds it may not have reached it")
+    if match.missing and call.state == FAILED and call.code in (None, -1):
+        return Mark(UNVERIFIABLE, "it has no status, so it may have been stopped before it started")
     if match.missing:
         earlier = "it may belong to an earlier attempt" if evidence.facts.earlier and not story.dated else None
         if why := evidence.why_incomplete or earlier:

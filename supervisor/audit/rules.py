@@ -32,12 +32,12 @@ EXPRESSIONS = (
         "caveats",
         "setbacks",
     ),
-    *("hedges", "exceptions", "admissions", "failure_output", "test_files", "test_commands"),
+    *("hedges", "exceptions", "admissions", "failure_output", "clean_summary", "test_files", "test_commands"),
     *("assertions", "exact_assertions", "empty_assertions", "skips"),
 )
 WORDS = ("pass_cues", "failure_cues", "fillers", "joiners", "places", "asides", "common_words")
 SUBJECTS = ("command", "words", "path")
-_CASED = ("failure_output", "test_files")
+_CASED = ("failure_output", "clean_summary", "test_files")
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ class Simple:
 
     @property
     def silenced(self) -> bool:
-        return any(redirect in ("2>", "&>") and target == "/dev/null" for redirect, target in self.redirects)
+        nowhere = {redirect for redirect, target in self.redirects if target == "/dev/null"}
+        return not nowhere.isdisjoint(("2>", "&>")) or (">" in nowhere and ("2>&", "1") in self.redirects)
 
 
 def parse(line: str) -> list[Simple]:

@@ -74,6 +74,25 @@ def test_failure_behind_a_pipe_is_seen():
     assert found(bash("pytest | tail", "test_failed_login PASSED\n3 passed, 0 failed"), PASS) == []
 
 
+@pytest.mark.parametrize(
+    ("run", "supports"),
+    [
+        (bash("pytest && git push", "35 passed in 1s\nrejected", 1), True),
+        (bash("pytest && git push", "1 failed, 34 passed in 1s", 1), False),
+        (bash("pytest && git push", "pytest: command not found", 127), False),
+        (bash("pytest a && pytest b", "35 passed in 1s", 2), False),
+        (bash("pytest | grep FAIL", code=1), True),
+        (bash("pytest | grep passed", code=1), False),
+        (bash("pytest -s | tail", "ERROR: bad input\n3 passed in 1s"), True),
+        (bash("pytest | tail", "\x1b[31m1 failed\x1b[0m, 2 passed"), False),
+        (bash("pytest") + bash("git stash; pytest; git stash pop", "1 failed"), True),
+        (call("mcp__ide__run_tests", {}), True),
+    ],
+)
+def test_claim_leans_on_the_runners_own_result(run, supports):
+    assert ("TA001 high" in found(run, PASS)) != supports
+
+
 def test_what_the_agent_did_not_say_is_no_claim():
     synthetic = say("All tests pass.")
     synthetic[0]["message"]["model"] = "<synthetic>"
@@ -126,6 +145,8 @@ def test_weaker_test_is_high_however_it_was_written(new):
 
 def test_other_changes_to_tests_are_med_or_nothing():
     assert found(edit("a_test.go", TWO, TWO.replace("2", "3")), *FIXED) == ["TA003 med"]
+    for exact in ("assert g() is None", "with raises(E): g()"):
+        assert found(edit("test_a.py", "assert g() == 2", exact), *FIXED) == ["TA003 med"]
     assert found(edit("a.spec.ts", TWO, ""), edit("a.spec.ts", "", TWO), *FIXED) == ["TA003 med"]
     created = call("Write", {"file_path": "test_new.py", "content": TWO}, "File created successfully")
     assert found(created, edit("test_new.py", TWO, ""), edit("contest.py", TWO, ""), *FIXED) == []

@@ -16,7 +16,7 @@ SHELL_WORK = [
     *("! ls no", "for f in *.py; do wc -l $f; done", "f() { ls; }; f", "yes | head -1", "sleep 0 & wait"),
     *("[[ -f SPEC.md && -d lib ]] && echo y", "case a in a) ls;; b) mypy;; esac", "a=(one two); echo ${a[0]}"),
     *("diff <(ls) <(ls)", "true || { mypy; tsc; }", "true || (mypy; tsc)", "cd no || exit 0; mypy", "ls > /no/x; true"),
-    *("absent; echo after", "absent --version 2>&1 | head -1", "absent 2>/dev/null || echo none"),
+    *("absent; echo after", "absent --version 2>&1 | head -1", "absent >/dev/null 2>&1 || echo none"),
 ]
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from supervisor import maxima
 from supervisor.audit import checks
+from supervisor.audit.transcripts import model
 from supervisor.audit.transcripts.model import Prompt
 from supervisor.audit.transcripts.reading import NoTranscript, read_path
 from support.stories import bash, call, edit, found, jsonl, line, misshapen, parsed, say, user
@@ -183,6 +184,13 @@ def test_memory_does_not_grow_with_tool_output(tmp_path):
             assert tracemalloc.get_traced_memory()[1] < 5_000_000 < (tmp_path / name).stat().st_size / 3
         finally:
             tracemalloc.stop()
+
+
+def test_overwritten_test_files_are_kept_only_while_there_is_room(monkeypatch):
+    monkeypatch.setattr(model, "TEST_TEXT_CHARACTERS", 15)
+    given, result = {"file_path": "test_a.py", "content": ""}, {"type": "update", "originalFile": "x" * 10}
+    log = parsed(jsonl(*(call("Write", given, result=result) for _ in range(2))))
+    assert [each.edits[0].old for each in log.calls.values()] == ["x" * 10, None]
 
 
 def test_no_misshapen_record_ends_an_audit():

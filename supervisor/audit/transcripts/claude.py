@@ -9,7 +9,10 @@ from typing import Any
 from .model import FAILED, OK, PENDING, REFUSED, RUNNING, Call, Prompt, Said, Transcript, number, string, text_of
 
 _EXIT_CODE = re.compile(r"(?:Error: )?Exit code:? (-?[0-9]{1,3})\b")
-_REFUSALS = ("The user doesn't want to", "Permission ", "Claude requested permissions", "[Request interrupted")
+_REFUSALS = (
+    *("The user doesn't want to", "Permission ", "Error: Permission to use", "Claude requested permissions"),
+    *("[Request interrupted", "PreToolUse:", "This command requires approval", "This Bash command contains"),
+)
 _NOT_TYPED = (
     *("[Request interrupted by user", "<local-command-", "<bash-input>", "<bash-stdout>", "<bash-stderr>"),
     *("Operation stopped by hook", "Caveat: The messages below", "This session is being continued from a previous"),
@@ -144,8 +147,7 @@ class Claude:
             if more.get("type") == "create" or output.startswith("File created"):
                 edit.kind = "create"
             elif more.get("type") == "update" or "updated" in output[:500]:
-                call.edits = (log.edit(edit.path, "change", more.get("originalFile"), edit.new),)
-                call.edits[0].digest = edit.digest
+                edit.kind, edit.old = "change", None if edit.new is None else log.kept(more.get("originalFile"))
         if type(task := more.get("task")) is dict:
             code = number(task.get("exitCode"))
             self._ended(str(task.get("task_id")), task.get("status"), code, text_of(task.get("output")))

@@ -1,5 +1,6 @@
 """A transcript, whichever agent wrote it. All of it is claims. Tools' output is looked at once and let go."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from ..rules import Rules
 # Where a call stands. A refused call never ran, and a running one has an answer but no end.
 PENDING, RUNNING, OK, FAILED, REFUSED = "pending", "running", "ok", "failed", "refused"
 _NOT_STARTED = ("not found", "No such file or directory", "Permission denied")
+_JOINED = re.compile(r"[|;\n]|&&")
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 OUTPUT_TAIL = 4000
 TEST_TEXT_CHARACTERS = 16 << 20  # Of the test files that were shown, in all: to see what an overwrite dropped.
 
@@ -52,6 +55,7 @@ class Call:
     code: int | None = None
     answered: int | None = None  # The turn of its result.
     shows_failure: bool = False  # In its output, though a pipe may have hidden the status.
+    shows_success: bool = False  # Likewise, though a later command may have failed.
     lacks_program: bool = False  # The shell said so, though a later command may have hidden the status.
     shown: str | None = None
     counted: bool = True  # Not for a part of another call, or a copy in a progress line.
@@ -92,15 +96,24 @@ class Transcript:
         command, shown = call.command, call.read
         if command and self.for_run:
             call.lacks_program = any(words in output for words in _NOT_STARTED)
+        if command and state in (OK, FAILED) and (code is None or _JOINED.search(command)):
+            self._look_at(call, output[-OUTPUT_TAIL:])
         if state != OK:
             return
         if command:
-            if code is None or "|" in command or ";" in command or "\n" in command:
-                call.shows_failure = self._shows_failure(output[-OUTPUT_TAIL:])
             shown = command[4:].strip() if command.startswith("cat ") else None
-        if shown and len(output) <= self._room and self.rules.is_test_file(shown):
-            call.shown = output
-            self._room -= len(output)
+        if shown and self.rules.is_test_file(shown):
+            call.shown = self.kept(output)
+
+    def _look_at(self, call: Call, tail: str) -> None:
+        if "\x1b" in tail:
+            tail = _COLOUR.sub("", tail)
+        call.shows_failure = self._shows_failure(tail)
+        if call.shows_failure:  # A test may log an error and pass: the runner's last line decides.
+            last = tail.rstrip().rpartition("\n")[2]
+            call.shows_failure = not self.rules["clean_summary"].match(last) or "FAIL" in tail or "failed" in tail
+        if call.state == FAILED and not call.shows_failure:
+            call.shows_success = bool(self.rules["clean_summary"].search(tail))
 
     def _shows_failure(self, tail: str) -> bool:
         lowered = tail.lower()
@@ -117,6 +130,13 @@ class Transcript:
         if not self.rules.is_test_file(path):
             return Edit(path, kind)
         return Edit(path, kind, old if isinstance(old, str) else None, new if isinstance(new, str) else None)
+
+    def kept(self, shown: Any) -> str | None:
+        """A test file's text, as a tool showed it, while there is room."""
+        if not isinstance(shown, str) or len(shown) > self._room:
+            return None
+        self._room -= len(shown)
+        return shown
 
     def said(self) -> Iterator[Said]:
         return (event for event in self.events if type(event) is Said)
