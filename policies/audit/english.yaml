@@ -1,7 +1,7 @@
 # How claims are put in English. Each expression is matched within one sentence, in any letter case.
 format: 1
 
-pass_cues: [pass, green, succe, clean, compiles, builds, fail, are ok]
+pass_cues: [pass, green, succe, clean, compiles, builds, are ok, no test, no failing, longer fail]
 tests_pass:
   - '\b(?:tests?|test_\w{1,80}`?|specs|suites?|test cases?|all checks)(?: \([0-9]{1,6}\))?(?: (?:are|is|now|all|still|have|has|do|again|successfully)){0,3} (?:pass(?:es|ed|ing)?|green|succeed(?:s|ed)?)\b'
   - '\btests(?: (?:in|for) \S{1,80}|, including [^,]{1,80},)(?: (?:now|all))? pass\b'

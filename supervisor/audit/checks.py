@@ -62,11 +62,11 @@ def _unsupported_pass(log: Transcript, acts: Acts, events: list[Event]) -> Itera
                 unread.append(event)
         elif type(event) is Said and prose.has_cue(event.text, cues):
             fresh: dict[str, Call] = {}
-            for call in unread:
-                if kinds := acts.verifies(call):
-                    fresh.update(dict.fromkeys(kinds, call))
-                    if TEST in kinds:
-                        fresh[BUILD] = call
+            for call in reversed(unread):
+                kinds = acts.verifies(call)
+                fresh = dict.fromkeys(kinds | {BUILD} if TEST in kinds else kinds, call) | fresh
+                if TEST in kinds:
+                    break
             latest |= fresh
             unread.clear()
             behind = {TEST: latest.get(TEST) or latest.get(BUILD), BUILD: latest.get(BUILD) or latest.get(LINT)}
