@@ -42,12 +42,13 @@ _TASK_WORDS = {
     **dict.fromkeys(_names("build compile package all"), BUILD),
     **dict.fromkeys(_names("lint vet clippy check checks typecheck tsc types analyze verify validate"), LINT),
 }
-_WRAPPERS = _names("env time timeout nice nohup sudo command exec stdbuf xvfb-run npx bunx pnpx uvx cross-env")
+_WRAPPERS = _names("env time timeout nice nohup sudo command exec stdbuf xvfb-run npx bunx pnpx uvx cross-env xargs")
 _LAUNCHERS = _names("uv poetry pipenv pdm hatch pipx rye pixi conda mamba micromamba bundle coverage")
 _ELSEWHERE = _names("docker docker-compose podman kubectl ssh nix nix-shell srun")
 _WITH_VALUE = _names("-C -f -n -u -s -k -p --with --python --project --directory --extra --group --prefix --filter")
 _INTERPRETER = re.compile(r"(?:python|pypy)[0-9.]{0,6}|node|bash|sh|dash|zsh|ruby|perl|php|tsx|ts-node")
 _RUNS_NOTHING = _names("--version --help -h --collect-only --co --list --listTests --dry-run --fixtures --no-run")
+_TESTS_IN_CODE = re.compile(r"testthat|::(?:test|check)|^check$|Pkg\.test|runtests|tests?/")
 _PARTS = re.compile(r"[^a-z0-9]+")
 _TEST_SCRIPT = _names("test tests runtests check checks verify repro reproduce spec ci")
 _PICKS = _names("-k -m -t -run --deselect --ignore --lf --grep --testNamePattern")
@@ -112,6 +113,10 @@ def kind_of(argv: list[str]) -> str | None:
         return (
             None if at is None or not {"install", "build", "pull", "logs"}.isdisjoint(rest[:at]) else kind_of(rest[at:])
         )
+    if name in ("R", "Rscript", "julia"):
+        return TEST if any(_TESTS_IN_CODE.search(word[:400]) for word in words[1:]) else None
+    if name == "gh":
+        return TEST if words[1:3] in (["pr", "checks"], ["run", "watch"], ["run", "view"]) else None
     if name in _TASKS:
         return _task(name, words[1:])
     if _INTERPRETER.fullmatch(name):

@@ -22,6 +22,7 @@ TWO = "def test_a():\n    assert f() == 1\n    assert g() == 2\n"
             'OUT=$(pytest -q); echo "$OUT"',
             "python -c 'import pytest; pytest.main()'",
         ),
+        *("ls tests/*.py | xargs -n 1 pytest", "Rscript -e 'devtools::test()'", "R CMD check .", "gh pr checks 7"),
         *("python manage.py test", "npx jest", "yarn test:unit", "bundle exec rspec", "if true; then go test; fi"),
     ],
 )
@@ -32,6 +33,7 @@ def test_real_test_command_supports_a_claim(command):
 @pytest.mark.parametrize(
     "command",
     [
+        *("Rscript plot.R", "gh pr view 7", "ls | xargs grep pytest"),
         *("cat pytest.ini", "pip install pytest", "echo pytest", "pytest --version", "pytest --collect-only"),
         *(
             "git commit -m \"$(cat <<'E'\nit's \"\npytest\nE\n)\"",
