@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -58,6 +59,12 @@ def everywhere(request, project):
 
 # Root keeps some capabilities, may read anything, and gets /proc set up differently.
 FOR_ROOT_TOO = ("test_guards.py", "test_everywhere.py", "test_protection.py", "test_commands.py", "test_readme.py")
+
+
+def pytest_configure():
+    # A shell starts background jobs with these ignored, and every command of the tests would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 def pytest_itemcollected(item):
