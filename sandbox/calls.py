@@ -1,11 +1,10 @@
 """Calls that change paths, turned into events.
 
-before TID COMMAND ACT PATH...   the tracee waits until the host has read what the act may destroy;
-                                 the answer is 2 if nothing is recorded in the folders of those paths
+before TID COMMAND ACT PATH...   the tracee waits until the host has read what the act may destroy
 after TID OK                     that act has returned
 creating TID COMMAND PATH        a new file is about to be opened for writing; the call's return is not awaited
 created TID                      ... and has returned by now
-ignored COMMAND                  it changes something in such a folder
+ignored COMMAND                  it changes something in a folder where nothing is recorded
 opened COMMAND PATH              a file is open for writing
 mapped COMMAND PATH              ... and can now change without its times changing
 blind TID COMMAND                like `before`, for a call whose paths we cannot read
@@ -40,7 +39,7 @@ class Calls:
         self._paths = paths
         self._events = events
         self._aimed_at: dict[int, list[bytes]] = {}
-        self._folders = Folders(paths)
+        self._folders = Folders(paths, events)
         self._new_in: dict[int, bytes] = {}
         self._changing: set[int] = set()
         self.creating: dict[int, bytes] = {}
@@ -127,7 +126,7 @@ class Calls:
         if folder not in self._folders.writable or (path and (self._changing or folder in self._new_in.values())):
             self._new_in[tid] = folder
             return self._aim(tid, seen) | OPENED
-        if self._folders.is_ignored(folder):
+        if path and self._folders.writable[folder]:
             self._events.tell_with_next(b"ignored", command)
         elif path:
             self.creating[tid] = path
@@ -142,17 +141,18 @@ class Calls:
     def _enter_naming(self, tid: int, command: bytes, name: str, call: tuple[int, ...]) -> int:
         act, places = ON_NAMES[name]
         seen = [seen_path(tid, call, place) for place in places]
+        if act == b"mkdir" and os.access(seen[0], os.F_OK):
+            return 0  # Most are only making sure.
         found = [entry_at(path) for path in seen]
         entries = [entry for entry in found if entry]
         if act == b"mkdir":
             return self._enter_mkdir(tid, seen[0], *entries[0]) if entries else 0
-        folders = self._folders
-        if act != b"link" and len(entries) == len(seen) and all(folders.is_of_no_interest(e[0]) for e in entries):
-            if entries[0][2] != (act == b"create") and any(folders.is_ignored(entry[0]) for entry in entries):
+        paths = [self._paths.name(entry) for entry in found]
+        if act != b"link" and all(entry and self._folders.writable.get(entry[0]) for entry in found):
+            if entries[0][2] != (act == b"create") and any(paths):
                 self._events.tell_with_next(b"ignored", command)
             return 0
         self._aim(tid, *seen)
-        paths = [self._paths.name(entry) for entry in found]
         if name == "linkat" and call[5] & (AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
             paths[0] = self._paths.target(seen[0]) or b""
         return self._before(tid, command, act, *paths) if any(paths) else REFUSAL
@@ -186,9 +186,7 @@ class Calls:
     def _before(self, tid: int, command: bytes, act: bytes, *paths: bytes) -> int:
         self.dirty = True
         self._changing.add(tid)
-        if self._events.ask(b"before", b"%d" % tid, command, act, *paths) == b"2":
-            for path in filter(None, paths):
-                self._folders.note_ignored(self._paths.outside(path).rpartition(b"/")[0])
+        self._events.ask(b"before", b"%d" % tid, command, act, *paths)
         return AFTER
 
     def _after(self, tid: int, succeeded: bool) -> None:

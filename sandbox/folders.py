@@ -1,6 +1,10 @@
-"""What we have learned of folders, so that a call in one can go on without a second stop or the host's word."""
+"""What we have learned of folders, so that a call in one can go on without a second stop or the host's word.
+
+folder PATH    the host answers 1 if it records nothing in or below this one
+"""
 
 from .paths import Paths
+from .wire import Events
 
 MOST_FOLDERS = 50_000
 
@@ -8,31 +12,23 @@ MOST_FOLDERS = 50_000
 class Folders:
     """All by their real paths. Forgetting one only costs time."""
 
-    def __init__(self, paths: Paths) -> None:
+    def __init__(self, paths: Paths, events: Events) -> None:
         self._paths = paths
-        self.writable: set[bytes] = set()  # Something was made here, so no guard will refuse the next.
-        self._ignored: set[bytes] = set()  # The host records nothing in or below these.
+        self._events = events
+        # Something was made in each, so no guard will refuse the next. True if the host records nothing there.
+        self.writable: dict[bytes, bool] = {}
 
     def note_writable(self, folder: bytes) -> None:
-        _add(self.writable, folder)
-
-    def note_ignored(self, folder: bytes) -> None:
-        _add(self._ignored, folder)
+        if folder not in self.writable:
+            path = self._paths.inside(folder + b"/x")
+            self._note(folder, not path or self._events.ask(b"folder", path[:-2]) == b"1")
 
     def note_new(self, parent: bytes, name: bytes) -> None:
         """A folder that is being made in a writable one."""
-        self.note_writable(parent + b"/" + name)
-        if parent in self._ignored:
-            self.note_ignored(parent + b"/" + name)
+        if self.writable[parent]:
+            self._note(parent + b"/" + name, True)
 
-    def is_ignored(self, folder: bytes) -> bool:
-        return folder in self._ignored
-
-    def is_of_no_interest(self, folder: bytes) -> bool:
-        return folder in self.writable and (folder in self._ignored or not self._paths.inside(folder + b"/x"))
-
-
-def _add(folders: set[bytes], folder: bytes) -> None:
-    if len(folders) >= MOST_FOLDERS:
-        folders.clear()
-    folders.add(folder)
+    def _note(self, folder: bytes, unrecorded: bool) -> None:
+        if len(self.writable) >= MOST_FOLDERS:
+            self.writable.clear()
+        self.writable[folder] = unrecorded

@@ -28,6 +28,8 @@ PEEK = os.WEXITED | os.WNOWAIT | WALL
 STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 BIRTHS = (ptrace.EVENT_FORK, ptrace.EVENT_VFORK, ptrace.EVENT_CLONE)
 MIN_STOPS_BETWEEN_SWEEPS = 64
+# How long to stay awake for the next stop: after a call, and after a birth, an exec or an exit.
+AWAKE_SECONDS = (0.0001, 0.001)
 # A signal can interrupt the wait for the listener. Programs do not expect that of these calls, and take an
 # interrupted `connect` to be under way.
 PROMPT = "connect socket socketpair kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal truncate"
@@ -57,6 +59,7 @@ class Following:
         self._in_call: dict[int, int] = {}
         self.is_blocked: Callable[[int], bool] | None = None  # Set where there is a listener.
         self._commands = 0
+        self._in_a_burst = self._after_a_call = False
         self._main_status: int | None = None
 
     def until_main_exits(self) -> int:
@@ -73,7 +76,7 @@ class Following:
 
     def _round(self) -> None:
         for _ in range(max(MIN_STOPS_BETWEEN_SWEEPS, 4 * len(self._tasks))):
-            self._handle(os.waitid(os.P_ALL, 0, PEEK))
+            self._handle(self._next())
             if self._main_status is not None:
                 return
         # The kernel always offers the same tracees first, so busy ones would starve the rest.
@@ -83,10 +86,22 @@ class Following:
             except ChildProcessError:
                 self._tasks.pop(tid, None)
 
+    def _next(self) -> "os.waitid_result | None":
+        """While stops come thick and fast, stay awake: waking an idle core takes longer than handling the stop."""
+        began, awake = time.monotonic(), AWAKE_SECONDS[not self._after_a_call]
+        while self._in_a_burst and time.monotonic() - began < awake:
+            if report := os.waitid(os.P_ALL, 0, PEEK | os.WNOHANG):
+                return report
+            os.sched_yield()  # To whoever has real work for this core.
+        report = os.waitid(os.P_ALL, 0, PEEK)
+        self._in_a_burst = time.monotonic() - began < 2 * awake
+        return report
+
     def _handle(self, report: "os.waitid_result | None") -> None:
         if report is None:
             return
         tid, _, _, status, code = report
+        self._after_a_call = status >> 8 == ptrace.EVENT_SECCOMP or status == ptrace.SYSCALL_STOP
         if tid in self._calls.creating:
             self._calls.created(tid)
         if code != os.CLD_TRAPPED:

@@ -58,9 +58,6 @@ class Paths:
     def inside(self, real: bytes) -> bytes:
         return real[len(self._root) :] if real.startswith(self._root) else b""
 
-    def outside(self, path: bytes) -> bytes:
-        return self._root + path
-
     def descriptor(self, tid: int, fd: int) -> bytes:
         try:
             return self.inside(os.readlink(b"/proc/%d/fd/%d" % (tid, fd)))
@@ -94,6 +91,8 @@ class Paths:
 def entry_at(seen: bytes) -> Entry | None:
     """None if the folder is not there."""
     folder, _, name = seen.rstrip(b"/").rpartition(b"/")
+    if folder.endswith(b"/cwd") and folder.count(b"/") == 3:
+        return os.readlink(folder), name, os.access(seen, os.F_OK, follow_symlinks=False)
     fd = open_path(folder)
     if fd is None:
         return None

@@ -23,6 +23,7 @@ NT_PRSTATUS, NT_ARM_SYSTEM_CALL = 1, 0x404
 RAX, ORIG_RAX = 10, 15
 ERESTARTSYS, ERESTARTNOINTR = 512, 513
 PATH_MAX = PAGE = 4096
+USUAL_PATH = 256
 
 request = libc.ptrace
 request.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
@@ -88,6 +89,12 @@ def _read(tid: int, address: int) -> int:
 
 
 def read_string(tid: int, address: int) -> bytes:
+    # Most paths are short, and a second page costs the kernel as much again.
+    _remote[0], _remote[1] = address, min(USUAL_PATH, PAGE - address % PAGE)
+    if (count := _readv(tid, _LOCAL, 1, _REMOTE, 1, 0)) > 0:
+        _memory[count] = b"\0"
+        if len(path := _memory.value) < count:
+            return path
     _memory[_read(tid, address)] = b"\0"
     return _memory.value
 

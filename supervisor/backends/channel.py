@@ -65,9 +65,9 @@ class Channel:
         os.set_inheritable(fds[0], False)
         return socket.socket(fileno=fds[0])
 
-    def answer(self, digit: int) -> None:
+    def answer(self, yes: bool) -> None:
         with contextlib.suppress(ConnectionError):
-            self._bell.send(b"%d" % digit, socket.MSG_NOSIGNAL)
+            self._bell.send(b"1" if yes else b"0", socket.MSG_NOSIGNAL)
 
     def wait(self, seconds: float, also: Iterable[int] = ()) -> set[int]:
         """Until there is cause to receive, or one of the other descriptors can be read. Returns those."""

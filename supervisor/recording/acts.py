@@ -61,10 +61,6 @@ class Acts:
             paths.append(path)
         self._under_way[task] = Act(command, kind, paths, ignored)
 
-    def in_ignored_folders(self, paths: list[bytes]) -> bool:
-        is_ignored = self._ledger.ignoring.folder
-        return all(not path.startswith(b"/") and is_ignored(path.rpartition(b"/")[0]) for path in paths if path)
-
     def _preserve(
         self, path: bytes, status: os.stat_result | None, command: int | None, kind: bytes, lost: bool
     ) -> None:

@@ -38,7 +38,9 @@ class Tracing(Observer):
                 self._exited(*fields)
             elif kind == b"before":
                 acts.before(fields[0], step(fields[1]), fields[2], fields[3:])
-                answer(1 + acts.in_ignored_folders(fields[3:]))
+                answer(True)
+            elif kind == b"folder":
+                answer(self._ledger.ignoring.folder(fields[0]))
             elif kind == b"ignored":
                 acts.ignored_writes[step(fields[0])] += 1
             elif kind == b"after":
