@@ -31,6 +31,7 @@ from .spawning import spawn
 from .turns import STARTING, Active, Turns
 from .warning import is_short_of_room
 
+KEEPS_ITS_PLACE_SECONDS = 10
 MOST_KILLS = 5
 MOST_FALSE_STARTS = 16  # Ten minutes, in which an installer may be replacing our files.
 LONGEST_PAUSE_SECONDS = 60
@@ -45,6 +46,7 @@ class Dispatcher:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._sealer: subprocess.Popen[bytes] | None = None
         self._setbacks: dict[str, tuple[int, float]] = {}  # How often a job's process failed, and when to try again.
+        self._in_the_way: dict[str, float] = {}  # Since when the folder of an earlier try has been there.
         self._lost: dict[str, str] = {}  # Why, until each is sealed.
         self._turns.set_limit(limit)
         with self._mending():
@@ -109,9 +111,11 @@ class Dispatcher:
             return
         seal_dead_runs(self._home, only=run)  # If its process died while it waited, this clears its folder away.
         if folder.path.exists():
-            # It is being stopped.
-            self._setbacks[run] = self._setbacks.get(run, (0, 0))[0], time.monotonic() + 1
+            # Another process is clearing it away, or stopping it. Only if that lasts may later jobs go first.
+            if time.monotonic() - self._in_the_way.setdefault(run, time.monotonic()) > KEEPS_ITS_PLACE_SECONDS:
+                self._setbacks[run] = self._setbacks.get(run, (0, 0))[0], time.monotonic() + 1
             return
+        self._in_the_way.pop(run, None)
         note, encoded = pending.read(folder), self._queue.job(run) or b""
         if note is None:
             self._replace_note(run, encoded)
@@ -175,6 +179,7 @@ class Dispatcher:
         with self._mending():
             rows, notes = {job.run for job in self._queue.in_order()}, set(self._home.pending_ids())
             self._setbacks = {run: setback for run, setback in self._setbacks.items() if run in notes}
+            self._in_the_way = {run: since for run, since in self._in_the_way.items() if run in notes}
             for run in rows - notes:
                 self._queue.erase(run)
             for run in notes - rows:

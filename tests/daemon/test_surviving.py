@@ -1,5 +1,6 @@
 """Whatever is killed or damaged, no job is lost without a word and none starts twice."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -47,6 +48,22 @@ def test_when_everything_ends_running_jobs_are_sealed_and_the_rest_go_on(night, 
     until((night.record(runs[0]).path / "verdict.dsse.json").exists, "the daemon to seal it unasked")
     assert [night.wait(run) for run in runs] == [code, 0, 0]
     assert night.order == list("abc") and night.record(runs[0]).outcome == "interrupted"
+
+
+def test_killed_waiter_keeps_its_place_while_another_process_clears_its_folder_away(night):
+    night.start()
+    runs = [night.submit(script, "--hold", "card") for script in (gate("a"), "echo b >> order", "echo c >> order")]
+    night.until_states(runs, "running", "waiting", "queued")
+    night.kill()
+    night.kill_run(runs[1], signal.SIGKILL)
+    with open(next(night.project.state.glob(f"living/*/{runs[1]}")), "r+b") as mark:
+        fcntl.flock(mark, fcntl.LOCK_EX)
+        night.start()
+        # Once a later job has run, the daemon has looked at these two more than once.
+        assert night.wait(night.submit("true")) == 0
+        assert runs[2] not in [event["run"] for event in night.events("job.started")]
+    night.let_go("a")
+    assert ([night.wait(run) for run in runs], night.order) == ([0, 0, 0], list("abc"))
 
 
 def test_damaged_queue_is_set_aside_and_its_jobs_are_accounted_for(night):
