@@ -49,7 +49,7 @@ class Ledger:
         return self._names.get(inode, set())
 
     def should_store(self, path: bytes, size: int) -> bool:
-        return size <= self.keep and not (self._inputs.lines and self._inputs.match(path))
+        return size <= self.keep and not self._inputs.match(path)
 
     def store_for(self, path: bytes, size: int) -> StoreWriter | None:
         return self._store if self.should_store(path, size) else None
@@ -109,8 +109,6 @@ class Ledger:
     def _in_the_way(self, path: bytes) -> list[bytes]:
         """Files that must have gone for a new one to be here, so that no step has a file inside a file."""
         gone = sorted(self.tree.below(path)) if self.tree.may_be_folder(path) else []
-        if b"/" not in path:
-            return gone
         return gone + [folder for folder in above(path) if folder in self.tree.files]
 
     def _remove(self, path: bytes) -> list[Change]:
