@@ -8,11 +8,10 @@ import pytest
 
 from support.needs import need, need_programs
 from support.project import REPOSITORY, SUPERVISOR
+from support.real_agents import INSTALLED, PROVIDER
 
 pytestmark = pytest.mark.nonroot
-INSTALLED = Path(sys.prefix, "agents").resolve()
 TASK = "Fix the failing test."
-PROVIDER = 'model_providers.mock={name="mock",base_url="{url}/v1",env_key="OPENAI_API_KEY",wire_api="responses"}'
 # name: (variables, arguments, the program that edits the file)
 AGENTS = {
     "claude": (

@@ -3,18 +3,16 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 from support.inprocess import call
 from support.needs import need, need_programs
 from support.project import REPOSITORY, SUPERVISOR
+from support.real_agents import INSTALLED, PROVIDER
 
 pytestmark = pytest.mark.nonroot
-INSTALLED = Path(sys.prefix, "agents").resolve()
 KEY = "sk-made-up"
-PROVIDER = 'model_providers.mock={name="mock",base_url="{url}/v1",env_key="OPENAI_API_KEY",wire_api="responses"}'
 LAUNCH = {
     "claude": (
         [f"ANTHROPIC_API_KEY={KEY}", "ANTHROPIC_BASE_URL={url}", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1"],
