@@ -58,6 +58,8 @@ class RunStart(EntryData):
     base: str | UnsetType = UNSET  # The commit that `supervisor check` compared with.
     after: str | UnsetType = UNSET  # The run that this one had to follow.
     queued: QueueOrigin | UnsetType = UNSET
+    name: Name | UnsetType = UNSET
+    group: Name | UnsetType = UNSET
 
 
 class DeclaredHoldout(Struct):
