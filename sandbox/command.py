@@ -7,7 +7,7 @@ import stat
 
 from . import kernel, landlock, seccomp
 from .kernel import AUDIT_ARCH, MACHINE, PR_SET_NO_NEW_PRIVS, PR_SET_PDEATHSIG, syscall
-from .wire import LaunchPlan
+from .wire import LaunchPlan, send_descriptor
 
 # A gap is a feature that an old Landlock lacks and the seccomp listener provides instead.
 GAP_CLOSED_IN_ABI = {"moves": 2, "truncate": 3, "signals": 6, "sockets": 9}
@@ -34,8 +34,13 @@ def confine_and_exec(plan: LaunchPlan, reset_signals: list[signal.Signals], from
             os.tcsetpgrp(plan.terminal, os.getpid())
         os.write(plan.wakeup_fd, b"@")  # The kernel attaches our pid on the host to this message.
         _close_all_but(from_tracer, to_tracer)
-        traced, use_listener = (flag == ord("1") for flag in os.read(from_tracer, 2))
-        os.write(to_tracer, b"abi " + _confine(plan, traced, use_listener, keeper_pgid).encode())
+        traced, can_copy_fds = (flag == ord("1") for flag in os.read(from_tracer, 2))
+        abi, listener, gaps = _confine(plan, traced, can_copy_fds, keeper_pgid)
+        report = " ".join(["abi", str(abi), str(listener), *gaps]).encode()
+        if listener and not can_copy_fds:
+            send_descriptor(to_tracer, report, listener)
+        else:
+            os.write(to_tracer, report)
         if os.read(from_tracer, 1) == b"G":
             for number in (*reset_signals, signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
@@ -73,8 +78,8 @@ def _reopen_stdin() -> None:
     os.close(fd)
 
 
-def _confine(plan: LaunchPlan, traced: bool, use_listener: bool, keeper_pgid: int) -> str:
-    """Install the seccomp filter, apply Landlock and drop capabilities. Return `ABI LISTENER_FD GAP...`."""
+def _confine(plan: LaunchPlan, traced: bool, can_copy_fds: bool, keeper_pgid: int) -> tuple[int, int, list[str]]:
+    """Install the seccomp filter, apply Landlock and drop capabilities. Return the ABI, the listener and its gaps."""
     if MACHINE not in AUDIT_ARCH:
         raise OSError(errno.ENOSYS, f"{MACHINE} is not supported, only x86-64 and aarch64")
     if kernel.make_proc_safe_to_write():
@@ -87,12 +92,13 @@ def _confine(plan: LaunchPlan, traced: bool, use_listener: bool, keeper_pgid: in
     abi = min(landlock.available_abi(), plan.landlock_abi)
     if abi == 1 and plan.contained:
         abi = 0  # The mounts already confine files, and unlike ABI 1 they allow moves.
-    listener, gaps = _install_filter(plan, traced, find_gaps(plan, abi) if use_listener else [], keeper_pgid)
+    watch = [plan.watch.decode()] if plan.watch and not traced else []
+    listener, gaps = _install_filter(plan, traced, find_gaps(plan, abi) * can_copy_fds + watch, keeper_pgid)
     if abi:
         # The listener then makes the TCP connections. SocketFallback._connect says why.
         landlock.restrict(plan.grants, abi, refuse_tcp="cloud" in gaps and "sockets" not in gaps)
     kernel.drop_capabilities()
-    return " ".join([str(abi), str(listener), *gaps])
+    return abi, listener, gaps
 
 
 def _install_filter(plan: LaunchPlan, traced: bool, gaps: list[str], keeper_pgid: int) -> tuple[int, list[str]]:

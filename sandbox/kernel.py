@@ -60,6 +60,7 @@ SYSCALLS = {
     "renameat": (264, 38),
     "renameat2": (316, 276),
     "request_key": (249, 218),
+    "rmdir": (84, None),
     "rt_sigqueueinfo": (129, 138),
     "rt_tgsigqueueinfo": (297, 240),
     "seccomp": (317, 277),

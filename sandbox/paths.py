@@ -17,6 +17,7 @@ SELF_PATHS = {
     b"/dev/stderr": b"fd/2",
 }
 SELF_PREFIXES = tuple(SELF_PATHS)
+OUTER_GIT = b".git/@common/"  # The name under which a git folder outside the workspace counts as part of it.
 
 FolderEntry = tuple[bytes, bytes, bool]  # The real parent folder, a name, and whether that name exists.
 
@@ -37,6 +38,11 @@ def is_within(path: bytes, folders: list[bytes]) -> bool:
     return any(path == folder or path.startswith(folder + b"/") for folder in folders)
 
 
+def may_be_ref(path: bytes) -> bool:
+    """Return whether a relative path is in a git folder, and is neither an object nor a lock file."""
+    return b"/.git/" in b"/" + path and b"/objects/" not in path and not path.endswith(b".lock")
+
+
 def resolve_existing(proc_path: bytes) -> bytes:
     """Resolve the part of a path that exists to its real path, and append the missing part."""
     missing = b""
@@ -52,11 +58,15 @@ def resolve_existing(proc_path: bytes) -> bytes:
 class WorkspacePaths:
     """Converts to workspace-relative paths. A method returns b"" for a path outside, and raises OSError if unsure."""
 
-    def __init__(self, workspace: bytes) -> None:
+    def __init__(self, workspace: bytes, git_folder: bytes) -> None:
         self._root = workspace.rstrip(b"/") + b"/"
+        self._git = git_folder and git_folder + b"/"
 
     def relative(self, real: bytes) -> bytes:
-        return real[len(self._root) :] if real.startswith(self._root) else b""
+        if real.startswith(self._root):
+            path = real[len(self._root) :]
+            return b"" if self._git and path.startswith(OUTER_GIT) else path
+        return OUTER_GIT + real[len(self._git) :] if self._git and real.startswith(self._git) else b""
 
     def from_descriptor(self, tid: int, fd: int) -> bytes:
         try:

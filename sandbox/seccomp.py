@@ -63,19 +63,17 @@ BASE_RULES: list[Rule] = [
     *[(f"io_uring_{name}", [], RET_ERRNO | errno.ENOSYS) for name in ("setup", "enter", "register")],
 ]
 
+# The calls that change a path, apart from opens and those that need a descriptor from an open for writing.
+WATCHED_CALLS = (
+    *("creat", "openat2", "truncate", "unlink", "unlinkat", "rmdir", *RENAME_CALLS, "link", "linkat", "symlink"),
+    *("symlinkat", "mkdir", "mkdirat", "mknod", "mknodat", "chmod", "fchmod", "fchmodat", "fchmodat2"),
+)
+
 TRACE_RULES: list[Rule] = [
     ("openat", [_any_bit_set(2, WRITE_FLAGS)], RET_TRACE),
     ("open", [_any_bit_set(1, WRITE_FLAGS)], RET_TRACE),
     ("mmap", [_any_bit_set(2, PROT_WRITE), _any_bit_set(3, MAP_SHARED), _no_bit_set(3, MAP_ANONYMOUS)], RET_TRACE),
-    *[
-        (name, [], RET_TRACE)
-        for name in (
-            *("creat", "openat2", "truncate", "ftruncate", "fallocate", "unlink", "unlinkat"),
-            *("rename", "renameat", "renameat2", "link", "linkat", "symlink", "symlinkat"),
-            *("mkdir", "mkdirat", "mknod", "mknodat", "chmod", "fchmod", "fchmodat", "fchmodat2"),
-            *("chdir", "fchdir", "ptrace"),
-        )
-    ],
+    *[(name, [], RET_TRACE) for name in (*WATCHED_CALLS, "ftruncate", "fallocate", "chdir", "fchdir", "ptrace")],
     ("connect", [], RET_TRACE),
     # Landlock refuses mounts. These show that a command tries to start a sandbox of its own.
     ("mount", [], RET_TRACE),
@@ -162,6 +160,13 @@ def _broker_rules(gap: str, traced: bool) -> list[Rule]:
     return rules
 
 
+def _watch_rules(reads: bool) -> list[Rule]:
+    """Return the rules that send calls to change_watch.py."""
+    opens = [(name, [_any_bit_set(arg, WRITE_FLAGS)]) for name, arg in (("open", 1), ("openat", 2))]
+    opens += [(name, conditions) for name, conditions, _ in READ_RULES if reads]
+    return [(name, conditions, RET_USER_NOTIF) for name, conditions in (*opens, *((n, []) for n in WATCHED_CALLS))]
+
+
 def assemble(rules: list[Rule]) -> list[Instruction]:
     """Compile rules into a BPF program. The first matching rule decides, and a call that matches none is allowed."""
     bodies: dict[int, list[Instruction]] = {}
@@ -192,7 +197,10 @@ def install(*, traced: bool, reads: bool, gaps: list[str], keeper_pgid: int) -> 
     """Install the filter on this process. Return the listener's descriptor if there are `gaps`, and otherwise 0."""
     rules = list(BASE_RULES)
     for gap in gaps:
-        rules += _broker_rules(gap, traced) if gap in BROKERED_CALLS else _fallback_rules(gap, keeper_pgid)
+        if gap in ("changes", "reads"):
+            rules += _watch_rules(gap == "reads")
+        else:
+            rules += _broker_rules(gap, traced) if gap in BROKERED_CALLS else _fallback_rules(gap, keeper_pgid)
     if traced:
         rules += TRACE_RULES + (READ_RULES if reads else [])
     program = assemble([*rules, KEEP_DUMPABLE_RULE] if traced or gaps else rules)

@@ -4,7 +4,8 @@
     after TID OK                        that call has returned
     creating TID COMMAND PATH           a new file is about to be opened for writing; we do not stop at the return
     created TID                         that call has returned by now
-    ignored COMMAND                     it changes something in a folder where nothing is recorded
+    ignored COMMAND ACTION PATH...      it changes something that is not recorded, and that need not be kept first
+    touch 0 mkdir PATH                  a folder is about to be made
     opened COMMAND PATH                 a file is open for writing
     mapped COMMAND PATH                 a file is mapped for writing, so it can change without new timestamps
     blind TID COMMAND                   like `before`, for a call whose paths we cannot read
@@ -30,7 +31,7 @@ from collections.abc import Callable
 
 from . import ptrace
 from .kernel import CLONE_UNTRACED, SYSCALL_NAMES
-from .paths import AT_FDCWD, WorkspacePaths, lookup_entry, open_path, resolve_existing, tracee_path
+from .paths import AT_FDCWD, WorkspacePaths, lookup_entry, may_be_ref, open_path, resolve_existing, tracee_path
 from .seccomp import WRITE_FLAGS
 from .wire import AF_INET, AF_INET6, EventSender
 
@@ -52,6 +53,7 @@ FILE_CALLS: dict[str, tuple[bytes, PathArgs]] = {
 ENTRY_CALLS: dict[str, tuple[bytes, list[PathArgs]]] = {
     "unlink": (b"remove", [(None, 1)]),
     "unlinkat": (b"remove", [(1, 2)]),
+    "rmdir": (b"remove", [(None, 1)]),
     "rename": (b"rename", [(None, 1), (None, 2)]),
     "renameat": (b"rename", [(1, 2), (3, 4)]),
     "renameat2": (b"rename", [(1, 2), (3, 4)]),
@@ -114,21 +116,27 @@ class WritableFolderCache:
         self._events = events
         # A file was created in each, so no guard will deny the next. The value is True if the folder is unrecorded.
         self.writable: dict[bytes, bool] = {}
+        self.expendable: set[bytes] = set()  # Unrecorded folders that the run made, or that lie outside the workspace.
 
     def add(self, folder: bytes) -> None:
         """Cache a folder as writable, and ask the host whether it records anything there."""
         if folder not in self.writable:
             path = self._paths.relative(folder + b"/x")
             self._store(folder, not path or self._events.send_and_wait(b"folder", path[:-2]) == b"1")
+            if not path:
+                self.expendable.add(folder)
 
     def add_child(self, parent: bytes, name: bytes) -> None:
         """Cache a new folder as writable and unrecorded, if its parent is unrecorded."""
         if self.writable[parent]:
-            self._store(parent + b"/" + name, True)
+            self._store(folder := parent + b"/" + name, True)
+            if not may_be_ref(self._paths.relative(folder + b"/x")):
+                self.expendable.add(folder)
 
     def _store(self, folder: bytes, unrecorded: bool) -> None:
         if len(self.writable) >= MAX_CACHED_FOLDERS:
             self.writable.clear()
+            self.expendable.clear()
         self.writable[folder] = unrecorded
 
 
@@ -269,8 +277,8 @@ class SyscallReporter:
 
     def _enter_create(self, tid: int, command: bytes, proc_path: bytes, folder: bytes, name: bytes) -> int:
         path = self._paths.relative(folder + b"/" + name)
-        if path and path in self.creating.values():
-            # Two tasks are creating the same file. Only one will, and the host must not guess which.
+        if path and (path in self.creating.values() or may_be_ref(path)):
+            # If two tasks create the same file, the host must not guess which did. A new ref may hide a packed one.
             return self._save_targets(tid, proc_path) | SEND_OPENED | self._send_before(tid, command, b"open", path)
         # Stop again at the return if another call is in progress, as it may move this folder or take this name.
         may_race = path and (self._changing or folder in self._untested_dirs.values())
@@ -278,7 +286,7 @@ class SyscallReporter:
             self._untested_dirs[tid] = folder
             return self._save_targets(tid, proc_path) | SEND_OPENED
         if path and self._folders.writable[folder]:
-            self._events.send_later(b"ignored", command)
+            self._events.send_later(b"ignored", command, b"create", path)
         elif path:
             self.creating[tid] = path
             self._send_change(b"creating", b"%d" % tid, command, path)
@@ -300,9 +308,9 @@ class SyscallReporter:
         if action == b"mkdir":
             return self._enter_mkdir(tid, proc_paths[0], *entries[0]) if entries else 0
         paths = [self._paths.from_entry(entry) for entry in found]
-        if action != b"link" and all(entry and self._folders.writable.get(entry[0]) for entry in found):
+        if action != b"link" and all(entry and entry[0] in self._folders.expendable for entry in found):
             if entries[0][2] != (action == b"create") and any(paths):
-                self._events.send_later(b"ignored", command)
+                self._events.send_later(b"ignored", command, action, *paths)
             return 0
         self._save_targets(tid, *proc_paths)
         if name == "linkat" and call[5] & (AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
@@ -310,9 +318,11 @@ class SyscallReporter:
         return self._send_before(tid, command, action, *paths) if any(paths) else SEND_DENIED
 
     def _enter_mkdir(self, tid: int, proc_path: bytes, folder: bytes, name: bytes, exists: bool) -> int:
-        """Handle the start of mkdir. Empty folders are not recorded, so only a denial is reported."""
+        """Handle the start of mkdir. It destroys nothing, so the tracee does not wait."""
         if exists:
             return 0
+        if path := self._paths.relative(folder + b"/" + name):
+            self._events.send_later(b"touch", b"0", b"mkdir", path)
         if folder in self._folders.writable:
             self._folders.add_child(folder, name)
             return 0

@@ -7,6 +7,7 @@ done STATUS OTHERS                                it ended (a negative status is
 empty                                             every other process has ended too
 """
 
+import _socket
 import contextlib
 import os
 import select
@@ -79,7 +80,8 @@ def _kill_all_and_exit(*_: object) -> None:
 def _run(plan: LaunchPlan, reset_signals: list[signal.Signals], events: EventSender) -> None:
     """Fork the command, trace it if possible, start it when the host agrees, and report how it ends."""
     child_in, to_child = os.pipe()
-    from_child, child_out = os.pipe()
+    from_child, child_end = _socket.socketpair()
+    child_out = child_end.detach()
     pid = os.fork()
     if pid == 0:
         command.confine_and_exec(plan, reset_signals, child_in, child_out)
@@ -89,21 +91,25 @@ def _run(plan: LaunchPlan, reset_signals: list[signal.Signals], events: EventSen
 
     world = _read_world(pid)
     why_untraced = _try_seize(pid) if plan.trace else b"not asked for"
-    use_listener = bool(command.find_gaps(plan, min(landlock.available_abi(), plan.landlock_abi))) and _can_listen(pid)
-    os.write(to_child, b"%d%d" % (not why_untraced, use_listener))
-    report = _wait_until_confined(pid, from_child)
+    can_copy_fds = bool(command.find_gaps(plan, min(landlock.available_abi(), plan.landlock_abi))) and _can_copy_fds(
+        pid
+    )
+    os.write(to_child, b"%d%d" % (not why_untraced, can_copy_fds))
+    report, sent_listener = _wait_until_confined(pid, from_child)
     if report.startswith(b"abi "):
         _, abi, listener, *gaps = report.split()
         loop = WaitLoop(pid, events) if why_untraced else TraceLoop(pid, plan, events)
         if gaps:
-            _start_listener(pid, int(listener), plan, gaps, loop)
+            from .seccomp_notify import copy_descriptor
+
+            _start_listener(sent_listener or copy_descriptor(pid, int(listener)), plan, gaps, loop, events)
         os.close(0)
         filtered = b"%d" % _has_own_seccomp_filter(pid)
         if events.send_and_wait(b"ready", b"%d" % pid, abi, filtered, why_untraced, world, *gaps) != b"1":
             return
         os.write(to_child, b"G")
         status = loop.wait_for_main()
-        report = os.read(from_child, 4096)
+        report = from_child.recv(4096)
     if report:
         events.send(b"failed", *report.split(b" ", 2)[1:])
         return
@@ -113,8 +119,8 @@ def _run(plan: LaunchPlan, reset_signals: list[signal.Signals], events: EventSen
     events.send(b"empty")
 
 
-def _can_listen(pid: int) -> bool:
-    """Return whether a seccomp listener can work. It needs pidfd_getfd, which Docker's defaults forbid."""
+def _can_copy_fds(pid: int) -> bool:
+    """Return whether a seccomp listener can emulate calls. It needs pidfd_getfd, which Docker's defaults forbid."""
     from .seccomp_notify import copy_descriptor
 
     try:
@@ -124,21 +130,28 @@ def _can_listen(pid: int) -> bool:
     return True
 
 
-def _start_listener(pid: int, fd: int, plan: LaunchPlan, gaps: list[bytes], loop: WaitLoop | TraceLoop) -> None:
+def _start_listener(
+    fd: int, plan: LaunchPlan, gaps: list[bytes], loop: WaitLoop | TraceLoop, events: EventSender
+) -> None:
     from .landlock_fallback import SIGNAL_HANDLERS, FileFallback, SocketFallback
-    from .seccomp_notify import SeccompListener, copy_descriptor
+    from .seccomp_notify import SeccompListener
 
     sockets = SocketFallback(plan, b"sockets" in gaps, loop.report_denied, loop.report_connect)
     files = FileFallback(plan.grants["write"] + plan.grants["scratch"], loop.record_call, loop.report_denied)
-    handlers = sockets.handlers | files.handlers | SIGNAL_HANDLERS
-    if plan.brokered:
+    needed = {name: b"truncate" if name == "truncate" else b"moves" for name in files.handlers}
+    handlers = sockets.handlers | SIGNAL_HANDLERS | {n: files.handlers[n] for n, gap in needed.items() if gap in gaps}
+    if any(gap.encode() in gaps for gap in plan.brokered):
         from .broker import Broker
 
         broker = Broker(plan)
         handlers |= broker.handlers(files.handlers if b"moves" in gaps else {}, traced=isinstance(loop, TraceLoop))
         if isinstance(loop, TraceLoop):
             loop.broker = broker.mark, broker.unmark
-    listener = SeccompListener(copy_descriptor(pid, fd), handlers)
+    if plan.watch in gaps:
+        from .change_watch import ChangeWatch
+
+        handlers |= ChangeWatch(plan, events).handlers(dict(handlers))
+    listener = SeccompListener(fd, handlers)
     if isinstance(loop, TraceLoop):
         loop.is_blocked = listener.is_blocked
 
@@ -152,15 +165,17 @@ def _try_seize(pid: int) -> bytes:
     return b""
 
 
-def _wait_until_confined(pid: int, from_child: int) -> bytes:
-    """Return the child's first report. Resume it whenever it stops, as a tracee stops even at an ignored signal."""
+def _wait_until_confined(pid: int, from_child: _socket.socket) -> tuple[bytes, int]:
+    """Return the child's first report, and any descriptor with it. Meanwhile, resume it whenever it stops."""
     poller = select.poll()
     poller.register(from_child, select.POLLIN)
     while not poller.poll(20):
         _, status = os.waitpid(pid, os.WNOHANG | WALL)
         if os.WIFSTOPPED(status):
             ptrace.request(ptrace.CONT, pid, 0, 0)
-    return os.read(from_child, 4096) or b"error 0 it was killed while being confined"
+    report, attached, _, _ = from_child.recvmsg(4096, _socket.CMSG_SPACE(4))
+    fd = int.from_bytes(attached[0][2], "little") if attached else 0
+    return report or b"error 0 it was killed while being confined", fd
 
 
 def _has_own_seccomp_filter(pid: int) -> bool:

@@ -5,6 +5,7 @@ No path, argument or variable can contain a NUL, so nothing needs escaping. The 
 keeper.py, and the sandbox's events in tracer.py, trace_loop.py and syscall_events.py.
 """
 
+import _socket
 import os
 from _thread import RLock
 
@@ -49,6 +50,8 @@ class LaunchPlan:
         self.workspace = values[b"workspace"][0]
         self.trace = values[b"trace"] == [b"1"]
         self.reads = values[b"reads"] == [b"1"]
+        self.watch = values.get(b"watch", [b""])[0]  # What to report if untraced: `changes`, or `reads` as well.
+        self.git_folder = values.get(b"git_folder", [b""])[0]  # A writable one outside the workspace.
         self.contained = values[b"contained"] == [b"1"]  # Whether it runs in namespaces or a container.
         self.umask = int(values[b"umask"][0])
         self.landlock_abi = int(values[b"landlock_abi"][0])
@@ -89,6 +92,12 @@ def _read_exactly(fd: int, count: int) -> bytes:
 
 def receive(fd: int) -> list[bytes]:
     return _read_exactly(fd, int.from_bytes(_read_exactly(fd, 4), "little")).split(b"\0")
+
+
+def send_descriptor(channel: int, data: bytes, fd: int) -> None:
+    sender = _socket.socket(fileno=channel)
+    sender.sendmsg([data], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fd.to_bytes(4, "little"))])
+    sender.detach()
 
 
 def _encode(fields: tuple[bytes, ...]) -> bytes:

@@ -45,6 +45,7 @@ class RunFolder:
     acceptance = _Child(ACCEPTANCE)
     stamp = _Child(STAMP)
     pruned = _Child(PRUNED)
+    kept = _Child("kept")  # Large files that the run removed or overwrote. It may be a link to another disk.
 
     @property
     def slurm_ended_marker(self) -> Path:
@@ -66,6 +67,7 @@ class StateDir:
     runs = _Child("runs")
     store = _Child("store")
     undos = _Child("undo")
+    transactions = _Child("transactions")  # A locked file for each restore or apply that is changing a workspace.
     pending = _Child(PENDING)
     slurm = _Child(SLURM)
     notify_configs = _Child("notify")  # The notification settings of each unsealed run.
@@ -138,6 +140,9 @@ class StateDir:
     def slurm_run_ids(self) -> list[str]:
         """Return the ids of the runs that were submitted to Slurm and are not known to be sealed."""
         return _list_visible_names(self.slurm)
+
+    def transaction_ids(self) -> list[str]:
+        return _list_visible_names(self.transactions)
 
     def pending_ids(self) -> list[str]:
         return _list_visible_names(self.pending)

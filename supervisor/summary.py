@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
 from . import text
+from .change_rows import unrecorded_rows
 from .contract.results import ALLOW_WITH
 from .errors import VerificationError
 from .journal.entries import CheckResult, GuardDenied, MetricResult, NetworkRequest, ProblemDetail, TestCounts
@@ -115,6 +116,7 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *_attempt_rows(facts),
         *(_denial_rows(facts, judgement) if judgement else ()),
         *_change_rows(facts),
+        *unrecorded_rows(facts),
         *_network_rows(facts),
         *_model_rows(facts),
         *_claim_rows(facts, judgement),
@@ -179,8 +181,18 @@ def _change_rows(facts: Facts) -> Iterator[Row]:
         by_kind = group_changes_by_kind(facts.changes)
         parts = [f"{_join_paths(paths)} {kind}" for kind, paths in by_kind.items() if paths]
         complete = facts.after is not None and not facts.after.data.unreadable
+        if not parts and complete and any(unrecorded_rows(facts)):
+            yield "changes", "none to the project's own files"
+            return
         if parts:
-            yield "changes", "; ".join([*parts, "nothing else"] if complete and len(facts.changes) <= 3 else parts)
+            yield (
+                "changes",
+                "; ".join(
+                    [*parts, "nothing else"]
+                    if complete and len(facts.changes) <= 3 and not any(unrecorded_rows(facts))
+                    else parts
+                ),
+            )
         else:
             yield "changes", "none" if complete else "none seen"
 

@@ -11,6 +11,7 @@ from .. import install
 from ..errors import GuardMissing, UsageError
 from ..fs import is_within, real_path, scan_folder
 from ..policy.load import ResolvedPolicy
+from ..same_disk import storage_beside
 from ..settings import config_folder
 from .bubblewrap import Bubblewrap, Mount, find_bubblewrap
 from .docker import DockerImage, find_image
@@ -38,6 +39,7 @@ class Confinement:
     links: tuple[tuple[Path, Path], ...] = ()  # (symlink, target) for readable paths named through a symlink.
     protected: tuple[Path, ...] = ()  # Read-only inside a writable folder. This needs mounts.
     git_state_folder: Path | None = None  # A read-only git folder in which the tracer writes the index and HEAD.
+    outer_git: Path | None = None  # The git folder of a worktree or a subfolder, which lies outside the workspace.
     copy_mounts: tuple[Mount, ...] = ()  # A copy mounted at the workspace's path, and the mounts inside it.
     devices: tuple[Path, ...] = ()
     own_network: bool = False
@@ -85,7 +87,12 @@ def plan_confinement(
     scratch_root = choose_scratch_root(lambda path: not is_within(path, reachable))
     user_home, by_user = UserHome(os.environ, ()), resolved.written_by_user("sandbox", "hide")
     listed = {path: entry for entry in sandbox.hide for path in _expand_hide_entry(entry, workspace, user_home)}
-    ours = (state, lock_folder, scratch_root)
+    ours = (
+        state,
+        lock_folder,
+        scratch_root,
+        *filter(os.path.isdir, {storage_beside(workspace, state) or state} - {state}),
+    )
     private = [path for path, entry in listed.items() if entry in by_user]
     home = plan_home(
         os.environ,
@@ -142,6 +149,7 @@ def plan_confinement(
         links=tuple(home.symlinks.items()),
         protected=(*git.protected, *(path for path in hooks if not is_within(path, [workspace]))),
         git_state_folder=git.state_folder,
+        outer_git=git.common,
         own_network=own_network,
         container=container,
         bubblewrap=bubblewrap,

@@ -53,6 +53,7 @@ class GitPaths(NamedTuple):
     protected: tuple[Path, ...] = ()
     readable: tuple[Path, ...] = ()  # The rest of the repository, which may lie in a hidden home.
     state_folder: Path | None = None  # A read-only git folder whose STATE_FILES may be written.
+    common: Path | None = None  # The git folder outside the workspace to which a commit writes.
 
 
 def parse_config(text: str) -> Iterator[tuple[str, str]]:
@@ -129,9 +130,9 @@ def find_git_paths(workspace: Path, granted: Sequence[Path] = (), *, mounts: boo
     links = (root / ".git", *(git_dir / name for name in ("commondir", "gitdir", "config", "config.worktree")))
     protected = [*hooks, *(path for path in links if os.path.isfile(path))]
     if is_within(common, granted) or not os.access(common, os.W_OK):
-        return GitPaths((), tuple(protected), readable)
+        return GitPaths((), tuple(protected), readable, common=common)
     if git_dir == common and root == workspace:  # A submodule, which has its git folder to itself.
-        return GitPaths((git_dir,), tuple(protected), readable)
+        return GitPaths((git_dir,), tuple(protected), readable, common=common)
     for name in ("logs", "hooks"):  # Git could not create the first, and the second could not be protected.
         with contextlib.suppress(OSError):
             (common / name).mkdir(exist_ok=True)
@@ -141,9 +142,10 @@ def find_git_paths(workspace: Path, granted: Sequence[Path] = (), *, mounts: boo
         names = {entry.name for entry in scan_folder(common)}.difference(SHARED_GIT_FOLDERS)
         state = re.compile(rf".*\.lock|{'packed-refs' if own else STATE_FILES}")
         protected += [common / name for name in sorted(names) if not state.fullmatch(name)]
-        return GitPaths((common, *own), tuple(protected), readable)
+        return GitPaths((common, *own), tuple(protected), readable, common=common)
     shared = [common / name for name in SHARED_GIT_FOLDERS if (common / name).is_dir()]
-    return GitPaths((*own, *(path for path in shared if not path.is_symlink())), tuple(protected), readable, common)
+    writable = (*own, *(path for path in shared if not path.is_symlink()))
+    return GitPaths(writable, tuple(protected), readable, common, common)
 
 
 def worktree_links(workspace: Path) -> list[Path]:

@@ -25,7 +25,7 @@ from .home import pnpm
 from .home.allowed import FOLDER_VARIABLES
 from .mounts import SandboxLayout
 from .private_dirs import PrivateDirs
-from .sandbox import Channel, Refusals, Sandbox
+from .sandbox import ChangeListener, Channel, Refusals, Sandbox
 from .scratch import Scratch
 
 ANY_ABI = 1000
@@ -81,6 +81,7 @@ class Backend:
     variables: Mapping[str, str] = field(default_factory=dict)  # Set in every sandbox.
     private: PrivateDirs = field(default_factory=PrivateDirs)
     egress: EgressProvider | None = None
+    changes: ChangeListener | None = None  # Whoever launches a command that may write passes its events on to this.
     refusals: Refusals = field(default_factory=dict)  # Of the commands that no observer watches, such as checks.
 
     def with_paths(
@@ -231,7 +232,7 @@ class Backend:
         if image:
             env = {"PATH": os.defpath} | _with_image_variables(env, image, command.env)
         env |= {name: layout.temp / path for name, path in in_temp.items()} | {"PWD": confinement.workspace}
-        network = self.resolved.policy.network
+        network, changes = self.resolved.policy.network, None if command.read_only else self.changes
         on_host_network = not (confinement.own_network and confinement.container)
         values: dict[str, Iterable[object]] = {
             "argv": command.argv,
@@ -240,6 +241,8 @@ class Backend:
             "workspace": [confinement.workspace],
             "trace": [int(command.trace)],
             "reads": [int(self.resolved.policy.record.reads)],
+            "watch": ["reads" if changes.wants_reads else "changes"] if changes else [],
+            "git_folder": [confinement.outer_git] if changes and confinement.outer_git else [],
             "contained": [int(confinement.container is not None)],
             "processes": [max_processes, resource_limits.process_ceiling(max_processes)] if max_processes else [],
             "address": AllowList((*network.allow, *network.allow_addresses)).address_filter()

@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .. import limits, text
 from ..errors import RecordingFailed, UsageError
@@ -128,6 +128,16 @@ class Channel:
         self._control.close()
 
 
+class ChangeListener(Protocol):
+    """Is told what a sandbox changes in the workspace. sandbox/change_watch.py lists the events."""
+
+    wants_reads: bool
+
+    def on_start(self, sandbox: "Sandbox") -> None: ...
+
+    def handle(self, sandbox: "Sandbox", events: list[Event]) -> None: ...
+
+
 class LimitReached(NamedTuple):
     limit: str  # The value of `ended` in the `agent.exit` entry.
     why: str
@@ -177,6 +187,7 @@ class Sandbox:
         self.tracer = next(ancestors(self.pid), 0)
         gaps = [gap.decode() for gap in closed_gaps]
         self.active_guards = detect_guards(self.pid, int(abi), seccomp == b"1", gaps, confinement)
+        self.watch = next((gap for gap in gaps if gap in ("changes", "reads")), None)  # What it reports if untraced.
         self.why_untraced = why_untraced.decode()
         self.world = world or None
 
@@ -257,12 +268,15 @@ class Sandbox:
         }
         return f"cannot start {self._name}: {why}{hint.get(code, '')}"
 
-    def wait(self, check_cancelled: Callable[[], None]) -> int:
+    def wait(self, check_cancelled: Callable[[], None], changes: ChangeListener | None = None) -> int:
         """Wait until all processes have ended, and return the command's exit status. Of events, keep only refusals."""
         while not self.finished:
             check_cancelled()
             self.channel.wait(POLL_SECONDS)
-            for kind, *fields in self.read_events():
+            events = self.read_events()
+            if changes:
+                changes.handle(self, events)
+            for kind, *fields in events:
                 if kind == b"denied" and len(self._refusals) < MAX_REFUSALS:
                     self._refusals[fields[1].decode(), fields[2]] = None
         assert self.status is not None

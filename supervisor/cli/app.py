@@ -22,7 +22,7 @@ HELP_SECTIONS = {
     "Share a machine": {"hold": "holds", "holds": "holds"},
     "See what happened": {"show": "show", "report": "show", "diff": "show", "logs": "show", "replay": "replay"},
     "Check an agent's word": {"audit": "audit", "lanes": "lanes", "callsites": "lanes", "snapshot": "snapshot"},
-    "Go back": {"bisect": "replay", "restore": "replay"},
+    "Go back": {"bisect": "replay", "restore": "restore"},
     "Prove it": dict.fromkeys(("accept", "verify", "receipt", "anchor", "export", "key"), "proof"),
     "Tidy up": {"prune": "prune"},
 }

@@ -55,6 +55,10 @@ def command_settings() -> "Settings":
             from ..runner.recovery import seal_dead_runs  # Slow to import, and seldom needed.
 
             seal_dead_runs(StateDir(loaded.home))
+    if StateDir(loaded.home).transaction_ids():
+        from ..replay.recovery import finish_transactions
+
+        finish_transactions(StateDir(loaded.home))
     return loaded
 
 
@@ -210,6 +214,10 @@ def write_table(
     with screen.capture() as captured:
         screen.print(table)
     write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+
+
+def reasons_json(reasons: Mapping[bytes, str]) -> list[dict[str, object]]:
+    return [{"path": path, "why": why} for path, why in reasons.items()]
 
 
 def write_paths(label: str, paths: Mapping[bytes, str]) -> None:

@@ -1,9 +1,8 @@
-"""The commands `replay`, `bisect` and `restore`, which work on the recorded trees of a run."""
+"""The commands `replay` and `bisect`, which work on the recorded trees of a run."""
 
 import os
-import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -96,8 +95,8 @@ def replay(
 
 
 def _check_out_step(run: str, at: str, target: Path, json: bool) -> int:
+    from ..replay.checkout import check_out_tree, make_empty_folder
     from ..replay.history import History, parse_step
-    from ..replay.restore import check_out_tree, make_empty_folder
 
     with common.open_run_and_store(run) as (_, folder, facts, store):
         seq = parse_step(at, facts, "--at")
@@ -105,7 +104,7 @@ def _check_out_step(run: str, at: str, target: Path, json: bool) -> int:
         make_empty_folder(target)
         built = check_out_tree(tree, folder, store, target)
     if json:
-        counts = {"restored": built.restored, "files": built.files, "absent": _reasons_json(built.absent)}
+        counts = {"restored": built.restored, "files": built.files, "absent": common.reasons_json(built.absent)}
         write_journal_json({"run": facts.run, "seq": seq, "tree": tree.digest(), "path": target.absolute()} | counts)
     else:
         counted = f"restored {built.restored:,} of {text.count(built.files, 'file')}"
@@ -146,7 +145,7 @@ def _rerun_step(run: str, at: str, timeout: str, policy: Texts, env: Texts, host
                 "timed_out": done.timed_out,
                 "agreeing": done.agreeing,
                 "differing": [{"path": path, "how": how} for path, how in done.differing.items()],
-                "absent": _reasons_json(done.absent),
+                "absent": common.reasons_json(done.absent),
             }
             write_journal_json(found)
             return 0 if done.agrees else 1
@@ -224,7 +223,7 @@ def _write_bisection_json(subject: "RerunSource", found: "Bisection") -> None:
         "trees": found.trees,
         "tested": [trial._asdict() for trial in found.trials],
         "untested_after": found.untested_after,
-        "absent": _reasons_json(found.absent),
+        "absent": common.reasons_json(found.absent),
     }
     write_journal_json(result)
 
@@ -266,84 +265,3 @@ def _write_bisection(subject: "RerunSource", found: "Bisection") -> None:
     if found.last_good is not None and found.first_bad is not None:
         write("\n")
         write_patch(changes_between(subject.folder, found.last_good, found.first_bad), subject.store, readable=True)
-
-
-def restore(
-    run: RunArgument = "last",
-    paths: Annotated[Texts, typer.Argument(metavar="[PATH]...", help="Only these files or folders.")] = None,
-    at: Annotated[str, typer.Option(metavar="SEQ", help="The step to go back to, start or end.")] = "start",
-    force: Annotated[bool, typer.Option("--force", help="Overwrite later edits too. They are saved first.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be done.")] = False,
-    directory: Annotated[str | None, typer.Option("-C", metavar="DIR", help="The workspace, if it has moved.")] = None,
-    json: JsonOption = False,
-) -> int:
-    """Put back what a run changed in its workspace. The present is saved first, so this can be undone.
-
-    Exits 1 if a path was left as it is: a later edit, or one with no saved copy.
-
-    \b
-    Examples:
-      supervisor restore last --dry-run
-      supervisor restore last --at 57 src/
-    """
-    from ..replay.history import RecordingSettings, parse_step
-    from ..replay.restore import RestorePlan, to_workspace_path
-    from ..runs.lookup import state_of
-    from ..tree.disk import SafeDisk
-    from ..verdict.verify import is_own_run
-
-    with common.open_run_and_store(run) as (home, folder, facts, store):
-        if state_of(folder, facts) in ("running", "waiting") and not dry_run:
-            raise UsageError(f"run {facts.run} is still going. Stop it first, or build a copy with replay --to.")
-        if facts.base:
-            raise UsageError(f"{facts.run} is a check: no agent ran, so it has nothing to undo. Use git to go back.")
-        if directory is None and not is_own_run(folder, home):
-            raise UsageError(
-                "this record is not one that your key sealed here, so the workspace that it names is not believed. "
-                "Name the folder to restore with -C."
-            )
-        named = RecordingSettings(facts).workspace if directory is None else os.path.expanduser(directory)
-        workspace, seq = Path(os.path.realpath(named)) if directory else Path(named), parse_step(at, facts, "--at")
-        if home.path.is_relative_to(workspace) or workspace.is_relative_to(home.path):
-            raise UsageError(f"{workspace} overlaps supervisor's own state. Name a project's folder with -C.")
-        try:
-            disk = SafeDisk(workspace)
-        except OSError as error:
-            raise UsageError(f"cannot restore {workspace}: {error.strerror}. If it has moved, use -C.") from None
-        with closing(disk):
-            selected = [to_workspace_path(path, workspace) for path in paths or ()]
-            plan = RestorePlan(folder, facts, store, disk, seq, selected, force)
-            if not dry_run:
-                plan.apply(home)
-
-    left = len(plan.conflicts) + len(plan.skipped)
-    if json:
-        found = {
-            "run": facts.run,
-            "seq": seq,
-            "workspace": workspace,
-            "dry_run": dry_run,
-            "restored": [{"path": move.path, "action": move.action} for move in plan.moves],
-            "conflicts": _reasons_json(plan.conflicts),
-            "skipped": _reasons_json(plan.skipped),
-            "undo": plan.undo,
-        }
-        write_journal_json(found)
-        return 1 if left else 0
-    counted = f"{len(plan.moves):,} of {text.count(len(plan.moves) + left, 'path')}"
-    goal = "the start" if at.strip().lower() == "start" else f"step {seq}"
-    done = f"{'would restore' if dry_run else 'restored'} {counted} to {goal} of {facts.run} in {workspace}"
-    write_lines(done if plan.moves or left else f"nothing to restore: {workspace} is as at {goal}")
-    for action in ("rewrite", "create", "remove"):
-        write_paths(action, dict.fromkeys((move.path for move in plan.moves if move.action == action), ""))
-    write_paths("conflict", plan.conflicts)
-    write_paths("skipped", plan.skipped)
-    if plan.conflicts:
-        write_rows([("next", "--force overwrites the conflicts too, after saving them")])
-    if plan.undo:
-        write_rows([("undo", shlex.join(["supervisor", "restore", plan.undo]))])
-    return 1 if left else 0
-
-
-def _reasons_json(reasons: Mapping[bytes, str]) -> list[dict[str, object]]:
-    return [{"path": path, "why": why} for path, why in reasons.items()]

@@ -110,7 +110,7 @@ class WorkspaceCopy:
             git_state_folder=None,
             copy_mounts=(Mount("write", self.path, self.root), *self._mounts) if self.is_mounted else (),
         )
-        return replace(self._base, confinement=confinement)
+        return replace(self._base, confinement=confinement, changes=None)
 
     def fill(self, contents: CopyContents, store: Store) -> dict[bytes, ContentMissing | None]:
         """Make the copy hold exactly this, rewriting only what differs. Raises OSError.

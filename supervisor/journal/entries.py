@@ -225,6 +225,9 @@ class TreeSnapshot(EntryData):
     environments: list[Name] | UnsetType = UNSET  # Only before: virtual environments, which are not recorded.
     ignored: list[Name] | UnsetType = UNSET  # Only before: "? PATH" if git ignores it, "H PATH" if tracked anyway.
     artifacts: list[ArtifactFile] | UnsetType = UNSET  # Only after.
+    git_folder: Name | UnsetType = (
+        UNSET  # Only before: the folder outside the workspace that `.git/@common` stands for.
+    )
 
 
 class FileState(Struct):
@@ -245,6 +248,60 @@ class FileChange(EntryData):
     phase: str | UnsetType = UNSET  # Of that check: baseline or final.
     found_later: bool | UnsetType = UNSET  # It was found when a crashed run was sealed.
     after_death: bool | UnsetType = UNSET  # And it may have been made after the crash.
+    outside: bool | UnsetType = UNSET  # It was not made by this run's processes.
+    mixed: bool | UnsetType = UNSET  # It was made by this run's processes and by others.
+
+
+class FileKeep(EntryData):
+    """A file or folder as it was before the run first changed it, where no stored version says so."""
+
+    TYPE = "file.keep"
+    path: Name
+    kind: str  # file, exec, link or folder.
+    mode: int
+    size: int
+    mtime: str  # In nanoseconds.
+    recorded: bool  # Whether `file.change` entries follow this path. Not so for a folder or an ignored path.
+    sha256: str | None = None  # None if it was too large to hash, or only its mode was about to change.
+    stored: bool = False  # Whether the store has the content.
+    file: str | None = None  # Otherwise its name in the run's `kept` folder, if it is there.
+
+
+class ChangeCounts(Struct):
+    path: Name
+    added: int = 0
+    changed: int = 0
+    removed: int = 0
+
+
+class IgnoredChanges(EntryData):
+    """What the run did to folders and to ignored paths."""
+
+    TYPE = "ignored.changes"
+    object: str  # In the store: each such path, and its status as the run left it.
+    counts: list[ChangeCounts]  # Of files, for the outermost ignored folders other than caches.
+
+
+class GitChange(EntryData):
+    """The run changed a ref, the index or the list of stashes."""
+
+    TYPE = "git.change"
+    repository: Name  # The git folder.
+    name: Name  # HEAD, refs/..., index or stash.
+    before: Name | None  # What the ref holds, or the object in the store that has the file. None if there is none.
+    after: Name | None
+    added: int | UnsetType = UNSET  # Only of stashes, as is `removed`.
+    removed: int | UnsetType = UNSET
+
+
+class GitHistory(EntryData):
+    """How many commits a ref has gained and lost since the run first changed it. None if git could not tell."""
+
+    TYPE = "git.history"
+    repository: Name
+    name: Name
+    added: int | None
+    removed: int | None
 
 
 class FileRead(EntryData):

@@ -114,12 +114,16 @@ class Facts:
     releases: list[entries.HoldRelease] = field(default_factory=list)  # No outcome depends on this or the next two.
     neighbours: list[entries.RunNeighbours] = field(default_factory=list)
     denials: list[entries.GuardDenied] = field(default_factory=list)
+    git: list[entries.GitChange] = field(default_factory=list)
+    git_history: dict[tuple[bytes, bytes], entries.GitHistory] = field(default_factory=dict)
+    ignored: list[entries.ChangeCounts] = field(default_factory=list)
     stop: Entry[entries.RunStop] | None = None
     end: Entry[entries.RunEnd] | None = None
     commands: int = 0
     totals: TrafficTotals = field(default_factory=TrafficTotals)
     changes: Changes = field(default_factory=dict)
     touched_by_agent: set[bytes] = field(default_factory=set)  # As opposed to a neighbour, a check or the user.
+    outside_changes: Changes = field(default_factory=dict)  # By the user or a neighbour. They are not in `changes`.
     changes_by_baseline: Changes = field(default_factory=dict)
     changes_by_check: dict[str, Changes] = field(default_factory=dict)
     earlier: list[EarlierAttempt] = field(default_factory=list)
@@ -234,6 +238,12 @@ class Facts:
                 self.neighbours.append(data)
             case entries.GuardDenied():
                 self.denials.append(data)
+            case entries.GitChange():
+                self.git.append(data)
+            case entries.GitHistory():
+                self.git_history[from_name(data.repository), from_name(data.name)] = data
+            case entries.IgnoredChanges():
+                self.ignored = data.counts
             case entries.RunStop():
                 self.stop = entry
             case entries.RunEnd():
@@ -241,6 +251,10 @@ class Facts:
 
     def _add_change(self, entry: Entry[FileChange]) -> None:
         data = entry.data
+        if data.outside or data.mixed:
+            merge_change(self.outside_changes, entry)
+        if data.outside:
+            return
         if data.phase == "baseline":
             merge_change(self.changes_by_baseline, entry)
         elif data.check:

@@ -174,7 +174,7 @@ def _is_protected(protect: Patterns, path: bytes, change: NetChange) -> bool:
 def _protection_reasons(facts: Facts, unreadable: list[Unreadable], seq: int) -> Iterator[Reason]:
     """Yield a reason for each protected path that changed, or that cannot be read and so may have changed."""
     protect = protected_patterns(facts.declared)
-    for path, change in facts.changes.items():
+    for path, change in (facts.outside_changes | facts.changes).items():
         if _is_protected(protect, path, change):
             yield Reason("protected-changed", change.seq, path)
     for path, folder, is_new in unreadable:

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from .. import limits
 from ..backends.launcher import Backend
 from ..errors import UsageError
 from ..fs import is_within, real_path
-from ..journal.entries import GitSummary
+from ..journal.entries import GitHistory, GitSummary
 from ..journal.values import to_name
+from ..tree.workspace import WorkspaceDisk
+from .git_changes import MovedRefs
 from .output import run_shell
 
 PRELUDE = r"""
@@ -36,6 +39,7 @@ git --literal-pathspecs -c core.fsmonitor=false ls-files -z -- "$@"; part
 git -c core.fsmonitor=false ls-files -z -t --cached --others --ignored --exclude-standard --directory; part
 git -c core.fsmonitor=false status --porcelain -z --no-renames --ignore-submodules=dirty -- .
 """
+MAX_COUNTED_BRANCHES = 20
 MAX_SCRIPT_CHARACTERS = 60_000  # The kernel's limit for one argument is 128 KiB.
 
 
@@ -76,6 +80,22 @@ def read_tips(backend: Backend, roots: Sequence[Path]) -> dict[Path, list[str]]:
     """Return the commits of the branches and tags of other repositories."""
     outputs = _run_each(backend, [f"(cd {shlex.quote(str(root))} && tips)" for root in roots])
     return dict(zip(roots, map(_commits, outputs), strict=True))
+
+
+def count_commits(backend: Backend, disk: WorkspaceDisk, moved: MovedRefs) -> Iterator[GitHistory]:
+    """Count the commits that each of the first few changed branches has gained and lost."""
+    commands: dict[tuple[bytes, bytes], str] = {}
+    for (repository, name), (old, new) in moved.items():
+        if new and old != new and name.startswith(b"refs/heads/") and len(commands) < MAX_COUNTED_BRANCHES:
+            start = [os.fsdecode(value) for (place, _), (value, _) in moved.items() if place == repository and value]
+            others = [f"--exclude={os.fsdecode(ref)}" for place, ref in moved if place == repository][:100]
+            known = ["--not", *(commit for commit in start[:100] if " " not in commit), *others, "--glob=refs/*"]
+            span = ["--left-right", os.fsdecode(old + b"..." + new)] if old else [os.fsdecode(new), *known]
+            git_dir = f"--git-dir={disk.host_path(repository)}"
+            commands[repository, name] = shlex.join(["git", git_dir, "rev-list", "--count", *span, "--"])
+    for (repository, name), output in zip(commands, _run_each(backend, list(commands.values())), strict=True):
+        removed, added = [0, *map(int, output.split())][-2:] if re.fullmatch(rb"\d+(\t\d+)?\n", output) else [None] * 2
+        yield GitHistory(to_name(repository), to_name(name), added, removed)
 
 
 def in_history(backend: Backend, files: Sequence[tuple[Path, Sequence[str]]]) -> list[bool]:

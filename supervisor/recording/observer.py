@@ -31,6 +31,7 @@ class Observer:
         self._sandbox = sandbox
         self._output = output
         self._index = recorder.index
+        recorder.touches.on_start(sandbox)
         self._dirty_files = DirtyFiles(self._index, recorder.record)
         self._watcher = FileWatcher(self._index, self.watcher_delay)
         self._paths_in_use: Container[bytes] = ()
@@ -148,6 +149,7 @@ class SamplingObserver(Observer):
             self._sample()
             pause = min(PAUSE_FACTOR * (time.thread_time() - began), 1.0) if self._next_sample else 0
             self._next_sample = time.monotonic() + max(SAMPLE_SECONDS, pause)
+        self._recorder.touches.handle(self._sandbox, events)
         for event in events:
             if event[0] == b"connect":
                 self._recorder.traffic.on_connect(self._sandbox, None, event[2], event[3])

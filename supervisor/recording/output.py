@@ -249,6 +249,8 @@ def run_shell(
             read_only=read_only,
         )
         sandbox = stack.enter_context(backend.launch(command, check_cancelled))
+        if changes := None if read_only else backend.changes:
+            changes.on_start(sandbox)
         sandbox.start(timeout)
-        sandbox.wait(check_cancelled)
+        sandbox.wait(check_cancelled, changes)
     return sandbox

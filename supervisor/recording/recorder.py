@@ -6,14 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from .. import limits, text
 from ..backends.access import Confinement
 from ..backends.launcher import Backend
 from ..console import ProgressBar
 from ..gitignore import IgnoreRules, Patterns, exact_pattern
-from ..journal.entries import ArtifactChange, ArtifactFile, AuditFinding, RecordGap, TreeSnapshot, UnreadablePath
+from ..journal.entries import (
+    ArtifactChange,
+    ArtifactFile,
+    AuditFinding,
+    FileChange,
+    RecordGap,
+    TreeSnapshot,
+    UnreadablePath,
+)
 from ..journal.values import to_journal_value, to_name
 from ..journal.writer import Journal
 from ..outcome.rules import artifact_patterns
@@ -21,16 +29,20 @@ from ..policy.environment import SandboxEnvironment
 from ..policy.schema import Policy
 from ..policy.secrets import MAX_DOTENV_BYTES, is_dotenv
 from ..replay.secrets import SecretNotingWriter
+from ..state_dir import RunFolder
 from ..store.reader import ContentMissing, Store
 from ..tree import tree
-from ..tree.disk import SafeDisk
 from ..tree.index import Change, TreeIndex
+from ..tree.kept import KeptFiles
 from ..tree.tree import Version, file_change, same_content
+from ..tree.workspace import WorkspaceDisk
 from . import git
 from .artifacts import REFUSED_LINK, OutputFile, OutputTracker
 from .coding_agents import CodingAgentDetector
 from .hooks import HookWatch
 from .network import TrafficRecorder
+from .originals import Originals
+from .touches import Touches
 
 MAX_GAPS_PER_KIND = 100
 MAX_IGNORED_LINES = 1000
@@ -46,6 +58,7 @@ class Recorder:
         environment: SandboxEnvironment,
         journal: Journal,
         store: SecretNotingWriter,
+        folder: RunFolder,
         check_cancelled: Callable[[], None],
     ) -> None:
         self.journal = journal
@@ -63,8 +76,13 @@ class Recorder:
         metric_files = [metric.file for metric in policy.contract.metric]
         included += map(exact_pattern, [*metric_files, *policy.sandbox.hooks])
         ignore_rules = IgnoreRules(policy.record.ignore, included)
-        disk = SafeDisk(confinement.workspace)
+        disk = WorkspaceDisk(confinement.workspace, confinement.outer_git)
         self.index = TreeIndex(disk, ignore_rules, store, Patterns(policy.record.inputs), policy.record.keep)
+        kept = KeptFiles(disk, store, folder, policy.limits.disk_free or 0, check_cancelled)
+        self.originals = Originals(disk, self.index, kept, journal, self.record_gap)
+        self.touches = Touches(
+            disk, self.index, self.originals, journal, store, self.record, self.record_gap, check_cancelled
+        )
         self.outputs = OutputTracker(
             confinement, self.index, self.written, policy.contract.artifacts, metric_files, check_cancelled
         )
@@ -72,7 +90,7 @@ class Recorder:
         self.traffic = TrafficRecorder(journal, store, self.mask, self.record_gap)
         self.agent_detector = CodingAgentDetector(confinement.workspace, policy.agent.transcript)
         self.hooks = HookWatch(confinement, policy.sandbox.hooks, self.index.tree)
-        self._store = store
+        self._store, self._disk = store, disk
         self._git: git.GitState | None = None
         self._git_readable = True
         self._manifest = (-1, "")  # The tree's edit count when its manifest was last stored, and the digest.
@@ -124,6 +142,8 @@ class Recorder:
                 self.record_gap("git", "git is missing or cannot read this repository")
         environments = [to_name(path) for path in sorted(self.index.ignore_rules.virtualenvs)]
         snapshot = structs.replace(self._snapshot("before"), environments=environments)
+        if self._disk.git_folder:
+            snapshot.git_folder = to_journal_value(self._disk.git_folder)
         if self._git and self._git.ignored:
             tracked_first = sorted(self._git.ignored, key=lambda line: line.startswith(b"?"))
             snapshot.ignored = [to_name(line) for line in tracked_first[:MAX_IGNORED_LINES]]
@@ -139,6 +159,8 @@ class Recorder:
     def snapshot_after(self, backend: Backend) -> None:
         """Write the `after` snapshot, with the artifacts and whether the agent wrote each."""
         self.compare_git(backend)
+        for history in git.count_commits(backend, self._disk, self.touches.git.moved):
+            self.journal.append(history)
         if self.mask.has_values:
             self._note_replaced_secrets()
         files = self.index.tree.files
@@ -178,7 +200,8 @@ class Recorder:
     def record_check_changes(self, name: str, phase: str = "final") -> None:
         """Record the files and artifacts that a check changed. They no longer count as the agent's work."""
         for change in self._scan("reading what the check changed"):
-            self.journal.append(structs.replace(file_change(*change, None), check=name, phase=phase))
+            entry = self._change_entry(change, None)
+            self.journal.append(entry if entry.outside else structs.replace(entry, check=name, phase=phase))
             if not same_content(*change[1:]):
                 self.written.discard(change[0])
         now = self._artifacts_outside_tree(self.outputs.scan(by_agent=False).files)
@@ -197,12 +220,19 @@ class Recorder:
         for change in changes:
             path, before, after = change
             self.changes += 1
-            self.journal.append(file_change(path, before, after, command))
+            self.journal.append(entry := self._change_entry(change, command))
             if not same_content(before, after):
                 if after and is_dotenv(path):
                     self._mask_dotenv(path, untrusted=True)
-                by_agent = command is not None or self.sampled
+                by_agent = not (entry.outside or entry.mixed) and (command is not None or self.sampled)
                 (self.written.add if by_agent and after else self.written.discard)(path)
+
+    def _change_entry(self, change: Change, command: int | None) -> FileChange:
+        entry = file_change(*change, command)
+        if command is None and self.touches.has_started:
+            author = self.touches.author(change[0])
+            entry.outside, entry.mixed = author == "outside" or UNSET, author == "mixed" or UNSET
+        return entry
 
     def record_gap(self, what: str, why: str, path: bytes = b"") -> None:
         """Record that something is missing from the record, and why."""

@@ -19,16 +19,12 @@ from .dirty_files import DirtyFile, DirtyFiles
 from .observer import Observer
 from .output import OutputLog
 from .recorder import Recorder
+from .touches import is_in_workspace
 
 # These leave nothing of the old content, so the file counts as written even if the new content is equal.
 REWRITING_KINDS = (b"replace", b"remove", b"rename")
 MAX_UNVERIFIED_OPEN_FILES = 64
 OPEN_FILES_SECONDS = 2.0  # Between checks of which files are really open.
-
-
-def _is_in_workspace(path: bytes) -> bool:
-    """Whether a path from the tracer is in the workspace. Others are empty, or `/INODE` if they have hard links."""
-    return path[:1] not in (b"", b"/")
 
 
 class FileOperation(NamedTuple):
@@ -47,6 +43,7 @@ class WriteTracker:
         self.ignored_writes = Counter[int | None]()
         self._written = recorder.written
         self._index = recorder.index
+        self._touches = recorder.touches
         self._dirty_files = dirty_files
         self._record_gap = recorder.record_gap
         self._in_progress: dict[bytes, FileOperation] = {}
@@ -75,8 +72,9 @@ class WriteTracker:
                 for name in names:
                     self._read_old_version(name, status if name == path else self._status(name), command, kind, lost)
                 paths += [name for name in names if name != path]
-                ignored = not names and _is_in_workspace(path)
+                ignored = not names and is_in_workspace(path)
             paths.append(path)
+        self._touches.before_change(kind, named)
         self._in_progress[tid] = FileOperation(command, kind, paths, ignored)
 
     def _read_old_version(
@@ -87,7 +85,8 @@ class WriteTracker:
         if kind == b"open":
             # Nothing is lost. Read it only so that another command's small change is not credited to this one.
             dirty = self._dirty_files.paths.get(path)
-            if (dirty and dirty.command == command) or status.st_size > limits.MAX_FULL_HISTORY_FILE_BYTES:
+            is_large = status.st_size > limits.MAX_FULL_HISTORY_FILE_BYTES
+            if dirty and dirty.command and (dirty.command == command or is_large):
                 return
         if not self._dirty_files.read_before_loss(path, status) and lost:
             self._record_gap("version", "a file above record.keep was replaced or removed before it was hashed", path)
@@ -95,10 +94,12 @@ class WriteTracker:
     def on_after_call(self, tid: bytes, succeeded: bool) -> None:
         """Mark the paths that a successful system call changed as dirty."""
         command, kind, paths, ignored = self._in_progress.pop(tid)
+        if kind not in (b"open", b"replace", b"truncate") or not succeeded:
+            self._touches.settle(paths)
         if not succeeded or kind == b"blind":
             return
         self.ignored_writes[command] += ignored and kind not in (b"open", b"replace")
-        for path in filter(_is_in_workspace, paths):
+        for path in filter(is_in_workspace, paths):
             for name in self._paths_at_and_below(path) if kind == b"rename" else self._affected_paths(path):
                 if kind in (b"rename", b"link") and (status := self._status(name)):
                     # At once: a write through another of its names may come before this one has been read.
@@ -113,6 +114,7 @@ class WriteTracker:
                     self._written.add(name)
 
     def on_opened(self, command: int | None, path: bytes) -> DirtyFile | None:
+        self._touches.after_the_fact(b"create", [path])
         if self._index.ignore_rules.ignores_file(path):
             self.ignored_writes[command] += 1
             return None
@@ -183,7 +185,7 @@ class WriteTracker:
 
     def _status(self, path: bytes) -> os.stat_result | None:
         with contextlib.suppress(OSError):
-            return self._index.disk.status(path) if _is_in_workspace(path) else None
+            return self._index.disk.status(path) if is_in_workspace(path) else None
         return None
 
     def _affected_paths(
@@ -199,9 +201,10 @@ class WriteTracker:
         return names
 
     def _record_dirty_files_below(self, folder: bytes) -> None:
-        for path in [path for path in self._dirty_files.paths if path.startswith(folder + b"/")]:
-            status = self._status(path)
-            if status and is_file_or_link(status):
+        """Read what has changed in a folder that is about to be moved or locked, even if no event has told of it."""
+        rules = self._index.ignore_rules
+        for path, status in () if rules.ignores_folder(folder) else self._index.disk.walk(rules, folder):
+            if not isinstance(status, OSError) and is_file_or_link(status):
                 self._dirty_files.read_before_loss(path, status)
 
     def _paths_at_and_below(self, path: bytes) -> Iterator[bytes]:
@@ -261,6 +264,7 @@ class TracingObserver(Observer):
 
     def handle(self, events: list[Event]) -> None:
         writes, step, answer = self._writes, self._step_by_id.get, self._sandbox.channel.answer
+        touches = self._recorder.touches
         for kind, *fields in events:
             if kind == b"creating":
                 writes.on_creating(fields[0], step(fields[1]), fields[2])
@@ -279,6 +283,9 @@ class TracingObserver(Observer):
                 answer(self._index.ignore_rules.ignores_folder(fields[0]))
             elif kind == b"ignored":
                 writes.ignored_writes[step(fields[0])] += 1
+                touches.after_the_fact(fields[1], fields[2:])
+            elif kind == b"touch":
+                touches.after_the_fact(fields[1], fields[2:])
             elif kind == b"after":
                 writes.on_after_call(fields[0], fields[1] == b"1")
             elif kind == b"read":
@@ -298,6 +305,7 @@ class TracingObserver(Observer):
         if time.monotonic() > self._next_open_files:
             writes.detect_closed_files(lambda: [process.pid for process in self._sandbox.processes()])
             self._next_open_files = time.monotonic() + OPEN_FILES_SECONDS
+        touches.handle(self._sandbox, [])
         super().handle(events)
 
     def _on_exec(self, *fields: bytes) -> None:

@@ -68,7 +68,7 @@ class Patch:
         elif old != new:
             for sign, name in zip((b"---", b"+++"), names, strict=True):
                 yield b"%s %s%s\n" % (sign, name, b"\t" if b" " in name else b"")
-            yield from _hunks(_split_lines(old), _split_lines(new))
+            yield from _hunks(split_lines(old), split_lines(new))
 
 
 def _header(path: bytes, before: Version | None, after: Version | None) -> Iterator[bytes]:
@@ -101,12 +101,12 @@ def _binary_hunk(content: bytes) -> Iterator[bytes]:
     yield b"\n"
 
 
-def _split_lines(content: bytes) -> list[bytes]:
+def split_lines(content: bytes) -> list[bytes]:
     *whole, rest = content.split(b"\n")
     return [line + b"\n" for line in whole] + ([rest] if rest else [])
 
 
-class _LineMatcher(difflib.SequenceMatcher):  # type: ignore[type-arg]
+class LineMatcher(difflib.SequenceMatcher):  # type: ignore[type-arg]
     """A matcher that skips the common start and end of two files, for speed."""
 
     def __init__(self, old: list[bytes], new: list[bytes]) -> None:
@@ -130,7 +130,7 @@ class _LineMatcher(difflib.SequenceMatcher):  # type: ignore[type-arg]
 
 
 def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
-    for group in _LineMatcher(old, new).get_grouped_opcodes(CONTEXT_LINES):
+    for group in LineMatcher(old, new).get_grouped_opcodes(CONTEXT_LINES):
         yield b"@@ -%s +%s @@\n" % (_format_range(group[0][1], group[-1][2]), _format_range(group[0][3], group[-1][4]))
         for tag, old_start, old_end, new_start, new_end in group:
             yield from _prefix_lines(b" " if tag == "equal" else b"-", old[old_start:old_end])

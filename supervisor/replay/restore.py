@@ -1,374 +1,217 @@
-"""Writing recorded files to disk: into an empty folder, or back into the workspace. No link is ever followed.
-
-A restore first plans an action for each path, then saves the current files as a small journal, and only then changes
-them. Restoring that journal undoes the restore.
-"""
+"""Plan how to undo a run's own work, and only that: in recorded files, in folders and ignored paths, and in git."""
 
 import contextlib
-import errno
 import os
-import shutil
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from .. import limits, text
-from ..errors import RecordingFailed, UsageError
-from ..fs import write_all
-from ..journal.chain import FORMAT
-from ..journal.entries import FileChange, RunStart, TreeSnapshot
-from ..journal.reader import JournalReader
-from ..journal.values import to_journal_value
-from ..journal.writer import Journal
+from .. import text
+from ..errors import UsageError
+from ..journal.values import from_name, name_text
 from ..outcome.facts import Facts
 from ..runs import archive
 from ..state_dir import RunFolder, StateDir
 from ..store.reader import ContentMissing, Store
-from ..store.writer import StoreWriter
-from ..tree.disk import FileReplaced, SafeDisk, is_file_or_link, read_version, stat_signature
+from ..tree.disk import FileReplaced, is_file_or_link, read_version
+from ..tree.git_folder import split_git_path, state_name
 from ..tree.index import parent_folders
-from ..tree.tree import Tree, Version, encode, file_change, same
-from .history import RecordingSettings, explain_absent, validate_path, validate_version
-
-ONLY_HASHED = "only hashed"
-_FOLDER_FLAGS = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-
-
-@dataclass
-class CheckoutResult:
-    files: int
-    absent: dict[bytes, str] = field(default_factory=dict)  # The files not written, each with the reason.
-    faults: int = 0  # How many of those were not left out on purpose.
-
-    @property
-    def restored(self) -> int:
-        """The number of files that were written."""
-        return self.files - len(self.absent)
+from ..tree.tree import Version, same
+from ..tree.workspace import Stamp, UnlockingDisk, is_cache, is_outer_git
+from .checkout import Content
+from .history import History, explain_absent
+from .merge import Conflict, merge_files
+from .restore_git import OBJECTS, SCRATCH, GitRestore
+from .transaction import Move, Transaction
+from .work import ALSO_CHANGED, NEVER_SAVED, FileStep, RunWork
 
 
-@contextlib.contextmanager
-def _closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def make_empty_folder(path: Path) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        if os.listdir(path):
-            raise OSError(errno.ENOTEMPTY, "it is not empty")
-    except OSError as error:
-        why = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UsageError(f"cannot build the tree in {path}: {why}. Name a new or empty folder.") from None
-
-
-def check_out_tree(tree: Tree, folder: RunFolder, store: Store, target: Path) -> CheckoutResult:
-    """Write a tree into the empty folder `target`."""
-    size = sum(version.size for version in tree.files.values() if version.stored)
-    if size > shutil.disk_usage(target).free:
-        raise UsageError(f"the tree takes {text.size(size)}, and {target} has no room for that. Choose another disk.")
-    result, withheld = CheckoutResult(len(tree.files)), archive.withheld_digests(folder)
-    with _closing(os.open(target, os.O_PATH | os.O_DIRECTORY)) as root:
-        for path, version in sorted(tree.files.items()):
-            try:
-                if version.stored:
-                    _write_version(root, path, version, store)
-                else:
-                    result.absent[path] = ONLY_HASHED
-            except ContentMissing as error:
-                result.absent[path] = explain_absent(folder, error, version.sha256, withheld)
-                result.faults += version.sha256 not in withheld
-            except OSError as error:
-                result.absent[path] = str(error.strerror)
-                result.faults += 1
-    return result
-
-
-def _write_version(root: int, path: bytes, version: Version, store: Store, *, durable: bool = False) -> None:
-    """Write one file or link atomically. If its content does not match its digest, the path is left as it was."""
-    *folders, name = path.split(b"/")
-    folder, temporary = _open_folder(root, folders), b".supervisor-" + os.urandom(6).hex().encode()
-    try:
-        if version.kind == "link":
-            target = store.read(version.sha256, limits.MAX_LINK_TARGET_BYTES)
-            if b"\0" in target:
-                raise OSError(errno.EINVAL, "no link can have that target")
-            os.symlink(target, temporary, dir_fd=folder)
-        else:
-            with _closing(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)) as fd:
-                for part in store.stream(version.sha256, version.size):
-                    write_all(fd, part)
-                os.fchmod(fd, _permitted_mode(version, store))
-                if durable:
-                    os.fsync(fd)
-        os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary, dir_fd=folder)
-        raise
-    finally:
-        os.close(folder)
-
-
-def _permitted_mode(version: Version, store: Store) -> int:
-    """Return a file's mode, without setuid and setgid if the record is from someone else."""
-    return version.mode & 0o1777 if store.foreign else version.mode
-
-
-def _open_folder(root: int, names: list[bytes]) -> int:
-    """Open a folder below `root`, creating what is missing."""
-    fd = os.dup(root)
-    for name in names:
-        with _closing(fd) as parent:
-            try:
-                fd = os.open(name, _FOLDER_FLAGS, dir_fd=parent)
-            except FileNotFoundError:
-                os.mkdir(name, dir_fd=parent)
-                fd = os.open(name, _FOLDER_FLAGS, dir_fd=parent)
-    return fd
-
-
-class RestoreAction(NamedTuple):
-    """The change that a restore makes to one path."""
-
-    path: bytes
-    current: Version | None
-    desired: Version | None
-    status: os.stat_result | None
-
-    @property
-    def action(self) -> str:
-        return "remove" if self.desired is None else "create" if self.current is None else "rewrite"
-
-    @property
-    def mode_only(self) -> bool:
-        """Whether the content is already right, so that at most the file's mode must change."""
-        old, new = self.current, self.desired
-        return bool(old and new and old[:2] == new[:2] and "link" not in (old.kind, new.kind))
-
-
-def _save_undo(moves: Sequence[RestoreAction], disk: SafeDisk, facts: Facts, home: StateDir) -> str:
-    """Save the files that a restore will replace. Return the undo's name once all of it is durable."""
-    home.create()
-    undo = home.create_undo_folder()
-    try:
-        with (
-            contextlib.closing(StoreWriter(home.store, 1 << 62)) as store,
-            contextlib.closing(Journal(undo.journal, store.sync)) as journal,
-        ):
-            _write_undo(undo.path.name, moves, disk, facts, store, journal)
-            store.publish()
-            journal.sync()
-            journal.release_reserve()
-    except (OSError, FileReplaced, RecordingFailed) as error:
-        shutil.rmtree(undo.path, ignore_errors=True)
-        raise RecordingFailed(f"nothing was restored, since the present could not be saved: {error}") from None
-    return undo.path.name
-
-
-def _write_undo(
-    name: str, moves: Sequence[RestoreAction], disk: SafeDisk, facts: Facts, store: StoreWriter, journal: Journal
-) -> None:
-    """Store the files that a restore will replace, and journal them as a run that can itself be restored."""
-    saved = Tree()
-    for move in moves:
-        if move.status:
-            version = read_version(disk, move.path, move.status, None if move.mode_only else store).version
-            if not same(version, move.current):
-                raise OSError(f"{os.fsdecode(move.path)} is being changed")
-            saved.set(move.path, version)
-    start = RunStart(
-        format=FORMAT,
-        run=name,
-        argv=["supervisor", "restore", facts.run],
-        workspace=to_journal_value(disk.root),
-        host=os.uname().nodename,
-        policy={"record": facts.start.data.policy["record"]},
+def open_workspace(workspace: Path, facts: Facts, *, is_trusted: bool) -> UnlockingDisk:
+    """Open a run's workspace, with its git folder if that lies outside. Raises OSError."""
+    recorded = facts.before.data.git_folder if facts.before and is_trusted else None
+    git_folder = (
+        Path(name_text(recorded)) if recorded and str(workspace) == name_text(facts.start.data.workspace) else None
     )
-    journal.append(start)
-    count, manifest = len(saved.files), store.put(encode(saved.files))[0]
-    journal.append(
-        TreeSnapshot(
-            phase="before", tree=saved.digest(), manifest=manifest, read=count, found=count, unreadable=[], git=None
-        )
-    )
-    for move in sorted(moves, key=lambda move: move.desired is not None):
-        journal.append(file_change(move.path, saved.files.get(move.path), move.desired, None))
-
-
-@dataclass
-class PathHistory:
-    """The versions that one path had during a run."""
-
-    first: Version | None
-    desired: Version | None  # At the step to restore.
-    last: Version | None = None
-    by_run: bool = False
-    states: set[tuple[object, ...] | None] = field(default_factory=set)  # The versions that the run found or made.
-
-
-def _comparison_key(version: Version | None) -> tuple[object, ...] | None:
-    return version[:4] if version else None
-
-
-def _path_histories(folder: RunFolder, facts: Facts, seq: int) -> dict[bytes, PathHistory]:
-    """Return each changed path's first and last version, its version at step `seq`, and who changed it."""
-    histories: dict[bytes, PathHistory] = {}
-    traced = facts.sandbox is not None and facts.sandbox.data.recorder == "trace"
-    for entry in JournalReader(folder.journal):
-        if isinstance(entry.data, FileChange):
-            data, path = entry.data, validate_path(entry.data.path)
-            before, after = (validate_version(Version.from_state(state)) for state in (data.before, data.after))
-            history = histories.setdefault(path, PathHistory(before, before, states={_comparison_key(before)}))
-            history.last = after
-            if entry.seq <= seq:
-                history.desired = after
-            if data.found_later:
-                by_run = not data.after_death
-            else:
-                by_run = not traced or data.command is not None or bool(data.check)
-            if by_run:
-                history.by_run = True
-                history.states.add(_comparison_key(after))
-    return histories
+    return UnlockingDisk(workspace, git_folder if git_folder and git_folder.is_dir() else None)
 
 
 class RestorePlan:
-    """A plan for restoring a workspace to a step. Creating it changes nothing on disk."""
+    """A plan for undoing what a run did after a step. Creating it changes nothing on disk."""
 
     def __init__(
         self,
         folder: RunFolder,
         facts: Facts,
         store: Store,
-        disk: SafeDisk,
+        disk: UnlockingDisk,
         seq: int,
-        only: Sequence[bytes],
-        force: bool,
+        only: Sequence[bytes] = (),
+        *,
+        force: bool = False,
+        is_trusted: bool = True,
     ) -> None:
-        self.moves: list[RestoreAction] = []
+        self.changes = Transaction(disk, store)
         self.conflicts: dict[bytes, str] = {}
-        self.skipped: dict[bytes, str] = {}
-        self.undo: str | None = None
-        self._folder, self._facts, self._store, self._disk = folder, facts, store, disk
-        self._recorded, self._withheld = RecordingSettings(facts), archive.withheld_digests(folder)
+        self.outside: list[bytes] = []  # Files that only others changed during the run.
+        self._facts, self._store, self._disk, self._seq, self._only, self._force = facts, store, disk, seq, only, force
+        self._work = work = RunWork.read(folder, facts, store, is_trusted=is_trusted)
+        self._git = GitRestore(work, seq, self.changes, self.conflicts, force)
+        self._add_unreadable_files()
+        self._check_selection()
 
-        histories = _path_histories(folder, facts, seq)
-        for selected in only:
-            if selected and not any(selected in (path, *parent_folders(path)) for path in histories):
-                name = os.fsdecode(selected)
-                hint = text.did_you_mean(name, map(os.fsdecode, list(histories)[:1000])) or ". Nothing was restored."
-                raise UsageError(f'run {facts.run} changed nothing at "{name}"{hint}')
-        for path, history in sorted(histories.items(), key=lambda item: item[0]):
-            if not only or not {path, *parent_folders(path), b""}.isdisjoint(only):
-                try:
-                    self._plan_path(path, history, force)
-                except (OSError, FileReplaced) as error:
-                    self.skipped[path] = f"it cannot be read: {getattr(error, 'strerror', 'it keeps changing')}"
-        self._skip_blocked_creations()
-
-    def _plan_path(self, path: bytes, history: PathHistory, force: bool) -> None:
-        """Add a path to the plan's actions, conflicts or skipped paths, unless it needs no restoring."""
-        status = self._disk.status(path)
-        current = read_version(self._disk, path, status, None).version if status and is_file_or_link(status) else None
-        if same(current, history.desired):
-            return
-        move = RestoreAction(path, current, history.desired, status if current else None)
-        if _comparison_key(current) not in history.states:
-            if same(history.desired, history.first) and same(history.desired, history.last):
-                return  # The run left this path as it found it, so what is there now is somebody else's.
-            if not force:
-                outside = same(current, history.last) or not history.by_run
-                self.conflicts[path] = "changed from outside the run" if outside else "edited since the run"
-                return
-        if why := self._reason_to_skip(move):
-            self.skipped[path] = why
-        else:
-            self.moves.append(move)
-
-    def _reason_to_skip(self, move: RestoreAction) -> str | None:
-        current, desired = move.current, move.desired
-        if move.mode_only:
-            return None
-        if desired and not desired.stored:
-            return "its earlier content was only hashed"
-        if current and (current.size > self._recorded.keep or self._recorded.inputs.match(move.path)):
-            return "no copy of it can be saved (record.keep, record.inputs), so it stays"
-        try:
-            for _ in self._store.stream(desired.sha256, desired.size) if desired else ():
-                pass
-        except ContentMissing as error:
-            return explain_absent(self._folder, error, desired.sha256 if desired else "", self._withheld)
-        return None
-
-    def _skip_blocked_creations(self) -> None:
-        removed = {move.path for move in self.moves if move.desired is None}
-        for move in self.moves:
-            if move.action == "create" and (obstacle := next(self._files_in_the_way(move.path, removed), None)):
-                self.skipped[move.path] = f"{os.fsdecode(obstacle)} is in the way"
-        self.moves = [move for move in self.moves if move.path not in self.skipped]
-
-    def _files_in_the_way(self, path: bytes, removed: set[bytes]) -> Iterator[bytes]:
-        for candidate in (path, *parent_folders(path)):
-            status = self._disk.status(candidate)
-            if status and not stat.S_ISDIR(status.st_mode) and candidate not in removed:
-                yield candidate
-        for child, is_folder in self._walk_folder(path):
-            if not is_folder and child not in removed:
-                yield child
-
-    def _walk_folder(self, path: bytes) -> Iterator[tuple[bytes, bool]]:
-        """If `path` is a folder, yield everything in it and then itself, each with whether it is a folder."""
-        status = self._disk.status(path)
-        if status and stat.S_ISDIR(status.st_mode):
-            with _closing(self._disk.open(path, os.O_DIRECTORY)) as fd, os.scandir(fd) as listing:
-                children = [(os.fsencode(item.name), item.is_dir(follow_symlinks=False)) for item in listing]
-            for name, is_folder in children:
-                yield from self._walk_folder(path + b"/" + name) if is_folder else [(path + b"/" + name, False)]
-            yield path, True
+        for path in filter(self._is_selected, sorted(work.files)):
+            with self._planning(path):
+                self._plan_file(path, work.files[path])
+        self._removed = {move.path for move in self.changes.moves if move.desired is None}
+        for repository, name in work.git:
+            with self._planning(repository + b"/" + name):
+                if self._is_selected(repository):
+                    self._git.plan_value(repository, name)
+        for repository in filter(self._is_selected, sorted(self._git.new_repositories)):
+            with self._planning(repository):
+                self._git.plan_new_repository(repository)
+        for path in filter(self._is_selected, sorted({*work.keeps, *(work.left or ())})):
+            with self._planning(path):
+                self._plan_unrecorded(path)
+        if work.left is None:  # It is not known which folders the run made.
+            emptied = {folder for path in self._removed for folder in parent_folders(path)} - work.keeps.keys()
+            self.changes.moves += [Move(path, disk.status(path), None) for path in emptied]
+        withheld = archive.withheld_digests(folder)
+        self.changes.prepare(lambda error, content: explain_absent(folder, error, content.sha256 or "", withheld))
 
     def apply(self, home: StateDir) -> None:
-        """Save the current files as an undo, and then apply the plan."""
-        if not self.moves:
+        self.changes.commit(home, ["supervisor", "restore", self._facts.run], self._facts.start.data.policy["record"])
+
+    @contextlib.contextmanager
+    def _planning(self, path: bytes) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, FileReplaced) as error:
+            self.changes.failed[path] = f"it cannot be read: {getattr(error, 'strerror', 'it keeps changing')}"
+        except ContentMissing as error:
+            self.changes.failed[path] = explain_absent(self._work.folder, error, "", frozenset())
+
+    def _is_selected(self, path: bytes) -> bool:
+        if is_outer_git(path) and not self._disk.git_folder:
+            return False
+        return not self._only or not {path, *parent_folders(path), b""}.isdisjoint(self._only)
+
+    def _check_selection(self) -> None:
+        changed = [*self._work.files, *self._work.keeps, *(self._work.left or ())]
+        for selected in self._only:
+            if selected and not any(selected in (path, *parent_folders(path)) for path in changed):
+                name = os.fsdecode(selected)
+                hint = text.did_you_mean(name, map(os.fsdecode, changed[:1000])) or ". Nothing was restored."
+                raise UsageError(f'run {self._facts.run} changed nothing at "{name}"{hint}')
+
+    # Recorded files.
+
+    def _add_unreadable_files(self) -> None:
+        """Count a file that the run made unreadable as changed by it, though the journal has no version of that."""
+        start, end = self._facts.before, self._facts.after
+        if not (start and end and end.data.unreadable):
             return
-        self.undo = _save_undo(self.moves, self._disk, self._facts, home)
-        with _closing(os.open(self._disk.root, os.O_PATH | os.O_DIRECTORY)) as root:
-            for move in sorted(self.moves, key=lambda move: move.desired is not None):
-                try:
-                    self._apply_action(root, move)
-                except (OSError, ContentMissing) as error:
-                    self.skipped[move.path] = str(getattr(error, "strerror", error))
-        self.moves = [move for move in self.moves if move.path not in self.skipped]
+        locked = {from_name(item.path) for item in end.data.unreadable}
+        locked -= {from_name(item.path) for item in start.data.unreadable}
+        tree = History(self._work.folder, self._store).tree_at(None)
+        for path in {*locked, *(path for folder in locked for path in tree.below(folder))}:
+            with contextlib.suppress(OSError, FileReplaced):
+                if (
+                    (status := self._disk.status(path))
+                    and is_file_or_link(status)
+                    and not status.st_mode & stat.S_IRUSR
+                ):
+                    step = FileStep(end.seq, tree.files.get(path), self._read_version(path, status), "run")
+                    self._work.files.setdefault(path, []).append(step)
 
-    def _apply_action(self, root: int, move: RestoreAction) -> None:
-        path, status = move.path, self._disk.status(move.path)
-        if status and stat.S_ISDIR(status.st_mode) and move.status is None:
-            for child, _ in list(self._walk_folder(path)):
-                self._disk.call(os.rmdir, child)
-        elif not _is_unchanged(move.status, status):
-            raise OSError(0, "it changed while it was being restored")
-        if move.desired is None:
-            self._disk.call(os.unlink, path)
-            with contextlib.suppress(OSError):
-                for folder in parent_folders(path):
-                    self._disk.call(os.rmdir, folder)
-        elif move.mode_only:
-            with _closing(self._disk.open(path)) as fd:
-                os.fchmod(fd, _permitted_mode(move.desired, self._store))
-        else:
-            _write_version(root, path, move.desired, self._store, durable=move.current is not None)
+    def _read_version(self, path: bytes, status: os.stat_result) -> Version:
+        return read_version(self._disk, path, status, None).version
+
+    def _plan_file(self, path: bytes, steps: list[FileStep]) -> None:
+        later = [step for step in steps if step.seq > self._seq]
+        goal = later[0].before if later else steps[-1].after
+        is_outside = all(step.author == "outside" for step in steps)
+        if is_outside and not (self._force and path in self._only):
+            self.outside += [path] * bool(later)
+            return
+        status = self._disk.status(path)
+        status = status if status and is_file_or_link(status) else None
+        current = self._read_version(path, status) if status else None
+        try:
+            desired = self._work.content(goal) if is_outside else self._undo_steps(path, steps, later, current)
+        except (Conflict, ContentMissing):
+            if same(current, goal):
+                return
+            if not self._force:
+                self.conflicts[path] = ALSO_CHANGED if _is_known(current, steps) else "edited since the run"
+                return
+            desired = self._work.content(goal)
+        if desired and not desired.data and (original := self._work.unhashed_original(path, self._seq)):
+            self.changes.moves += [Move(path, status, original)] * (Stamp.of(status) != original.stamp)
+        elif not same(current, desired.version() if desired else None):
+            move = Move(path, status, desired, True, current)
+            if desired and goal and desired.sha256 == goal.sha256 and not (move.mode_only or self._work.has(goal)):
+                raise ContentMissing(NEVER_SAVED)
+            self.changes.moves.append(move)
+
+    def _undo_steps(
+        self, path: bytes, steps: list[FileStep], later: list[FileStep], current: Version | None
+    ) -> Content | None:
+        """Take each stretch of the run's own changes out of the file, the last one first. Raises Conflict."""
+        if any(step.author == "unknown" for step in later):
+            raise Conflict
+        stretches: list[tuple[Version | None, Version | None]] = []
+        for previous, step in zip([None, *later], later, strict=False):
+            if step.author == "run":
+                before = stretches.pop()[0] if previous and previous.author == "run" else step.before
+                stretches.append((before, step.after))
+        now = replace(Content.of_version(current), file=self._disk.host_path(path)) if current else None
+        result = last = now if same(current, steps[-1].after) else self._work.content(steps[-1].after)
+        for before, after in reversed(stretches):
+            result = merge_files(self._work.content(after), result, self._work.content(before), self._store)
+        return result if _is_known(current, steps) else merge_files(last, now, result, self._store)
+
+    # Folders and ignored paths.
+
+    def _plan_unrecorded(self, path: bytes) -> None:
+        left, (step, keep) = (self._work.left or {}).get(path), self._work.keeps.get(path, (0, None))
+        in_new_repository = not self._git.new_repositories.isdisjoint((path, *parent_folders(path)))
+        if (left.step if left else step) <= self._seq or in_new_repository:
+            return
+        desired = self._work.kept_content(keep) if keep else None
+        status = self._disk.status(path)
+        in_git = (split_git_path(path) or (b"", b""))[1]
+        is_folder = status is not None and stat.S_ISDIR(status.st_mode)
+        was_nothing = left is not None and (not left.existed or path in self._work.files)
+        if desired is None and not (was_nothing and status and not OBJECTS.fullmatch(in_git)):
+            return
+        if is_folder and desired is None:
+            self.changes.moves += [Move(path, status, None)] * bool(left and left.stamp and left.stamp.is_folder)
+        elif path in self._work.files and not is_folder:  # A file has taken a folder's place.
+            self.changes.moves += [Move(path, None, desired)] * bool(desired and (not status or path in self._removed))
+        elif desired is None and status and (state_name(in_git) or not is_file_or_link(status)):
+            return
+        elif in_git.startswith(b"logs/") and not (is_folder or (desired and desired.kind == "folder")):
+            self._git.plan_reflog(path, status, desired)
+        elif not self._is_restored(path, status, desired):
+            is_trivial = is_folder or is_cache(path) or SCRATCH.fullmatch(in_git) or OBJECTS.fullmatch(in_git)
+            if self._work.is_as_left(path, status) or (self._force and not is_trivial):
+                move = Move(path, status, desired)
+                if desired and not (desired.sha256 or desired.file or move.is_folder or move.mode_only):
+                    raise ContentMissing(NEVER_SAVED)
+                self.changes.moves.append(move)
+            elif not is_trivial and not (left and left.stamp == (desired.stamp if desired else None)):
+                self.conflicts[path] = ALSO_CHANGED
+
+    def _is_restored(self, path: bytes, status: os.stat_result | None, desired: Content | None) -> bool:
+        if status is None or desired is None or Stamp.of(status) != desired.stamp:
+            return False
+        return not desired.sha256 or self._read_version(path, status).sha256 == desired.sha256
 
 
-def _is_unchanged(before: os.stat_result | None, after: os.stat_result | None) -> bool:
-    if before is None or after is None:
-        return before is after
-    if before.st_nlink > 1:  # Restoring one of its other names has changed its ctime, and perhaps its mode.
-        return (before.st_ino, before.st_size, before.st_mtime_ns) == (after.st_ino, after.st_size, after.st_mtime_ns)
-    return stat_signature(before) == stat_signature(after)
+def _is_known(version: Version | None, steps: list[FileStep]) -> bool:
+    return any(same(version, known) for step in steps for known in (step.before, step.after))
 
 
 def to_workspace_path(given: str, workspace: Path) -> bytes:

@@ -27,8 +27,8 @@ from ..policy.environment import SandboxEnvironment
 from ..policy.load import ResolvedPolicy, Values, resolve_policy, validate_layer
 from ..policy.schema import HoldoutSpec
 from ..policy.secrets import find_secret
+from ..replay.checkout import ONLY_HASHED
 from ..replay.history import History, RecordingSettings, explain_absent
-from ..replay.restore import ONLY_HASHED
 from ..runs import archive
 from ..settings import Settings
 from ..state_dir import RunFolder

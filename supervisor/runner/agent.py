@@ -168,6 +168,8 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
             run.output_pumps += streams.pumps
             with backend.launch(_agent_command(run, backend, streams, attempt), run.check_cancelled) as sandbox:
                 streams.close_agent_ends()
+                if attempt.number == 1:
+                    _warn_of_unkeepable(run, sandbox)
                 observer = stack.enter_context(closing(_start_recording(run, sandbox, output)))
                 if streams.terminal:
                     streams.terminal.start()
@@ -247,6 +249,14 @@ def _warn_of_hidden_links(run: Run, confinement: Confinement) -> None:
         notice(f"an editable install leads to {text.path(source)}, which is hidden from the run. {advice}")
     if len(hidden) > MAX_NAMED_LINKS:
         notice(f"{len(hidden) - MAX_NAMED_LINKS:,} more links in the workspace lead to hidden paths.")
+
+
+def _warn_of_unkeepable(run: Run, sandbox: Sandbox) -> None:
+    policy, files = run.request.policy, run.recorder.index.tree.files
+    protected = Patterns([*policy.record.inputs, *policy.contract.protect])
+    unstored = [path for path, version in files.items() if not version.stored and not protected.match(path)]
+    is_watched = bool(sandbox.watch) or not sandbox.why_untraced
+    run.recorder.originals.warn_of_unkeepable(unstored, run.request.home.path, watched=is_watched)
 
 
 def _warn_of_unmatched(lines: list[str], index: TreeIndex) -> None:

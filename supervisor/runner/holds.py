@@ -133,7 +133,7 @@ def create_backend(run: Run, held: HeldResources) -> Backend:
     typed = [check["run"] for values in layers for check in values.get("contract", {}).get("check", ())]
     folders = private_dirs.prepare(policy.sandbox, confinement, request.home.path, request.project, "checks", typed)
     run.typed_paths = folders.home.plan.typed if folders.home else ()
-    backend = replace(backend, variables=variables, private=folders)
+    backend = replace(backend, variables=variables, private=folders, changes=run.recorder.touches)
     if policy.network.mode != "allow-list":
         return backend
     from ..gateway.server import Egress

@@ -67,7 +67,13 @@ class Run:
                 _LoggedJournal(self) if request.settings.log else Journal(self.folder.journal, self.store.sync)
             )
             self.recorder = Recorder(
-                request.confinement, request.policy, request.environment, self.journal, self.store, self.check_cancelled
+                request.confinement,
+                request.policy,
+                request.environment,
+                self.journal,
+                self.store,
+                self.folder,
+                self.check_cancelled,
             )
             self._write_opening_entries()
         except (OSError, RecordingFailed) as error:
@@ -112,6 +118,7 @@ class Run:
         if error is not None and not isinstance(error, SupervisorError):
             self.log("run.failed", "error", exc_info=error)
         try:
+            self.recorder.touches.finish()
             self.store.publish()
             self.journal.sync()
             if error is None:

@@ -42,10 +42,10 @@ def test_only_the_runs_changes_are_touched_and_later_edits_are_conflicts(project
     )
     project.write("notes", "mine")
     project.write("a", "by hand")
-    spared = {name: (project.root / name).stat() for name in ("data/x", "data/y", "notes", "other", ".gitignore", "a")}
+    spared = {name: (project.root / name).stat() for name in ("data/x", "notes", "other", ".gitignore", "a")}
 
     done = call(project, "restore", "--json")
-    assert (done.code, paths(done, "restored"), paths(done, "conflicts")) == (1, ["b", "new/f"], ["a"])
+    assert (done.code, paths(done, "restored"), paths(done, "conflicts")) == (1, ["b", "data/y", "new/f"], ["a"])
     assert all((project.root / name).stat().st_ctime_ns == was.st_ctime_ns for name, was in spared.items())
     assert not (project.root / "new").exists()
 
@@ -61,15 +61,16 @@ def test_named_paths_alone_go_back_to_a_step(project):
     assert [(project.root / name).read_text() for name in ("d/f", "g")] == ["1\n", "2\n"]
 
 
-def test_what_has_no_saved_copy_is_never_removed_or_overwritten(project):
+def test_files_above_the_size_that_is_stored_are_restored_too(project):
     project.write("was-big", "x" * 2000)
     project.write("grows", "small")
     project.write("mode", "y" * 2000, 0o600)
+    start = independent.scan(project.root)
     project.run("seq 900 | tee big grows; echo small > was-big; chmod 700 mode", *project.policy("record.keep = 1000"))
     end = independent.scan(project.root)
-    done = call(project, "restore", "--force", "--json")
-    assert (done.code, paths(done, "skipped"), paths(done, "restored")) == (1, ["big", "grows", "was-big"], ["mode"])
-    assert independent.scan(project.root) == end | {b"mode": ("file", end[b"mode"][1], 0o600)}
+    done = call(project, "restore", "--json")
+    assert (done.code, independent.scan(project.root)) == (0, start)
+    assert (call(project, "restore", done.json["undo"]).code, independent.scan(project.root)) == (0, end)
 
 
 def test_no_link_is_followed_and_nothing_in_the_way_is_removed(project):
@@ -78,20 +79,20 @@ def test_no_link_is_followed_and_nothing_in_the_way_is_removed(project):
     project.run("rm -r d becomes-*; mkdir becomes-folder; touch becomes-folder/agents; mkfifo becomes-fifo")
     (project.root / "d").symlink_to(project.outside)
     project.write("becomes-folder/mine", "mine")
-    done = call(project, "restore", "--force", "--json")
+    done = call(project, "restore", "--json")
     assert (done.code, paths(done, "skipped")) == (1, ["becomes-fifo", "becomes-folder", "d/f"])
     assert not os.listdir(project.outside) and (project.root / "becomes-folder/mine").exists()
 
 
-def test_live_run_is_refused_and_an_edit_from_outside_it_is_a_conflict(project):
+def test_live_run_is_refused_and_an_edit_from_outside_it_is_left(project):
     agent = project.start("echo up > up; read go", stdin=subprocess.PIPE)
     project.wait_for("up")
     project.write("mine", "written while it ran")
     until(lambda: project.records()[0].data("command.start"))
     assert "still going" in call(project, "restore").err
     project.finish(agent)
-    done = call(project, "restore", "--json")
-    assert (paths(done, "restored"), paths(done, "conflicts")) == (["up"], ["mine"])
+    done = call(project, "restore", "--json", "--force")
+    assert (done.code, paths(done, "restored"), done.json["outside"]) == (0, ["up"], ["mine"])
 
 
 def test_nothing_is_changed_if_the_current_files_cannot_be_saved(project):
@@ -100,4 +101,4 @@ def test_nothing_is_changed_if_the_current_files_cannot_be_saved(project):
     shutil.rmtree(project.state / "store/pins")
     (project.state / "store/pins").touch()
     done = call(project, "restore", "--force")
-    assert (done.code, (project.root / "a").read_text(), "nothing was restored" in done.err) == (70, "mine", True)
+    assert (done.code, (project.root / "a").read_text(), "nothing was changed" in done.err) == (70, "mine", True)

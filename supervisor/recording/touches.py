@@ -1,0 +1,284 @@
+"""Follow the paths that the run's own processes change, so that its work can be told from that of others, and undone.
+
+The tree follows the recorded files of a traced agent. This follows the rest: folders, ignored paths, git's state, and
+all that a check or a sampled agent changes. A path is *active* from a call that may change it until no process has
+it open. It then has the stamp that the run left, and any later stamp is someone else's work.
+"""
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..backends.sandbox import Event, Sandbox
+from ..fs import is_within
+from ..journal.entries import ChangeCounts, IgnoredChanges
+from ..journal.values import to_name
+from ..journal.writer import Journal
+from ..procfs import open_paths
+from ..store.writer import StoreWriter
+from ..tree.disk import is_file_or_link
+from ..tree.git_folder import LIST_FILES, PACKED_REFS, split_git_path, state_name
+from ..tree.index import Change, TreeIndex, parent_folders
+from ..tree.kept import LeftPath, describe, encode_left_paths
+from ..tree.workspace import OUTER_GIT, Stamp, WorkspaceDisk, is_cache
+from .git_changes import GitChanges
+from .hard_links import HardLinks
+from .originals import Originals
+
+IN_PLACE_ACTIONS = (b"open", b"replace", b"truncate")
+SETTLE_SECONDS = 0.25
+MAX_CALL_SECONDS = 5.0  # After this long, a call that has had no effect is taken to have returned.
+PAUSE_FACTOR = 50  # After a look at the open files, pause for this many times its duration.
+MAX_COUNTED_FOLDERS = 100
+
+
+def is_in_workspace(path: bytes) -> bool:
+    """Whether a path from the sandbox is in the workspace. Others are empty, or `/INODE` if they have hard links."""
+    return path[:1] not in (b"", b"/")
+
+
+@dataclass(slots=True)
+class Touch:
+    step: int  # The journal's length when the run first changed the path.
+    first: Stamp | None
+    stamp: Stamp | None  # Before the latest call while it is active, and after that as the run left it.
+    active_since: float | None = None
+    is_kept: bool = False  # Whether there is nothing more to keep of it.
+    is_mixed: bool = False  # Whether someone else changed it between two of the run's calls.
+    is_journalled: bool = False  # For a recorded path: whether the journal has the run's latest change.
+
+
+class Touches:
+    def __init__(
+        self,
+        disk: WorkspaceDisk,
+        index: TreeIndex,
+        originals: Originals,
+        journal: Journal,
+        store: StoreWriter,
+        record: Callable[[list[Change], int | None], None],
+        record_gap: Callable[[str, str, bytes], None],
+        check_cancelled: Callable[[], None],
+    ) -> None:
+        self.git = GitChanges(disk, journal, store)
+        self.has_started = self.wants_reads = False
+        self.reads: set[bytes] | None = None  # What the latest untraced sandbox opened, if it reported that.
+        self.is_blind = False  # Whether the latest sandbox may have changed paths without a report.
+        self._disk, self._index, self._originals = disk, index, originals
+        self._journal, self._store, self._record, self._record_gap = journal, store, record, record_gap
+        self._links = HardLinks(disk, check_cancelled)
+        self._touches: dict[bytes, Touch] = {}
+        self._active: set[bytes] = set()
+        self._written: set[bytes] = set()  # Paths that the run has made or opened, and may still have open.
+        self._protected: Sequence[Path] = ()
+        self._is_traced = False
+        self._next_look = 0.0
+
+    def on_start(self, sandbox: Sandbox) -> None:
+        confinement = sandbox.confinement
+        self._protected = confinement.protected if confinement.container else ()
+        self.has_started, self._is_traced = True, not sandbox.why_untraced
+        self.is_blind = not (self._is_traced or sandbox.watch)
+        self.reads = set() if sandbox.watch == "reads" else None
+        if self.is_blind:
+            why = "this host hides the system calls of checks, so what they did in ignored folders cannot be undone"
+            self._record_gap("ignored", why, b"")
+            repository = OUTER_GIT if self._disk.git_folder else b".git"
+            for rest in (b"HEAD", PACKED_REFS, *LIST_FILES.values()):
+                self._touch(repository + b"/" + rest, None, b"open")
+            for path, status in self._disk.below(repository):
+                self._touch(path, status, b"remove")
+
+    def handle(self, sandbox: Sandbox, events: list[Event]) -> None:
+        """Process a sandbox's events, and settle the paths that it has finished with. Call it often."""
+        for event in events:
+            if event[0] == b"touch" and event[1] == b"1":
+                self.before_change(event[2], event[3:])
+                sandbox.channel.answer(True)
+            elif event[0] == b"touch":
+                self.is_blind |= event[2] == b"blind"
+                self.after_the_fact(event[2], event[3:])
+            elif event[0] == b"read" and self.reads is not None:
+                self.reads.add(event[2])
+        self._originals.make_room()
+        if sandbox.finished:
+            self.settle(list(self._active))
+        elif self._active and not self.is_blind and time.monotonic() >= self._next_look:
+            began = time.thread_time()
+            self._settle_closed(sandbox)
+            self._next_look = time.monotonic() + max(SETTLE_SECONDS, PAUSE_FACTOR * (time.thread_time() - began))
+
+    def before_change(self, action: bytes, paths: Sequence[bytes]) -> None:
+        """Keep what a stopped call may destroy."""
+        statuses = [self._disk.status_or_none(path) if is_in_workspace(path) else None for path in paths]
+        if action in (*IN_PLACE_ACTIONS, b"chmod"):
+            self._before_change_in_place(action, paths[0], statuses[0])
+            return
+        for position, (path, status) in enumerate(zip(paths, statuses, strict=True)):
+            if not is_in_workspace(path) or (action == b"link" and (position == 0 or status)):
+                continue
+            self._touch(path, status, action)
+            if action == b"rename" and status and stat.S_ISDIR(status.st_mode):
+                other = paths[1 - position]
+                for child, found in self._disk.below(path):
+                    self._touch(child, found, action)
+                    if other and position == 0:
+                        self._touch(moved := other + child[len(path) :], self._disk.status_or_none(moved), action)
+                        self._links.add_name(moved, found)
+        if len(paths) == 2 and paths[1]:
+            (self._written.add if paths[0] in self._written and action == b"rename" else self._written.discard)(
+                paths[1]
+            )
+            if statuses[0]:
+                self._links.add_name(paths[0], statuses[0])
+                self._links.add_name(paths[1], statuses[0])
+
+    def _before_change_in_place(self, action: bytes, path: bytes, status: os.stat_result | None) -> None:
+        if path.startswith(b"/"):  # Through a name outside, in a granted folder.
+            for name in self._links.names(int(path[1:])) if self._index.hard_links(int(path[1:])) else ():
+                self._touch(name, self._disk.status_or_none(name), action)
+        elif status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+            self._touch_linked(action, path, status)
+        else:
+            self._touch(path, status, action)
+        if action != b"chmod":
+            self._written.add(path)
+
+    def _touch_linked(self, action: bytes, path: bytes, status: os.stat_result) -> None:
+        """Keep a file under all its names in the workspace, and part it from those outside."""
+        names = sorted({path, *self._links.names(status.st_ino)})
+        # A rename over a protected file would take away its mount, and one over an open file would lose its writes.
+        can_detach = self._written.isdisjoint(names) and not any(map(self._is_protected, names))
+        is_detached = len(names) < status.st_nlink and can_detach
+        for name in names:
+            self._touch(name, status, action)
+        if is_detached:
+            try:
+                self._links.detach(names, status)
+            except OSError as error:
+                why = f"{os.fsdecode(path)} has a hard link outside the workspace, which changed too: {error.strerror}"
+                self._record_gap("hard-link", why, path)
+
+    def _is_protected(self, path: bytes) -> bool:
+        return is_within(self._disk.host_path(path), self._protected)
+
+    def after_the_fact(self, action: bytes, paths: Sequence[bytes]) -> None:
+        """Note a call that did not wait, since it only made a path or changed one that the run had made."""
+        for path in filter(None, paths):
+            self._touch(path, None, action, is_late=True)
+        if action == b"create":
+            self._written.add(paths[0])
+        elif action == b"rename" and paths[1]:
+            for child, _ in self._disk.below(paths[1]):
+                self._touch(child, None, action, is_late=True)
+
+    def _touch(self, path: bytes, status: os.stat_result | None, action: bytes, *, is_late: bool = False) -> None:
+        """Make a path active, and keep its state if this is the run's first change to it."""
+        stamp, touch = Stamp.of(status), self._touches.get(path)
+        is_folder = action == b"mkdir" or bool(stamp and stamp.is_folder)
+        is_recorded = not is_folder and not self._index.ignore_rules.ignores_file(path)
+        if is_recorded and not (is_late or self._is_traced) and (touch is None or touch.is_journalled):
+            self._read_outside_edit(path, status)
+        if touch is None:
+            touch = self._touches[path] = Touch(self._journal.entries, stamp, stamp, is_kept=status is None)
+            touch.is_mixed = is_recorded and not is_late and not self._index.looks_unchanged(path, status)
+        elif touch.active_since is None and not is_late and stamp != touch.stamp:
+            touch.is_mixed = not (is_recorded and self._index.looks_unchanged(path, status))
+        git = None if is_recorded or is_folder else split_git_path(path)
+        if git and state_name(git[1]):
+            self.git.before_change(*git)
+        elif status and not touch.is_kept and not self._is_protected(path):
+            self._keep(path, status, touch, action, is_recorded)
+        if not (is_recorded and self._is_traced):
+            touch.stamp, touch.active_since, touch.is_journalled = stamp, time.monotonic(), False
+            self._active.add(path)
+
+    def _read_outside_edit(self, path: bytes, status: os.stat_result | None) -> None:
+        """Journal what someone else has done to a file, so that it does not become part of the run's change."""
+        is_quick = status is None or (is_file_or_link(status) and status.st_size <= self._index.max_stored_bytes)
+        if is_quick and not self._index.looks_unchanged(path, status):
+            self._record(self._index.update(path, status), None)
+
+    def _keep(self, path: bytes, status: os.stat_result, touch: Touch, action: bytes, is_recorded: bool) -> None:
+        version = self._index.tree.files.get(path)
+        if is_recorded and version and version.stored and self._index.looks_unchanged(path, status):
+            touch.is_kept = True
+            return
+        entry = describe(path, status, recorded=is_recorded)
+        if touch.first and touch.first.is_folder == (entry.kind == "folder"):
+            entry.mode = stat.S_IMODE(touch.first.mode)
+        if entry.kind == "folder" or (action == b"chmod" and is_file_or_link(status)):
+            if touch.active_since is None and not is_recorded:
+                self._journal.append(entry)
+        elif is_file_or_link(status):
+            self._originals.keep(entry, path, status, in_place=action in IN_PLACE_ACTIONS)
+        touch.is_kept = action != b"chmod" or entry.kind == "folder"
+
+    def settle(self, paths: Iterable[bytes]) -> None:
+        """Take the present state of these paths as the one that the run left."""
+        for path in paths:
+            if path in self._active:
+                self._active.remove(path)
+                touch = self._touches[path]
+                touch.stamp, touch.active_since = Stamp.of(self._disk.status_or_none(path)), None
+                if git := split_git_path(path):
+                    self.git.after_change(*git)
+
+    def _settle_closed(self, sandbox: Sandbox) -> None:
+        now, in_use = time.monotonic(), set[bytes]()
+        ages = {path: now - (self._touches[path].active_since or now) for path in self._active}
+        if max(ages.values()) < SETTLE_SECONDS:
+            return
+        # The stamps come first: a file that has changed and is not open afterwards has no call in progress.
+        done = [
+            path
+            for path, age in ages.items()
+            if age >= SETTLE_SECONDS
+            if age > MAX_CALL_SECONDS or Stamp.of(self._disk.status_or_none(path)) != self._touches[path].stamp
+        ]
+        for process in sandbox.processes() if done else ():
+            try:
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    in_use.update(open_paths(process.pid))
+            except OSError:
+                return
+        self.settle(path for path in done if os.fsencode(self._disk.host_path(path)) not in in_use)
+
+    def author(self, path: bytes) -> str:
+        """Say who made the change to a recorded file that was just read: `run`, `outside` or `mixed`."""
+        touch = self._touches.get(path)
+        if self.is_blind:
+            return "run"
+        if touch is None or self._is_traced:
+            return "outside"
+        is_ours = touch.active_since is not None or touch.stamp == Stamp.of(self._disk.status_or_none(path))
+        author = ("mixed" if touch.is_mixed else "run") if is_ours else "outside" if touch.is_journalled else "mixed"
+        touch.is_mixed, touch.is_journalled = False, touch.active_since is None or not is_ours
+        return author
+
+    def finish(self) -> None:
+        """Journal how the run left each folder and ignored path. Call it after the last sandbox has ended."""
+        self.settle(list(self._active))
+        self._originals.drop_unneeded()
+        rules = self._index.ignore_rules
+        left, counts = {}, dict[bytes, ChangeCounts]()
+        for path, touch in self._touches.items():
+            stamps = [stamp for stamp in (touch.first, touch.stamp) if stamp]
+            is_ignored = rules.ignores_file(path)
+            if not (is_ignored or any(stamp.is_folder for stamp in stamps)) or not stamps:
+                continue
+            left[path] = LeftPath(touch.step, touch.first is not None, touch.stamp, touch.is_mixed)
+            if touch.first != touch.stamp and not stamps[-1].is_folder and is_ignored and not is_cache(path):
+                top = next((top for top in reversed([*parent_folders(path)]) if rules.ignores_folder(top)), path)
+                if top in counts or len(counts) < MAX_COUNTED_FOLDERS:
+                    count = counts.setdefault(top, ChangeCounts(to_name(top)))
+                    count.added += touch.first is None
+                    count.removed += touch.stamp is None
+                    count.changed += len(stamps) == 2
+        if left or self._touches:
+            digest, _ = self._store.put(encode_left_paths(left), always=True)
+            self._journal.append(IgnoredChanges(digest, [counts[top] for top in sorted(counts)]))
