@@ -31,7 +31,7 @@ HARMLESS_ERRORS = (errno.EFAULT, errno.ENAMETOOLONG, errno.ENOENT, errno.ESRCH, 
 
 class ChangeWatch:
     def __init__(self, plan: LaunchPlan, events: EventSender) -> None:
-        self._paths = WorkspacePaths(plan.workspace, plan.git_folder)
+        self._paths = WorkspacePaths(plan)
         self._events = events
         self._read: set[bytes] | None = set() if plan.watch == b"reads" else None
 

@@ -4,6 +4,8 @@ import errno
 import os
 import stat
 
+from .wire import LaunchPlan
+
 AT_FDCWD = -100 & 0xFFFFFFFF
 # The tracee's own call will fail in the same way, so there is nothing to observe.
 NOT_FOUND_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -58,14 +60,16 @@ def resolve_existing(proc_path: bytes) -> bytes:
 class WorkspacePaths:
     """Converts to workspace-relative paths. A method returns b"" for a path outside, and raises OSError if unsure."""
 
-    def __init__(self, workspace: bytes, git_folder: bytes) -> None:
-        self._root = workspace.rstrip(b"/") + b"/"
-        self._git = git_folder and git_folder + b"/"
+    def __init__(self, plan: LaunchPlan) -> None:
+        self._root = plan.workspace.rstrip(b"/") + b"/"
+        self._git, self._original = (folder and folder + b"/" for folder in (plan.git_folder, plan.original))
 
     def relative(self, real: bytes) -> bytes:
         if real.startswith(self._root):
             path = real[len(self._root) :]
             return b"" if self._git and path.startswith(OUTER_GIT) else path
+        if self._original and real.startswith(self._original):
+            return real[len(self._original) :]
         return OUTER_GIT + real[len(self._git) :] if self._git and real.startswith(self._git) else b""
 
     def from_descriptor(self, tid: int, fd: int) -> bytes:

@@ -72,7 +72,7 @@ class TraceLoop:
     def __init__(self, main: int, plan: LaunchPlan, events: EventSender) -> None:
         self._main = main
         self._events = events
-        self._paths = WorkspacePaths(plan.workspace, plan.git_folder)
+        self._paths = WorkspacePaths(plan)
         self._calls = SyscallReporter(self._paths, events, ReadReporter(self._paths, events) if plan.reads else None)
         self._tasks = {main: TracedProcess(main, b"", plan.workspace)}
         self._limiter = ProcessLimiter(plan, events)

@@ -52,6 +52,7 @@ class LaunchPlan:
         self.reads = values[b"reads"] == [b"1"]
         self.watch = values.get(b"watch", [b""])[0]  # What to report if untraced: `changes`, or `reads` as well.
         self.git_folder = values.get(b"git_folder", [b""])[0]  # A writable one outside the workspace.
+        self.original = values.get(b"original", [b""])[0]  # Of a copy that has another path, and links into it.
         self.contained = values[b"contained"] == [b"1"]  # Whether it runs in namespaces or a container.
         self.umask = int(values[b"umask"][0])
         self.landlock_abi = int(values[b"landlock_abi"][0])

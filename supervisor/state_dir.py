@@ -67,6 +67,7 @@ class StateDir:
     runs = _Child("runs")
     store = _Child("store")
     undos = _Child("undo")
+    copies = _Child("copies")  # Private copies, or links to them if they are on another disk.
     transactions = _Child("transactions")  # A locked file for each restore or apply that is changing a workspace.
     pending = _Child(PENDING)
     slurm = _Child(SLURM)

@@ -39,8 +39,8 @@ def start() -> None:
     IMPORT_HOOKS["_pytest.assertion.rewrite"] = bytecode.cache_rewritten_tests
     bytecode.start()
     atexit.register(imports.report)
-    if setting("original"):
-        imports.start(setting("original")[0], setting("workspace")[0])
+    for original in setting("original"):
+        imports.start(original, setting("workspace")[0])
     ours = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")  # The user's own, which ours shadows.

@@ -4,6 +4,7 @@ import glob
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from ..fs import is_within, real_path, scan_folder
 from ..policy.load import ResolvedPolicy
 from ..same_disk import storage_beside
 from ..settings import config_folder
+from ..tree.layered import LayeredDisk
+from ..tree.workspace import WorkspaceDisk
 from .bubblewrap import Bubblewrap, Mount, find_bubblewrap
+from .copy_view import CopyView
 from .docker import DockerImage, find_image
 from .git_paths import find_git_paths, worktree_links
 from .home.plan import HomePlan, UserHome, plan_home, show_typed_paths
@@ -40,7 +44,8 @@ class Confinement:
     protected: tuple[Path, ...] = ()  # Read-only inside a writable folder. This needs mounts.
     git_state_folder: Path | None = None  # A read-only git folder in which the tracer writes the index and HEAD.
     outer_git: Path | None = None  # The git folder of a worktree or a subfolder, which lies outside the workspace.
-    copy_mounts: tuple[Mount, ...] = ()  # A copy mounted at the workspace's path, and the mounts inside it.
+    copy: CopyView | None = None  # If set, the sandboxes see this copy at `workspace`.
+    stands_for: Path | None = None  # Only from `on_host`: the path at which the sandboxes see `workspace`.
     devices: tuple[Path, ...] = ()
     own_network: bool = False
     container: Bubblewrap | DockerImage | None = None
@@ -51,6 +56,64 @@ class Confinement:
         # WSL has one node for all its GPUs.
         shared = {"devices"} if Path("/dev/dxg") in nodes and not every_gpu else set()
         return replace(self, devices=tuple(nodes), exposed=self.exposed | shared)
+
+    @property
+    def own_folder(self) -> Path:
+        """The host's folder in which the run's changes last: the workspace, or its private copy."""
+        view = self.copy
+        while view and not view.work and view.base:
+            view = view.base
+        return self.workspace if view is None else view.root if view.work else view.original or view.root
+
+    def open_disk(self) -> WorkspaceDisk:
+        """Open the workspace for the host to read, as the sandboxes see it."""
+        return self.copy.open_disk(self.outer_git) if self.copy else WorkspaceDisk(self.workspace, self.outer_git)
+
+    def open_folder(self, folder: Path) -> WorkspaceDisk:
+        """Open any folder for the host to read, as the sandboxes see it."""
+        if self.copy is None or not self.copy.is_mounted or self.workspace not in folder.parents:
+            return WorkspaceDisk(folder)
+        path = os.fsencode(folder.relative_to(self.workspace))
+        shown = {
+            top[len(path) + 1 :]: layers
+            for top, layers in self.copy.shown.items()
+            if (top + b"/").startswith(path + b"/")
+        }
+        outer = next((top for top in self.copy.shown if path.startswith(top + b"/")), None)
+        if outer is not None:
+            with closing(self.open_disk()) as disk:
+                if not os.path.isdir(self.to_host(folder)):
+                    return WorkspaceDisk(disk.host_path(path))
+                shown = {b"": disk.layers(path)[:1]} if disk.is_shown(path) else {}
+        return LayeredDisk(folder, None, self.to_host(folder), None, shown)
+
+    def to_host(self, path: Path) -> Path:
+        """Return the host's path for one in a sandbox. They differ only in a copy that is mounted."""
+        return self.copy.to_host(path) if self.copy else path
+
+    def on_host(self) -> "Confinement":
+        """Return this with the host's paths, for code that looks at a copy's files from outside."""
+        if self.copy is None or not self.copy.is_mounted:
+            return self
+        return replace(
+            self,
+            workspace=self.copy.root,
+            writable=tuple(map(self.to_host, self.writable)),
+            hidden=tuple(map(self.to_host, self.hidden)),
+            readable=(*self.readable, *(mount.source for mount in self.copy.outer_mounts if mount.source)),
+            outer_git=self.copy.git_folder,
+            copy=None,
+            stands_for=self.workspace,
+        )
+
+    def can_overlay(self, folders: Sequence[Path], upper_in: Path | None = None) -> bool:
+        """Try whether a sandbox can have overlays on these folders. With `upper_in`, ones that keep changes there."""
+        if self.bubblewrap is None or self.container is not self.bubblewrap or not folders:
+            return False
+        upper = (upper_in / "upper", upper_in / "work") if upper_in else None
+        for folder in upper or ():
+            folder.mkdir(parents=True, exist_ok=True)
+        return not self.bubblewrap.probe_error([Mount("overlay", folder, upper=upper) for folder in folders])
 
     def can_write(self, path: Path) -> bool:
         return is_within(real_path(path), [*self.writable, SHARED_MEMORY])

@@ -18,12 +18,14 @@ class Mount(NamedTuple):
     """One mount in a sandbox.
 
     `empty` is a folder that contains only the mounts below it, and `masked` is a file that cannot be opened.
-    `overlay` is a writable folder whose changes are discarded.
+    `overlay` is a writable folder whose changes are discarded, unless it has an `upper`.
     """
 
     kind: Literal["read", "write", "device", "empty", "masked", "link", "overlay"]
     path: Path
     source: Path | None = None  # The path on the host, if it differs.
+    layers: tuple[Path, ...] = ()  # Of an overlay: more read-only layers above the source.
+    upper: tuple[Path, Path] | None = None  # Of an overlay: the folder that keeps its changes, and its work folder.
 
 
 class KeeperStartup(NamedTuple):
@@ -46,13 +48,14 @@ class Bubblewrap:
         """
         argv = [self.program, "--unshare-pid", "--unshare-ipc", "--as-pid-1", *["--unshare-net"] * own_network]
         argv += ["--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm"]
-        for kind, path, source in mounts:
+        for kind, path, source, layers, upper in mounts:
             if kind == "empty":
                 argv += ["--tmpfs", str(path)]
             elif kind == "link":
                 argv += ["--symlink", str(source), str(path)]
             elif kind == "overlay":
-                argv += ["--overlay-src", str(source or path), "--tmp-overlay", str(path)]
+                argv += [word for layer in (source or path, *layers) for word in ("--overlay-src", str(layer))]
+                argv += [*(["--overlay", *map(str, upper)] if upper else ["--tmp-overlay"]), str(path)]
             elif kind == "masked":
                 argv += ["--ro-bind", os.devnull, str(path)]  # Not even root can open a device without --dev-bind.
             else:

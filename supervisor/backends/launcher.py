@@ -108,6 +108,9 @@ class Backend:
     def launch(self, command: SandboxCommand, check_cancelled: Callable[[], None]) -> Iterator[Sandbox]:
         """Yield a sandbox whose command is confined and waits for `start`. On exit, all its processes have ended."""
         policy, confinement = self.resolved.policy, self._confinement_for(command)
+        if (copy := confinement.copy) and copy.work:  # For another copy, the caller has done this.
+            argv, env = [*map(copy.redirect, command.argv)], copy.environment(command.env)
+            command = replace(command, argv=argv, program=copy.redirect(command.program), env=env)
         with ExitStack() as stack:
             try:
                 scratch = Scratch(confinement.scratch_root)
@@ -122,7 +125,7 @@ class Backend:
                 for name, content in command.temp_files.items():
                     (layout.temp / name).write_bytes(content)
                 if (home := self.private.home) and not command.read_only:
-                    stack.enter_context(pnpm.private_store(confinement.workspace, home.root, os.environ))
+                    stack.enter_context(pnpm.private_store(confinement.own_folder, home.root, os.environ))
                 fd_numbers = dict(channel.sandbox_fds)
                 stack.enter_context(self._start_keeper(command, layout, channel, check_cancelled))
             except OSError as error:
@@ -152,7 +155,7 @@ class Backend:
     def _confinement_for(self, command: SandboxCommand) -> Confinement:
         old = self.confinement
         if command.read_only:
-            return replace(old, container=old.bubblewrap)
+            return replace(old if old.bubblewrap else old.on_host(), container=old.bubblewrap)
         writable, readable = (*old.writable, *self.private.writable), (*old.readable, *self.private.readable)
         plan = self.private.home.plan if self.private.home else old.home
         typed = [path for path in plan.readable[len(old.home.readable) :] if not is_within(path, old.denied)]
@@ -243,6 +246,7 @@ class Backend:
             "reads": [int(self.resolved.policy.record.reads)],
             "watch": ["reads" if changes.wants_reads else "changes"] if changes else [],
             "git_folder": [confinement.outer_git] if changes and confinement.outer_git else [],
+            "original": confinement.copy.redirected_from if changes and confinement.copy else [],
             "contained": [int(confinement.container is not None)],
             "processes": [max_processes, resource_limits.process_ceiling(max_processes)] if max_processes else [],
             "address": AllowList((*network.allow, *network.allow_addresses)).address_filter()

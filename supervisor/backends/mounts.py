@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from .. import install, limits
@@ -43,6 +44,10 @@ class SandboxLayout:
         """
         return RUN / ".supervisor/sandbox" if self.confinement.container and self.code != install.SANDBOX else self.code
 
+    @cached_property
+    def copy_mounts(self) -> list[Mount]:
+        return list(self.confinement.copy.mounts()) if self.confinement.copy else []
+
     @property
     def temp(self) -> Path:
         return self.scratch / "t"
@@ -57,7 +62,7 @@ class SandboxLayout:
     def open_host_folders(self) -> Iterator[None]:
         """Open the folders that become separate writable mounts, so that sandbox/broker.py can rename between them."""
         sources = {TMP: self.scratch / "tmp"} | {path: path for path in self.writable if not _is_device(path)}
-        sources |= {m.path: m.source or m.path for m in self.confinement.copy_mounts if m.kind == "write"}
+        sources |= {m.path: m.source or m.path for m in self.copy_mounts if m.kind == "write"}
         needed = isinstance(self.confinement.container, Bubblewrap) and not self.read_only
         with contextlib.ExitStack() as stack:
             for path, source in sources.items() if needed else ():
@@ -101,6 +106,7 @@ class SandboxLayout:
         hidden = [*confinement.hidden, Path("/dev")]
         private = [TMP] if confinement.container else []
         read = [found for top in (Path("/"), *self.readable) for found in _paths_excluding(top, hidden)]
+        read += [mount.path for mount in self.copy_mounts if mount.kind == "read" and mount.source]
         return {
             # Names stay visible everywhere: many tools list each folder above the one that they work in.
             "list": [Path("/")],
@@ -125,7 +131,7 @@ class SandboxLayout:
             plan[self.code_inside] = Mount("read", self.code_inside, self.code)
         plan |= {path: Mount("device" if _is_device(path) else "write", path) for path in writable}
         plan |= {path: Mount("device", path) for path in confinement.devices}
-        plan |= {mount.path: mount for mount in confinement.copy_mounts}
+        plan |= {mount.path: mount for mount in self.copy_mounts}
 
         def is_visible(path: Path) -> bool:
             """Return whether the host's path exists and shows inside. A mount on a missing path would leave a file."""
@@ -139,12 +145,20 @@ class SandboxLayout:
             if is_visible(path):
                 plan[path] = Mount("empty", path) if path.is_dir() else Mount("masked", path, self.scratch / "mask")
                 # Mount the parents too. A mount point cannot be renamed, so the next sandbox can still hide the path.
-                movable = [] if confinement.copy_mounts else writable
+                movable = [] if self.copy_mounts else writable
                 pinned = [folder for folder in path.parents if folder not in plan and is_within(folder, movable)]
                 plan |= {folder: Mount("write", folder) for folder in pinned}
         for path in sorted(confinement.protected[: limits.MAX_PROTECTED_MOUNTS]):
-            if is_within(path, writable) and is_visible(path) and (path not in plan or plan[path].kind == "write"):
+            if not is_within(path, writable) or (path in plan and plan[path].kind not in ("write", "overlay")):
+                continue
+            if is_visible(path):
                 plan[path] = Mount("read", path)
+            elif (source := confinement.to_host(path)) != path and real_path(source) == source and source.exists():
+                plan[path] = Mount("read", path, source)
+        # A protected folder of a copy is mounted from the copy, and what is shown in it stays, read-only.
+        for mount in self.copy_mounts:
+            if mount.upper and is_within(mount.path, confinement.protected):
+                plan[mount.path] = Mount("read", mount.path, mount.source)
         # In a user namespace root's files seem to belong to nobody, and ssh refuses such settings. It accepts ours.
         for number, (path, content) in enumerate(() if image or self.read_only else _ssh_settings().items()):
             if path not in plan and is_visible(path):

@@ -109,8 +109,9 @@ class CheckExecutor:
     ) -> CheckRun:
         """Run the check in the workspace or in a copy, which holds `tree`."""
         check, caches = self.check, caches or BytecodeCaches()
-        backend, env = (copy.backend, copy.environment(self.env)) if copy else (self.backend, self.env)
-        command, workspace = copy.redirect(check.run) if copy else check.run, backend.confinement.workspace
+        backend, env = (copy.backend, copy.view.environment(self.env)) if copy else (self.backend, self.env)
+        view, workspace = backend.confinement.copy, backend.confinement.workspace
+        command = view.redirect(check.run) if view else check.run
         tail = bytearray()
 
         def keep_tail(stream: object, data: bytes) -> None:
@@ -119,12 +120,12 @@ class CheckExecutor:
             keep(stream, data)
 
         with ExitStack() as stack:
-            disk = stack.enter_context(closing(SafeDisk(copy.root if copy else workspace)))
+            disk = stack.enter_context(closing(backend.confinement.open_disk()))
             expansion, folder = expand_on_disk(disk, command, workspace), None
             if not expansion.is_plain:
                 folder = stack.enter_context(closing(Scratch(backend.confinement.scratch_root))).path
                 backend = backend.with_paths(read=caches.read, write=[folder, *filter(None, [caches.write])])
-                probe.install(folder, _probe_settings(backend, tree, disk, copy, caches))
+                probe.install(folder, _probe_settings(backend, tree, disk, caches))
                 cache = next(iter(backend.private.writable), None)
                 setup = ProbeSetup(folder, tree, expansion, env, backend.python_command(), cache)
                 for adapter in ADAPTERS.values():
@@ -158,15 +159,13 @@ def _report_patterns(check: CheckSpec) -> tuple[str | None, str | None]:
     return check.junit, check.rulings and gitignore.exact_pattern(check.rulings)
 
 
-def _probe_settings(
-    backend: Backend, tree: Files, disk: SafeDisk, copy: WorkspaceCopy | None, caches: BytecodeCaches
-) -> dict[str, list[object]]:
+def _probe_settings(backend: Backend, tree: Files, disk: SafeDisk, caches: BytecodeCaches) -> dict[str, list[object]]:
     """Return the settings that the probe reads in every Python process."""
     confinement, modules = backend.confinement, probe.importable_modules(tree)
     manifests = "\n".join(results.read_text(disk, name) for name in (b"pyproject.toml", b"setup.cfg", b"setup.py"))
     names = {name.lower().replace("-", "_") for name in re.findall(r"\bname\s*=\s*[\"']?([\w-]+)", manifests)}
     distributed = [name for root, _, name in (m.rpartition("/") for m in modules) if root or name.lower() in names]
-    original = [copy.redirected_from] if copy and copy.redirected_from else []
+    original = confinement.copy.redirected_from if confinement.copy else []
     # The agent's private folders lie beside those of the checks.
     private = [backend.private.base.parent] if backend.private.base else []
     return {
@@ -255,7 +254,7 @@ class TreeRunner:
         rulings: bool = False,
     ) -> CheckRun:
         self._fill(tree)
-        if shown := self._copy.read_only:
+        if shown := self._copy.view.read_only:
             names = text.join_first(list(map(text.printable, shown)), 6)
             keep(None, f"--- supervisor: read-only in this copy: {names}\n".encode())
         executor = self._executor if rulings else self._executor.without("rulings")

@@ -79,11 +79,21 @@ def find_environments(ledger: TreeIndex, confinement: Confinement, env: Mapping[
     workspace = confinement.workspace
     recorded = (posixpath.dirname(path) for path in ledger.tree.files if path.endswith(b"/pyvenv.cfg"))
     roots = {workspace / os.fsdecode(path) for path in (*ledger.ignore_rules.virtualenvs, *IGNORED_AT_ROOT, *recorded)}
-    roots |= {Path(entry.path) for tool in (".tox", ".nox") for entry in scan_folder(workspace / tool)}
+    roots |= {
+        workspace / tool / entry.name
+        for tool in (".tox", ".nox")
+        for top in (workspace, confinement.to_host(workspace))
+        for entry in scan_folder(top / tool)
+    }
     roots |= {workspace / env[name] for name in ENVIRONMENT_VARIABLES if env.get(name)}
     roots |= {(workspace / folder).parent for folder in env.get("PATH", "").split(":")} | set(confinement.writable[1:])
     markers = ("pyvenv.cfg", "conda-meta")
-    found = {root for root in map(real_path, roots) if any(os.path.lexists(root / name) for name in markers)}
+    found = {
+        root
+        for root in roots
+        if any(os.path.lexists(top / name) for top in (root, confinement.to_host(root)) for name in markers)
+    }
+    found = set(map(real_path, found))
     if home := env.get("HOME"):
         found |= {real_path(f"{home}/.local/lib") / folder.name for folder in Path(home).glob(".local/lib/python3*")}
     return {
@@ -93,10 +103,12 @@ def find_environments(ledger: TreeIndex, confinement: Confinement, env: Mapping[
     }
 
 
-def snapshot_environment(root: Path, check_cancelled: Callable[[], None]) -> EnvironmentSnapshot:
+def snapshot_environment(
+    root: Path, confinement: Confinement, check_cancelled: Callable[[], None]
+) -> EnvironmentSnapshot:
     """Record the stat signature of each file in a Python environment, and read its packages' manifests."""
     state = EnvironmentSnapshot()
-    with suppress(OSError), closing(SafeDisk(root)) as disk:
+    with suppress(OSError), closing(confinement.open_folder(root)) as disk:
         for path, status in disk.walk(IgnoreOnlyBytecode()):
             if isinstance(status, OSError):
                 state.signatures[path] = b"unreadable"
@@ -111,7 +123,11 @@ def snapshot_environment(root: Path, check_cancelled: Callable[[], None]) -> Env
 
 
 def unverified_files(
-    root: Path, before: EnvironmentSnapshot, now: EnvironmentSnapshot, check_cancelled: Callable[[], None]
+    root: Path,
+    confinement: Confinement,
+    before: EnvironmentSnapshot,
+    now: EnvironmentSnapshot,
+    check_cancelled: Callable[[], None],
 ) -> Iterator[bytes]:
     """Yield the changed files of a Python environment that match no package's manifest."""
     changed = sorted(path for path, current in now.signatures.items() if current != before.signatures.get(path))
@@ -126,7 +142,7 @@ def unverified_files(
         if path in now.manifests and path.removesuffix(b"RECORD") + b"direct_url.json" not in before.signatures
     }
     old_digests = _manifest_digests(kept)
-    with closing(SafeDisk(root)) as disk:
+    with closing(confinement.open_folder(root)) as disk:
         for path in changed:
             check_cancelled()
             # Tools keep logs and downloads in an environment, as tox does. Those are not code.
@@ -222,7 +238,7 @@ class PackageAuditor:
         self, ledger: TreeIndex, confinement: Confinement, env: Mapping[str, str], check_cancelled: Callable[[], None]
     ) -> None:
         self._ledger, self._confinement, self._env, self._check_cancelled = ledger, confinement, env, check_cancelled
-        self._python = {root: snapshot_environment(root, check_cancelled) for root in self._environments()}
+        self._python = {root: snapshot_environment(root, confinement, check_cancelled) for root in self._environments()}
         self._node = {folder: self._snapshot_node(folder) for folder in self._node_folders()}
 
     def _environments(self) -> set[Path]:
@@ -232,12 +248,16 @@ class PackageAuditor:
         manifests = (path for path in self._ledger.tree.files if path.endswith(b"/package.json"))
         projects = {b"", *map(posixpath.dirname, manifests)}
         folders = (self._confinement.workspace / os.fsdecode(project) / "node_modules" for project in projects)
-        return [folder for folder in folders if not os.path.islink(folder) and os.path.isdir(folder)]
+        return [
+            folder
+            for folder in folders
+            if not os.path.islink(own := self._confinement.to_host(folder)) and os.path.isdir(own)
+        ]
 
     def _snapshot_node(self, folder: Path) -> dict[bytes, tuple[int, int]]:
         """Map each file to its inode and ctime, or mtime if hard-linked: a package store's links change the ctime."""
         found = {}
-        with suppress(OSError), closing(SafeDisk(folder)) as disk:
+        with suppress(OSError), closing(self._confinement.open_folder(folder)) as disk:
             for path, status in disk.walk(IgnoreOnlyBytecode()):
                 if isinstance(status, OSError) or stat.S_ISDIR(status.st_mode):
                     self._check_cancelled()
@@ -257,10 +277,17 @@ class PackageAuditor:
                 found.hand_edits.setdefault(new_environment, []).append(name)
 
         for root in sorted({*self._environments(), *self._python}):
-            old, new = self._python.get(root, EnvironmentSnapshot()), snapshot_environment(root, self._check_cancelled)
+            old, new = (
+                self._python.get(root, EnvironmentSnapshot()),
+                snapshot_environment(root, self._confinement, self._check_cancelled),
+            )
             found.installed += sorted(new.packages - old.packages)
             found.removed += sorted(old.packages - new.packages)
-            add_edits(None if old.signatures else root, root, unverified_files(root, old, new, self._check_cancelled))
+            add_edits(
+                None if old.signatures else root,
+                root,
+                unverified_files(root, self._confinement, old, new, self._check_cancelled),
+            )
         states = {folder: (self._node.get(folder, {}), self._snapshot_node(folder)) for folder in self._node_folders()}
         install_times = [
             now[marker][1]

@@ -14,13 +14,13 @@ from typing import Any
 
 from .. import install as installation
 from .. import limits, text
+from ..backends.copy_view import CopyView
 from ..gitignore import IgnoreRules
 from ..tree.disk import SafeDisk
 from .adapters import ADAPTERS
 from .adapters.base import PACKAGE, ProbeSetup
 from .commands import assignment_offsets
 from .results import FAILED, PASSED, SKIPPED, Intrusion, Test, TestResults, Unusable
-from .workspace_copy import WorkspaceCopy
 
 SITECUSTOMIZE = f"""\
 import sys
@@ -65,12 +65,12 @@ def install(folder: Path, settings: Mapping[str, Iterable[object]]) -> None:
     (folder / "settings").write_bytes(os.fsencode("\0".join(entries)))
 
 
-def redirect_imports(copy: WorkspaceCopy, folder: Path) -> str:
+def redirect_imports(copy: CopyView, folder: Path) -> str:
     """Return shell text that points editable installs at a copy that has another path than the workspace."""
-    if copy.redirected_from is None:
+    if not copy.redirected_from:
         return ""
     folder.mkdir()
-    install(folder, {"workspace": [copy.path], "original": [copy.redirected_from]})
+    install(folder, {"workspace": [copy.path], "original": copy.redirected_from})
     return f'export PYTHONPATH={shlex.quote(str(folder))}"${{PYTHONPATH:+:$PYTHONPATH}}"; '
 
 

@@ -1,8 +1,4 @@
-"""A copy of any tree that runs as if it were the workspace, for old tests, held-out tests, reruns and bisect.
-
-With namespaces or a container, the copy is mounted at the workspace's own path. Without, it has another path, the
-original cannot be read, and paths into the original are redirected.
-"""
+"""A temporary copy of any tree, which runs as if it were the workspace: for old tests, reruns and bisect."""
 
 import contextlib
 import errno
@@ -17,21 +13,18 @@ from itertools import accumulate
 from pathlib import Path
 
 from .. import limits
-from ..backends.bubblewrap import Mount
-from ..backends.git_paths import find_git_paths
+from ..backends.copy_view import CODE, CopyView
 from ..backends.launcher import Backend
 from ..backends.scratch import Scratch, remove_tree
 from ..fs import is_within
 from ..store.reader import ContentMissing, Store
 from ..tree.disk import SafeDisk, stat_signature
 from ..tree.index import parent_folders
+from ..tree.kept import copy_file
 from ..tree.tree import Version, same
+from ..tree.workspace import WorkspaceDisk
 
 Files = Mapping[bytes, Version]
-
-CODE = re.compile(rb"\.(?:py|[cm]?[jt]sx?|go|rs|sh|c|cc|cpp|h|java|rb)\Z")
-# The caches that JavaScript tools write inside node_modules.
-PACKAGE_CACHES = frozenset((".cache", ".vite", ".vite-temp", ".vitest", ".tmp"))
 
 
 @dataclass(frozen=True)
@@ -54,12 +47,14 @@ class WorkspaceCopy:
         self._scratch = Scratch(backend.confinement.scratch_root)
         self.root = self._scratch.path / (name if re.fullmatch(r"\w[\w.+-]{0,99}", name) else "workspace")
         self.root.mkdir()
-        self.is_mounted = original is not None and backend.confinement.container is not None
-        self.path = original if original and self.is_mounted else self.root  # As a sandbox sees it.
-        self.shown: list[bytes] = []  # Paths that are mounted or linked from the original, not copied.
-        self._mounts: list[Mount] = []
+        confinement = backend.confinement
+        self.view = CopyView(
+            original, self.root, original is not None and confinement.container is not None, base=confinement.copy
+        )
+        outer = confinement.copy.outer_mounts if confinement.copy else []
+        self.view.outer_mounts = [mount._replace(kind="read") for mount in outer]
         self._written: dict[bytes, tuple[object, bytes]] = {}  # What each file was made from, and its signature.
-        self._has_overlays: bool | None = None
+        self._tried_overlays = False
         hidden = backend.confinement.hidden
         self._hidden = [path for path in hidden if original and path != original and is_within(path, [original])]
 
@@ -67,50 +62,9 @@ class WorkspaceCopy:
         self._scratch.close()
 
     @property
-    def redirected_from(self) -> Path | None:
-        return None if self.is_mounted else self._original
-
-    @property
-    def read_only(self) -> list[bytes]:
-        return [] if self._has_overlays else self.shown
-
-    def redirect(self, text: str, original: Path | None = None) -> str:
-        """Return a command or a variable's value with the copy's path in place of the workspace's."""
-        original = original or self._original
-        if original is None or original == self.path or len(original.parts) < 2:
-            return text
-        whole_path = r"(?:(?<![\w./~])|(?<=-[A-Za-z]))" + re.escape(str(original)) + r"(?![\w.+-])"
-        return re.sub(whole_path, lambda _: str(self.root), text)
-
-    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
-        # uv would install the copy into the environment, which is shared with the original.
-        no_sync = {"UV_NO_SYNC": "1"} if b".venv" in self.shown else {}
-        return {name: self.redirect(value) for name, value in variables.items()} | no_sync
-
-    @property
     def backend(self) -> Backend:
         """A back end that works in the copy, and has no way to write to the original or its repository."""
-        base, original = self._base.confinement, self._original
-        writable, readable, hidden = list(base.writable[1:]), list(base.readable), list(base.hidden)
-        if original is not None:
-            git = find_git_paths(original, mounts=self.is_mounted).writable
-            writable = [path for path in writable if not is_within(path, [original]) and path not in git]
-            readable = [*(path for path in readable if not is_within(path, [original])), *git]
-            if not self.is_mounted:
-                writable = [path for path in writable if not is_within(original, [path])]
-                readable += [original / os.fsdecode(path) for path in self.shown]
-                hidden.append(original)
-        confinement = replace(
-            base,
-            workspace=self.path,
-            writable=(self.path, *writable),
-            readable=tuple(readable),
-            hidden=tuple(hidden),
-            protected=(),
-            git_state_folder=None,
-            copy_mounts=(Mount("write", self.path, self.root), *self._mounts) if self.is_mounted else (),
-        )
-        return replace(self._base, confinement=confinement, changes=None)
+        return replace(self._base, confinement=self.view.confine(self._base.confinement), changes=None)
 
     def fill(self, contents: CopyContents, store: Store) -> dict[bytes, ContentMissing | None]:
         """Make the copy hold exactly this, rewriting only what differs. Raises OSError.
@@ -135,7 +89,7 @@ class WorkspaceCopy:
             os.makedirs(self._host_path(folder), exist_ok=True)
 
         absent: dict[bytes, ContentMissing | None] = {}
-        with contextlib.closing(SafeDisk(self._original or self.root)) as disk:
+        with contextlib.closing(self._base.confinement.open_disk()) as disk:
             for path in wanted.keys() - self._written.keys():
                 self._check_cancelled()
                 try:
@@ -183,74 +137,46 @@ class WorkspaceCopy:
         """Copy a file of the original with its modification time, which make and compilers rely on."""
         status = disk.status(path)
         if status is not None and stat.S_ISLNK(status.st_mode):
-            os.symlink(self.redirect(os.fsdecode(disk.readlink(path))), self._host_path(path))
+            os.symlink(self.view.redirect(os.fsdecode(disk.readlink(path))), self._host_path(path))
         elif status is not None and stat.S_ISREG(status.st_mode):
             with open(disk.open(path), "rb") as source, open(self._host_path(path), "xb") as target:
-                shutil.copyfileobj(source, target)
-                target.flush()
-                os.fchmod(target.fileno(), status.st_mode & 0o777)
-                os.utime(target.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+                copy_file(source.fileno(), target.fileno())
 
     def _write_file(self, path: bytes, version: Version, content: bytes | None, store: Store) -> None:
         if content is None and version.kind == "link":
             target = os.fsdecode(store.read(version.sha256, limits.MAX_LINK_TARGET_BYTES)).replace("\0", "")
-            os.symlink(self.redirect(target), self._host_path(path))
+            os.symlink(self.view.redirect(target), self._host_path(path))
             return
         with open(self._host_path(path), "xb") as file:
             file.writelines(store.stream(version.sha256, version.size) if content is None else [content])
             os.fchmod(file.fileno(), version.mode & 0o777)
 
-    def _share_all(self, disk: SafeDisk, data: list[bytes], ignored: list[bytes]) -> None:
+    def _share_all(self, disk: WorkspaceDisk, data: list[bytes], ignored: list[bytes]) -> None:
         """Make large data and ignored paths available: mount or link them, or copy those that are small."""
-        self.shown, self._mounts = [], []
+        view = self.view
+        view.shown = {}
         found = {path: status for path in (*data, *ignored) if (status := disk.status(path))}
-        folders = [disk.root / os.fsdecode(path) for path, status in found.items() if stat.S_ISDIR(status.st_mode)]
-        if self._has_overlays is None and folders:
-            confinement = self._base.confinement
-            bubblewrap = confinement.bubblewrap if confinement.container is confinement.bubblewrap else None
-            overlays = [Mount("overlay", folder) for folder in folders]
-            self._has_overlays = self.is_mounted and bubblewrap is not None and not bubblewrap.probe_error(overlays)
+        folders = [disk.host_path(path) for path, status in found.items() if stat.S_ISDIR(status.st_mode)]
+        if folders and not self._tried_overlays:
+            self._tried_overlays = True
+            view.has_overlays = view.is_mounted and self._base.confinement.can_overlay(folders)
         for path, status in found.items():
             self._check_cancelled()
-            source, target = disk.root / os.fsdecode(path), self._host_path(path)
-            if not stat.S_ISDIR(status.st_mode) and not (
-                stat.S_ISREG(status.st_mode) and _exceeds_copy_limit(status.st_size)
-            ):
+            source, is_folder = disk.host_path(path), stat.S_ISDIR(status.st_mode)
+            inner = [top for top in (view.base.shown if view.base else ()) if top.startswith(path + b"/")]
+            if not is_folder and not (stat.S_ISREG(status.st_mode) and _exceeds_copy_limit(status.st_size)):
                 self._copy_file(disk, path)
-                continue
-            self.shown.append(path)
-            if not stat.S_ISDIR(status.st_mode) or self._has_overlays or path in data:
-                self._share(source, target)
+            elif not is_folder or view.has_overlays or path in data or inner:
+                view.show(path, disk.layers(path))
+                view.shown |= {top: disk.layers(top) for top in inner}
             elif source.name == "node_modules" and not any(is_within(hidden, [source]) for hidden in self._hidden):
-                self._share_packages(source, target)
-            elif source.name == ".git" or (source / "pyvenv.cfg").exists() or not self._copy_folder(source, target):
-                self._share(source, target)
-
-    def _share(self, source: Path, target: Path) -> None:
-        """Mount a path of the original in the copy, or link to it if there are no mounts."""
-        if not self.is_mounted:
-            target.symlink_to(source)
-            return
-        inside, is_folder = self.path / target.relative_to(self.root), source.is_dir()
-        target.mkdir() if is_folder else target.touch()
-        mount_source = None if inside == source else source
-        self._mounts.append(Mount("overlay" if is_folder and self._has_overlays else "read", inside, mount_source))
-
-    def _share_packages(self, source: Path, target: Path) -> None:
-        """Make a writable `node_modules` of links. Links to the workspace's own packages then point into the copy."""
-        original = target / ".original/node_modules"
-        original.parent.mkdir(parents=True)
-        self._share(source, original)
-        pending = [Path(name) for name in set(os.listdir(source)) - PACKAGE_CACHES - {".original"}]
-        while pending:
-            name = pending.pop()
-            if (source / name).is_symlink():
-                (target / name).symlink_to(self.redirect(os.readlink(source / name)))
-            elif str(name).startswith("@") and len(name.parts) == 1 and (source / name).is_dir():
-                (target / name).mkdir()
-                pending += [name / package for package in os.listdir(source / name)]
-            else:
-                (target / name).symlink_to(os.path.relpath(original / name, (target / name).parent))
+                view.show_packages(path, source)
+            elif (
+                source.name == ".git"
+                or (source / "pyvenv.cfg").exists()
+                or not self._copy_folder(source, self._host_path(path))
+            ):
+                view.show(path, disk.layers(path))
 
     def _copy_folder(self, source: Path, target: Path) -> bool:
         """Copy an ignored folder that tools write to, such as `.tox`. Returns False if it is too large for that."""

@@ -14,6 +14,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from .. import limits
+from ..backends.copy_view import CODE
 from ..gitignore import Patterns
 from ..policy.schema import CheckSpec
 from ..store.reader import ContentMissing, Store
@@ -21,7 +22,7 @@ from ..tree.tree import same_content
 from .adapters import ADAPTERS
 from .commands import CHECK_SCRIPT_NAME, LAUNCHERS, PACKAGE_MANAGERS, PLAIN_TOOLS, SHELLS, Expansion, ToolSettings
 from .outline import has_inline_tests, replace_inline_tests, rust_test_items
-from .workspace_copy import CODE, Files
+from .workspace_copy import Files
 
 INSTALLED = re.compile(r"(?:^|/)(?:lib(?:64)?/(?:python|pypy)[\d.]+t?/site-packages|node_modules)/")
 

@@ -53,6 +53,14 @@ class _UnindexedFile(NamedTuple):
     written: bool
 
 
+def resolve(path: str | Path, confinement: Confinement) -> Path:
+    """Return a real path on the host. A link in a private copy may name the workspace's path, and mean the copy."""
+    real = real_path(path)
+    if confinement.stands_for and is_within(real, [confinement.stands_for]):
+        return real_path(confinement.workspace / real.relative_to(confinement.stands_for))
+    return real
+
+
 def may_read(path: Path, confinement: Confinement) -> bool:
     """Whether a real path lies in the workspace or a granted folder, and is not hidden from the agent."""
     hidden, writable = (set(map(str, paths)) for paths in (confinement.hidden, confinement.writable))
@@ -76,7 +84,7 @@ def search_start(pattern: str, confinement: Confinement) -> tuple[str, Path]:
     A leading slash means the workspace's root, unless the path as it stands lies in a writable folder.
     """
     name = split_pattern(pattern)[0]
-    if name.startswith("/") and not is_within(real_path(name), confinement.writable):
+    if name.startswith("/") and not is_within(resolve(name, confinement), confinement.writable):
         name = name.lstrip("/")
     return name, confinement.workspace / (os.path.expanduser(name) if pattern.startswith("~/") else name)
 
@@ -204,7 +212,7 @@ class OutputTracker:
     def find(self, pattern: str, *, folders: bool = False) -> OutputMatches:
         """Find the regular files that match. With `folders`, a matching folder stands for all the files in it."""
         name, start = search_start(pattern, self._confinement)
-        path, hidden = real_path(start), frozenset(self._confinement.hidden)
+        path, hidden = resolve(start, self._confinement), frozenset(self._confinement.hidden)
         files: dict[str, OutputFile] = {}
         refused: list[str] = []
         # Each entry: a name, its real path, whether a link led there, and the components that are left to match.
@@ -227,7 +235,7 @@ class OutputTracker:
             elif stat.S_ISDIR(status.st_mode) and (parts or folders) and (path, parts) not in searched:
                 searched.add((path, parts))
                 for child, is_link, rest in _matching_children(path, parts or ("*",)):
-                    below = real_path(path / child) if is_link else path / child
+                    below = resolve(path / child, self._confinement) if is_link else path / child
                     pending.append((os.path.join(name, child), below, linked or is_link, rest))
         return OutputMatches([files[name] for name in sorted(files)], refused)
 

@@ -58,7 +58,7 @@ class GitState:
 
 def in_repository(backend: Backend) -> bool:
     """Whether the workspace may be in a git repository. One that can no longer be entered counts."""
-    workspace = backend.confinement.workspace
+    workspace = backend.confinement.on_host().workspace
     inaccessible = not os.access(workspace, os.X_OK)
     return inaccessible or any(os.path.lexists(folder / ".git") for folder in (workspace, *workspace.parents))
 
@@ -78,7 +78,7 @@ def read_git(backend: Backend, check_cancelled: Callable[[], None]) -> GitState 
 
 def read_tips(backend: Backend, roots: Sequence[Path]) -> dict[Path, list[str]]:
     """Return the commits of the branches and tags of other repositories."""
-    outputs = _run_each(backend, [f"(cd {shlex.quote(str(root))} && tips)" for root in roots])
+    outputs = _run_each(backend, [f"(cd {shlex.quote(str(_in_sandbox(backend, root)))} && tips)" for root in roots])
     return dict(zip(roots, map(_commits, outputs), strict=True))
 
 
@@ -91,7 +91,7 @@ def count_commits(backend: Backend, disk: WorkspaceDisk, moved: MovedRefs) -> It
             others = [f"--exclude={os.fsdecode(ref)}" for place, ref in moved if place == repository][:100]
             known = ["--not", *(commit for commit in start[:100] if " " not in commit), *others, "--glob=refs/*"]
             span = ["--left-right", os.fsdecode(old + b"..." + new)] if old else [os.fsdecode(new), *known]
-            git_dir = f"--git-dir={disk.host_path(repository)}"
+            git_dir = f"--git-dir={disk.sandbox_path(repository)}"
             commands[repository, name] = shlex.join(["git", git_dir, "rev-list", "--count", *span, "--"])
     for (repository, name), output in zip(commands, _run_each(backend, list(commands.values())), strict=True):
         removed, added = [0, *map(int, output.split())][-2:] if re.fullmatch(rb"\d+(\t\d+)?\n", output) else [None] * 2
@@ -100,8 +100,18 @@ def count_commits(backend: Backend, disk: WorkspaceDisk, moved: MovedRefs) -> It
 
 def in_history(backend: Backend, files: Sequence[tuple[Path, Sequence[str]]]) -> list[bool]:
     """Return for each file whether some commit that its revisions lead to has the same content at the same path."""
-    commands = [shlex.join(["in_history", str(path.parent), path.name, " ".join(tips)]) for path, tips in files]
+    commands = [
+        shlex.join(["in_history", str(_in_sandbox(backend, path.parent)), path.name, " ".join(tips)])
+        for path, tips in files
+    ]
     return [bool(output) for output in _run_each(backend, commands)]
+
+
+def _in_sandbox(backend: Backend, path: Path) -> Path:
+    """Return the path at which git's sandbox has a folder of the host."""
+    copy = backend.confinement.copy
+    is_moved = copy and backend.confinement.bubblewrap and is_within(path, [copy.root])
+    return copy.path / path.relative_to(copy.root) if copy and is_moved else path
 
 
 def _commits(output: bytes) -> list[str]:

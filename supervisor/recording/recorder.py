@@ -35,7 +35,6 @@ from ..tree import tree
 from ..tree.index import Change, TreeIndex
 from ..tree.kept import KeptFiles
 from ..tree.tree import Version, file_change, same_content
-from ..tree.workspace import WorkspaceDisk
 from . import git
 from .artifacts import REFUSED_LINK, OutputFile, OutputTracker
 from .coding_agents import CodingAgentDetector
@@ -76,7 +75,7 @@ class Recorder:
         metric_files = [metric.file for metric in policy.contract.metric]
         included += map(exact_pattern, [*metric_files, *policy.sandbox.hooks])
         ignore_rules = IgnoreRules(policy.record.ignore, included)
-        disk = WorkspaceDisk(confinement.workspace, confinement.outer_git)
+        disk = confinement.open_disk()
         self.index = TreeIndex(disk, ignore_rules, store, Patterns(policy.record.inputs), policy.record.keep)
         kept = KeptFiles(disk, store, folder, policy.limits.disk_free or 0, check_cancelled)
         self.originals = Originals(disk, self.index, kept, journal, self.record_gap)
@@ -84,12 +83,12 @@ class Recorder:
             disk, self.index, self.originals, journal, store, self.record, self.record_gap, check_cancelled
         )
         self.outputs = OutputTracker(
-            confinement, self.index, self.written, policy.contract.artifacts, metric_files, check_cancelled
+            confinement.on_host(), self.index, self.written, policy.contract.artifacts, metric_files, check_cancelled
         )
         self._outside_tree: dict[bytes, str] = {}  # Digests of the artifacts that the tree lacks under their names.
         self.traffic = TrafficRecorder(journal, store, self.mask, self.record_gap)
         self.agent_detector = CodingAgentDetector(confinement.workspace, policy.agent.transcript)
-        self.hooks = HookWatch(confinement, policy.sandbox.hooks, self.index.tree)
+        self.hooks = HookWatch(confinement.on_host(), policy.sandbox.hooks, self.index.tree)
         self._store, self._disk = store, disk
         self._git: git.GitState | None = None
         self._git_readable = True

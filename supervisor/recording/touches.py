@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..backends.copy_view import CopyView
 from ..backends.sandbox import Event, Sandbox
 from ..fs import is_within
 from ..journal.entries import ChangeCounts, IgnoredChanges
@@ -74,12 +75,14 @@ class Touches:
         self._touches: dict[bytes, Touch] = {}
         self._active: set[bytes] = set()
         self._written: set[bytes] = set()  # Paths that the run has made or opened, and may still have open.
+        self._copy: CopyView | None = None
         self._protected: Sequence[Path] = ()
         self._is_traced = False
         self._next_look = 0.0
 
     def on_start(self, sandbox: Sandbox) -> None:
         confinement = sandbox.confinement
+        self._copy = confinement.copy
         self._protected = confinement.protected if confinement.container else ()
         self.has_started, self._is_traced = True, not sandbox.why_untraced
         self.is_blind = not (self._is_traced or sandbox.watch)
@@ -117,7 +120,29 @@ class Touches:
         statuses = [self._disk.status_or_none(path) if is_in_workspace(path) else None for path in paths]
         if action in (*IN_PLACE_ACTIONS, b"chmod"):
             self._before_change_in_place(action, paths[0], statuses[0])
-            return
+        else:
+            self._before_change_of_names(action, paths, statuses)
+        if self._copy and self._copy.shown:
+            self._stop_showing(self._copy, action, [path for path in paths if path])
+
+    def _stop_showing(self, copy: CopyView, action: bytes, paths: list[bytes]) -> None:
+        """Give a copy its own version of each shown path that a call is about to change."""
+        moved = tuple(path + b"/" for path in paths if action == b"rename")
+        for path in [top for top in copy.shown if top in paths or top.startswith(moved)]:
+            status = self._disk.status_or_none(path)
+            if status is None or self._is_protected(path):
+                continue
+            if stat.S_ISDIR(status.st_mode) and (path not in paths or action not in (b"remove", b"rename")):
+                continue
+            is_emptied = action == b"remove" or (action == b"replace" and status.st_mode & stat.S_IWUSR)
+            try:
+                copy.stop_showing(path, keep_content=not is_emptied)
+            except OSError as error:
+                self._record_gap("copy", f"{os.fsdecode(path)} stays read-only in the copy: {error.strerror}", path)
+
+    def _before_change_of_names(
+        self, action: bytes, paths: Sequence[bytes], statuses: list[os.stat_result | None]
+    ) -> None:
         for position, (path, status) in enumerate(zip(paths, statuses, strict=True)):
             if not is_in_workspace(path) or (action == b"link" and (position == 0 or status)):
                 continue
@@ -141,7 +166,7 @@ class Touches:
         if path.startswith(b"/"):  # Through a name outside, in a granted folder.
             for name in self._links.names(int(path[1:])) if self._index.hard_links(int(path[1:])) else ():
                 self._touch(name, self._disk.status_or_none(name), action)
-        elif status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+        elif status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode) and not self._disk.is_shown(path):
             self._touch_linked(action, path, status)
         else:
             self._touch(path, status, action)
@@ -164,7 +189,7 @@ class Touches:
                 self._record_gap("hard-link", why, path)
 
     def _is_protected(self, path: bytes) -> bool:
-        return is_within(self._disk.host_path(path), self._protected)
+        return is_within(self._disk.sandbox_path(path), self._protected)
 
     def after_the_fact(self, action: bytes, paths: Sequence[bytes]) -> None:
         """Note a call that did not wait, since it only made a path or changed one that the run had made."""
@@ -214,6 +239,8 @@ class Touches:
         if entry.kind == "folder" or (action == b"chmod" and is_file_or_link(status)):
             if touch.active_since is None and not is_recorded:
                 self._journal.append(entry)
+        elif self._disk.is_shown(path):  # The original still has it.
+            self._journal.append(entry)
         elif is_file_or_link(status):
             self._originals.keep(entry, path, status, in_place=action in IN_PLACE_ACTIONS)
         touch.is_kept = action != b"chmod" or entry.kind == "folder"
@@ -246,7 +273,7 @@ class Touches:
                     in_use.update(open_paths(process.pid))
             except OSError:
                 return
-        self.settle(path for path in done if os.fsencode(self._disk.host_path(path)) not in in_use)
+        self.settle(path for path in done if os.fsencode(self._disk.sandbox_path(path)) not in in_use)
 
     def author(self, path: bytes) -> str:
         """Say who made the change to a recorded file that was just read: `run`, `outside` or `mixed`."""

@@ -195,7 +195,7 @@ class Timeline:
         data = entry.data
         step = self._last = Step(entry.seq, parse_timestamp(entry.time), "event")
         if isinstance(data, entries.RunStart):
-            self._workspace = name_text(data.workspace)
+            self._workspace = name_text(data.worked_in or data.workspace)
         if isinstance(data, CommandStart):
             self.add_output(data.output)
             self._add_command(step, data)

@@ -150,7 +150,7 @@ class Bisector:
         states, result = _list_states(self._source), self._result
         result.trees = len({state.tree for state in states})
         with contextlib.closing(RerunEnvironment(self._source)) as self._env:
-            result.redirected = self._env.copy.redirected_from is not None
+            result.redirected = bool(self._env.copy.view.redirected_from)
             end = self._test_tree(states[-1])
             if as_recorded:
                 self._check_reproduces(end)

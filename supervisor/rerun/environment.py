@@ -170,7 +170,7 @@ class RerunEnvironment:
 
     def redirect(self, recorded: str) -> str:
         """Replace the workspace's path with the copy's in recorded text."""
-        return self.copy.redirect(recorded, self._recorded.workspace)
+        return self.copy.view.redirect(recorded, self._recorded.workspace)
 
     def restore_command(self, recorded: str, variables: Mapping[str, str]) -> str:
         """Prepare a recorded command for the copy: fill in its masked secrets, and redirect its paths."""

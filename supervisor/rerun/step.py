@@ -95,19 +95,19 @@ def rerun(source: RerunSource, seq: int, timeout: float, show: Callable[[object,
     tree = source.history.tree_at(command.start.seq)
     with contextlib.closing(RerunEnvironment(source)) as env:
         absent = env.fill(tree)
-        variables = env.copy.environment(env.variables.for_agent()) | _attempt_variables(source, command, env)
+        variables = env.copy.view.environment(env.variables.for_agent()) | _attempt_variables(source, command, env)
         # Use a script file, since the limit on one argument is far below the limit on a whole command line.
         script = env.helper_dir / "command.sh"
         script.write_bytes(os.fsencode(_make_script(command, env, variables)))
         # A sandbox with a /tmp of its own mounts only the paths in it that arguments or variables name.
         paths = [word for word in map(os.fsdecode, command.argv) if word.startswith("/") and "\0" not in word]
         variables[PATHS_VARIABLE] = ":".join(dict.fromkeys(map(env.redirect, paths)))[: 64 * limits.KIB]
-        line = probe.redirect_imports(env.copy, env.helper_dir / "probe") + f". {shlex.quote(str(script))}"
+        line = probe.redirect_imports(env.copy.view, env.helper_dir / "probe") + f". {shlex.quote(str(script))}"
         sandbox = run_shell(env.copy.backend, line, variables, timeout, show, lambda: None)
         after = _scan_copy(source, env)
 
     agreeing, differing = [], {}
-    mounted = set(env.copy.shown)
+    mounted = set(env.copy.view.shown)
     for path in sorted({*tree.files, *after, *command.changes}):
         if not mounted.isdisjoint((path, *parent_folders(path))):
             continue
@@ -137,8 +137,8 @@ def _make_script(command: StepCommand, env: RerunEnvironment, variables: dict[st
     if feedback := variables.get("SUPERVISOR_FEEDBACK"):  # The original was in a temporary folder.
         words = [shlex.quote(feedback) if RECORDED_FEEDBACK_PATH.fullmatch(word) else word for word in words]
     data = command.start.data
-    folder = env.redirect(name_text(data.cwd)) if data.cwd else str(env.copy.path)
-    inside = (os.path.normpath(folder) + "/").startswith(f"{env.copy.path}/")
+    folder = env.redirect(name_text(data.cwd)) if data.cwd else str(env.copy.view.path)
+    inside = (os.path.normpath(folder) + "/").startswith(f"{env.copy.view.path}/")
     if not words or not (inside or os.path.isdir(folder)):
         shown = text.shorten(folder, 200)
         raise UsageError(f"step {command.start.seq} ran in {shown}, which was not recorded. Rerun what started it.")

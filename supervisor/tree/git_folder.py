@@ -33,7 +33,7 @@ _GIT_PATH = re.compile(
 _REF_VALUE = re.compile(rb"[0-9a-f]{40}|[0-9a-f]{64}|ref: refs/[^\0-\x20]+")
 _PACKED_REF = re.compile(rb"^([0-9a-f]{40,64}) (refs/[^\0-\x20]+)\n(?:\^.*\n)?", re.MULTILINE)
 _STASH_LINE = re.compile(rb"^[0-9a-f]+ (([0-9a-f]+) [^\t\n]*> (\d+) .*)$", re.MULTILINE)
-_EXTENDED_FLAG = 0x4000
+_EXTENDED_FLAG = _SKIP_WORKTREE_FLAG = 0x4000  # In the first and in the second word of flags.
 
 Items = dict[bytes, bytes]  # Index entries by path and stage, or stashes by commit.
 
@@ -154,6 +154,20 @@ def parse_items(name: bytes, content: bytes | None) -> Items:
         with contextlib.suppress(ValueError, IndexError, struct.error):
             return dict(_index_entries(content, hash_bytes))
     return {b"": content}
+
+
+def skip_worktree(items: Items, paths: set[bytes]) -> Items:
+    """Mark the index entries at or below these paths, so that git does not look at their files."""
+
+    def marked(fixed: bytes) -> bytes:
+        at = 60 if len(fixed) <= 64 else 72
+        flags, more = struct.unpack(">HH", fixed[at:].ljust(4, b"\0"))
+        return fixed[:at] + struct.pack(">HH", flags | _EXTENDED_FLAG, more | _SKIP_WORKTREE_FLAG)
+
+    def is_skipped(path: bytes) -> bool:
+        return not paths.isdisjoint((path, *real_parents(path)))
+
+    return {key: marked(fixed) if key and is_skipped(key[:-2]) else fixed for key, fixed in items.items()}
 
 
 def top_stash(stashes: bytes | None) -> bytes | None:

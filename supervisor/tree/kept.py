@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from .. import limits
+from ..fs import write_all
 from ..journal.entries import FileKeep
 from ..journal.values import Name, from_name, to_name
 from ..same_disk import create_beside
@@ -52,6 +53,21 @@ def clone_file(source: int, target: int, reserve: int = 0, check_cancelled: Call
         os.lseek(target, offset, os.SEEK_SET)
         offset += os.sendfile(target, source, offset, length) or status.st_size
     os.ftruncate(target, status.st_size)
+
+
+def copy_file(source: int, target: int) -> None:
+    """Copy an open file's content, mode and times. Make and git rely on the times."""
+    status = os.fstat(source)
+    if status.st_size > limits.MIB:
+        clone_file(source, target)
+    elif status.st_size:
+        write_all(target, os.read(source, status.st_size))
+    copy_attributes(status, target)
+
+
+def copy_attributes(status: os.stat_result, fd: int) -> None:
+    os.fchmod(fd, status.st_mode & 0o1777)
+    os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def describe(path: bytes, status: os.stat_result, *, recorded: bool) -> FileKeep:

@@ -52,10 +52,28 @@ class WorkspaceDisk(SafeDisk):
             return self._git.call(function, path[len(OUTER_GIT) + 1 :] or b".", *arguments)
         return super().call(function, path, *arguments)
 
+    def sandbox_path(self, path: bytes) -> Path:
+        return self._join(path, self.root, self.git_folder)
+
     def host_path(self, path: bytes) -> Path:
-        if self.git_folder and is_outer_git(path):
-            return self.git_folder / os.fsdecode(path[len(OUTER_GIT) + 1 :])
-        return self.root / os.fsdecode(path)
+        return self.sandbox_path(path)
+
+    def layers(self, path: bytes) -> tuple[Path, ...]:
+        """Return the places on the host that together make up a path. Only a copy has more than one."""
+        return (self.host_path(path),)
+
+    def is_shown(self, path: bytes) -> bool:
+        """Whether this is a copy, and the path is the original's own."""
+        return False
+
+    @staticmethod
+    def _join(path: bytes, root: Path, git_folder: Path | None) -> Path:
+        if git_folder and is_outer_git(path):
+            return git_folder / os.fsdecode(path[len(OUTER_GIT) + 1 :])
+        return root / os.fsdecode(path)
+
+    def list_folder(self, folder: bytes) -> dict[bytes, os.stat_result]:
+        return self._list_folder(folder)
 
     def status_or_none(self, path: bytes) -> os.stat_result | None:
         """Return a path's lstat result, or None if it is missing or cannot be reached."""

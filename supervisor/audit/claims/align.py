@@ -93,7 +93,7 @@ class Evidence:
 
     def __init__(self, folder: RunFolder, facts: Facts, store: Store, classify: Classifier) -> None:
         self.facts = facts
-        self.workspace = name_text(facts.start.data.workspace)
+        self.workspace = name_text(facts.start.data.worked_in or facts.start.data.workspace)
         self.sampled = facts.sandbox is None or facts.sandbox.data.recorder != "trace"
         self.end = facts.last.seq + 1  # A step after all others.
         self.commands: dict[int, RecordedCommand] = {}  # Only the last attempt's.

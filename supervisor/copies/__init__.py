@@ -1,0 +1,1 @@
+"""Private copies of a workspace: making one, running in it, and applying its work."""
