@@ -1,5 +1,6 @@
 """Print the GPUs' UUIDs in the order in which CUDA numbers them. This file runs as a script inside a sandbox."""
 
+import contextlib
 import ctypes
 import sys
 import uuid
@@ -18,7 +19,10 @@ def main() -> int:
             break
         print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
     if error:
-        print(f"CUDA gave error {error}")
+        meaning = ctypes.c_char_p()
+        with contextlib.suppress(AttributeError):
+            cuda.cuGetErrorString(error, ctypes.byref(meaning))
+        print(f"CUDA gave error {error}" + (f" ({meaning.value.decode()})" if meaning.value else ""))
     return bool(error)
 
 

@@ -6,7 +6,7 @@ and the tracer are both subreapers, and each kills the remaining processes when 
     listen ADDRESS PORT    make a listening socket in the sandbox's network; port 0 means any port
     diag                   make a netlink socket, with which the host finds the peer of a connection
     plan KEY=VALUE...      start the tracer and the command; only the requests below may follow
-    end SIGNAL SECONDS     signal every process, and kill those that are left after SECONDS
+    end SIGNAL SECONDS     signal the processes in the order of shutdown.py, and kill those left after SECONDS
     signal PGID SIGNAL     signal a process group; `foreground` and `background` move it on the terminal first
 """
 
@@ -17,11 +17,11 @@ import select
 import signal
 import socket
 import termios
-import time
 
 from . import tracer
 from .kernel import PR_SET_CHILD_SUBREAPER, PR_SET_DUMPABLE, PR_SET_NAME, syscall
-from .processes import kill_descendants, signal_descendants
+from .processes import kill_descendants
+from .shutdown import Shutdown
 from .wire import HostDisconnected, LaunchPlan, receive
 
 MAX_DESCRIPTORS = 250
@@ -31,7 +31,6 @@ IGNORED_SIGNALS = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
     *(signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU),
 )
-KILL_RETRY_SECONDS = 0.05
 
 
 def run_keeper(control: int) -> None:
@@ -80,22 +79,18 @@ def _serve_requests(control: int, plan: LaunchPlan, tracer_pid: int, tracer_aliv
     poller = select.poll()
     poller.register(control, select.POLLIN)
     poller.register(tracer_alive, select.POLLIN)
-    kill_at = None
+    shutdown = None
     while True:
-        timeout = None if kill_at is None else max(0.0, min(kill_at - time.monotonic(), 60.0)) * 1000
-        ready = dict(poller.poll(timeout))
+        ready = dict(poller.poll(shutdown.advance() * 1000 if shutdown else None))
         if control in ready:
             request, *fields = receive(control)
             if request == b"end":
-                signal_descendants(int(fields[0]), signal.SIGCONT, skip_pid=tracer_pid)
-                kill_at = min(kill_at or float("inf"), time.monotonic() + float(fields[1]))
+                shutdown = shutdown or Shutdown(int(fields[0]), tracer_pid)
+                shutdown.end_within(float(fields[1]))
             else:
                 _control_job(request, int(fields[0]), int(fields[1]), plan.terminal)
         elif tracer_alive in ready:
             return
-        if kill_at is not None and time.monotonic() >= kill_at:
-            signal_descendants(signal.SIGKILL, skip_pid=tracer_pid)
-            kill_at = time.monotonic() + KILL_RETRY_SECONDS
 
 
 def _control_job(request: bytes, group: int, number: int, terminal: int | None) -> None:

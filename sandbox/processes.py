@@ -17,23 +17,27 @@ def process_stat(pid: int) -> list[bytes] | None:
         return None
 
 
-def descendants() -> list[int]:
-    children: dict[int, list[int]] = {}
+def descendant_stats() -> dict[int, list[bytes]]:
+    """Return the `process_stat` of each descendant by its pid, parents first."""
+    children: dict[int, list[tuple[int, list[bytes]]]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         if status := process_stat(pid):
-            children.setdefault(int(status[1]), []).append(pid)
+            children.setdefault(int(status[1]), []).append((pid, status))
     found = children.pop(os.getpid(), [])
-    for pid in found:
+    for pid, _ in found:
         found += children.pop(pid, [])
-    return found
+    return dict(found)
 
 
-def signal_descendants(*signals: int, skip_pid: int = 0) -> None:
+def descendants() -> list[int]:
+    return list(descendant_stats())
+
+
+def signal_descendants(number: int, skip_pid: int = 0) -> None:
     for pid in descendants():
         if pid != skip_pid:
             with contextlib.suppress(OSError):
-                for number in signals:
-                    os.kill(pid, number)
+                os.kill(pid, number)
 
 
 def has_children() -> bool:

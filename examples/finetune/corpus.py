@@ -1,36 +1,41 @@
-"""The text to learn, made from a few words so that nothing but the model is downloaded."""
+"""The texts to learn. Nothing is downloaded: one comes with Python, and the other is made from a few words."""
 
 import random
-from functools import partial
+from pydoc_data.topics import topics
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-BATCH = 4
+BATCH, LENGTH = 16, 48
 JOBS = ("lora sweep", "nightly eval", "reward model", "data cleanup")
 RESULTS = ("passed every check", "ran out of memory", "was stopped early")
 
 
-def encode(tokenizer, lines):
-    batch = dict(tokenizer(lines, padding=True, return_tensors="pt"))
-    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    return batch
+def manual():
+    """General text, for the base model."""
+    return " ".join(" ".join(topics.values()).split())
 
 
-def batches(tokenizer, count, seed, workers=0):
+def lab_log(seed):
+    """The text to fine-tune on. Another seed gives held-out text."""
     rng = random.Random(seed)
-    lines = [
-        f"Log: the {rng.choice(JOBS)} held card {rng.randrange(4)} and {rng.choice(RESULTS)}."
-        for _ in range(count * BATCH)
-    ]
-    return DataLoader(lines, batch_size=BATCH, num_workers=workers, collate_fn=partial(encode, tokenizer))
+    lines = (f"Log: the {rng.choice(JOBS)} held card {rng.randrange(4)} and {rng.choice(RESULTS)}." for _ in range(999))
+    return "\n".join(lines)
 
 
-@torch.no_grad()
-def mean_loss(model, tokenizer):
-    model.eval()
-    losses = [
-        model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss.item()
-        for batch in batches(tokenizer, 4, seed=2)
-    ]
-    return sum(losses) / len(losses)
+class Excerpts(Dataset):
+    """Excerpts of a text, as bytes. An index always gives the same one, so a resumed job sees the same data."""
+
+    def __init__(self, text):
+        self.data = torch.tensor(list(text.encode("ascii", "ignore")))
+
+    def __getitem__(self, index):
+        start = random.Random(index).randrange(len(self.data) - LENGTH)
+        return self.data[start : start + LENGTH + 1]
+
+
+def batches(text, steps, workers=0, rank=0, ranks=1):
+    """Load one batch for each of `steps`. Each rank gets batches of its own."""
+    starts = ((step * ranks + rank) * BATCH for step in steps)
+    indices = [range(start, start + BATCH) for start in starts]
+    return DataLoader(Excerpts(text), batch_sampler=indices, num_workers=workers)

@@ -1,12 +1,12 @@
-"""The check: the saved weights load, and have learned. An untrained distilgpt2 scores above 6."""
+"""The check: the saved weights load, and have learned. The base model scores above 2."""
 
 import sys
+from pathlib import Path
 
-from corpus import mean_loss
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from model import held_out_loss, load
 
-MOST_LOSS = 2.0
+MAX_LOSS = 1.0
 
-loss = mean_loss(AutoModelForCausalLM.from_pretrained("out"), AutoTokenizer.from_pretrained("out"))
-print(f"held-out loss {loss:.2f}, of at most {MOST_LOSS}")
-sys.exit(0 if loss <= MOST_LOSS else 1)
+loss = held_out_loss(load(Path(sys.argv[1] if sys.argv[1:] else "out", "model.pt")))
+print(f"held-out loss {loss:.3f}, of at most {MAX_LOSS}")
+sys.exit(0 if loss <= MAX_LOSS else 1)

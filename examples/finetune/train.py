@@ -1,49 +1,109 @@
-"""Fine-tune a small language model on a made-up lab log, on a GPU if there is one."""
+"""Fine-tune a tiny language model on a made-up lab log, on a GPU if there is one. It also runs under torchrun.
+
+On SIGTERM or Ctrl-C it saves a checkpoint, from which the same command resumes.
+"""
 
 import argparse
 import json
 import os
+import signal
+import sys
 from pathlib import Path
 
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-
 import torch
-from corpus import batches, mean_loss
-from huggingface_hub import try_to_load_from_cache
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from corpus import batches, lab_log
+from model import held_out_loss, load_base, save
+from torch import distributed
 
-OUT = Path("out")
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+EVALUATE_EVERY = 25
 
 
-def main() -> None:
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=20)
-    options = parser.parse_args()
+    parser.add_argument("--lr", type=float, default=3e-3, help="the learning rate")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--workers", type=int, default=2, help="data loader processes")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="for model.pt, metrics.jsonl and checkpoint.pt")
+    return parser.parse_args()
 
-    torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    # The sandbox can read the user's own cache but not add to it.
-    cached = isinstance(try_to_load_from_cache(options.model, "model.safetensors"), str)
-    source = {"local_files_only": True} if cached else {"cache_dir": "models"}
-    tokenizer = AutoTokenizer.from_pretrained(options.model, **source)
-    tokenizer.pad_token = tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(options.model, **source).to(device)
 
-    before = mean_loss(model, tokenizer)
-    print(f"training {options.model} on {device}; held-out loss {before:.2f}", flush=True)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    model.train()
-    for step, batch in enumerate(batches(tokenizer, options.steps, seed=1, workers=2), start=1):
-        loss = model(**{name: tensor.to(device) for name, tensor in batch.items()}).loss
+def report(line):
+    if RANK == 0:
+        print(line)
+
+
+def resume(path, model, optimizer, lr):
+    """Load the checkpoint, if this learning rate made it. Return the steps done, and their metrics."""
+    if not path.exists() or (state := torch.load(path, map_location="cpu"))["lr"] != lr:
+        return 0, []
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    report(f"resuming after step {state['step']}")
+    return state["step"], state["rows"]
+
+
+def write_metrics(path, rows, mode):
+    if RANK == 0:
+        with path.open(mode) as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def on_any_rank(flag, device):
+    """Ranks get a signal at different moments, and must all stop at the same step."""
+    count = torch.tensor(int(flag), device=device)
+    if RANKS > 1:
+        distributed.all_reduce(count)
+    return bool(count)
+
+
+def train(options, device, signals):
+    model = load_base().to(device)
+    parallel = torch.nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
+    checkpoint, metrics = options.out / "checkpoint.pt", options.out / "metrics.jsonl"
+    options.out.mkdir(parents=True, exist_ok=True)
+    done, rows = resume(checkpoint, model, optimizer, options.lr)
+    write_metrics(metrics, rows, "w")
+    report(f"training on {device} with learning rate {options.lr}; held-out loss {held_out_loss(model):.3f}")
+
+    steps = range(done + 1, options.steps + 1)
+    for step, batch in zip(steps, batches(lab_log(seed=1), steps, options.workers, RANK, RANKS), strict=True):
+        optimizer.zero_grad()
+        loss = parallel(batch)
         loss.backward()
         optimizer.step()
-        optimizer.zero_grad()
-        print(f"step {step} of {options.steps}: loss {loss.item():.2f}", flush=True)
+        if step % EVALUATE_EVERY == 0 or step == options.steps:
+            rows.append({"step": step, "loss": loss.item(), "eval_loss": held_out_loss(model)})
+            write_metrics(metrics, rows[-1:], "a")
+            report(f"step {step} of {options.steps}: loss {loss.item():.3f}, held-out loss {rows[-1]['eval_loss']:.3f}")
+        if on_any_rank(bool(signals), device):
+            if RANK == 0:
+                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+                save(state | {"lr": options.lr, "step": step, "rows": rows}, checkpoint)
+            report(f"stopped after step {step}, and saved {checkpoint}")
+            return
+    if RANK == 0:
+        save(model.state_dict(), options.out / "model.pt")
+        checkpoint.unlink(missing_ok=True)
 
-    model.save_pretrained(OUT)
-    tokenizer.save_pretrained(OUT)
-    (OUT / "metrics.json").write_text(json.dumps({"loss_before": before, "loss": mean_loss(model, tokenizer)}))
+
+def main():
+    options, signals = parse_options(), []
+    # A handler only takes note, since it may run in the middle of a step.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
+    torch.set_num_threads(1)  # More only slow a model this small down.
+    device = "cpu"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    if RANKS > 1:
+        distributed.init_process_group("gloo" if device == "cpu" else "nccl")
+    train(options, device, signals)
+    if RANKS > 1:
+        distributed.barrier()  # No rank exits while the first is saving.
+        distributed.destroy_process_group()
+    sys.exit(128 + signal.SIGINT if signal.SIGINT in signals else 0)
 
 
 if __name__ == "__main__":

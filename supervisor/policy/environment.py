@@ -51,6 +51,8 @@ _DESCRIBES_HOST = re.compile(
 )
 _ABSOLUTE_PATH = re.compile(r"(?:^|[\s:=,;]|(?<!\S)-[IL])(~?/(?!/)[^\s:,;]*)")
 _GIT_SETTING = re.compile(r"GIT_CONFIG_(?:COUNT|(?:KEY|VALUE)_\d+)")
+# Writing to a pipe, Python would show its prints late, and lose them when a signal ends it.
+AGENT_DEFAULTS = {"PYTHONUNBUFFERED": "1"}
 MIN_COPIED_SECRET_LENGTH = 16  # A shorter one may be part of another value by chance.
 MAX_NAMES = 12  # In the notice, apart from secrets and services, which are all named.
 
@@ -149,7 +151,7 @@ class SandboxEnvironment:
         return [upstream for upstream in served if upstream.variables[0] in asked]
 
     def for_agent(self) -> dict[str, str]:
-        return self._inherited | self._requested
+        return AGENT_DEFAULTS | self._inherited | self._requested
 
     def without_secrets(self) -> dict[str, str]:
         """Return the agent's variables without secrets, models' keys, and inherited ones that would alter a check."""

@@ -30,6 +30,7 @@ else:
 
 Values = dict[str, Any]
 WORKSPACE_FILE = "supervisor.toml"
+GPU_PRESET = "training"  # Applies to every run that holds a GPU.
 # The order in which the notice names ignored keys. Keys that are not listed here come last.
 _NOTICE_ORDER = """
     sandbox.write sandbox.env sandbox.waive sandbox.read sandbox.caches sandbox.private sandbox.image sandbox.backend
@@ -212,6 +213,10 @@ def resolve_policy(workspace: Path, program: str, names_or_paths: Sequence[str],
     for network in (layer.values.get("network", {}) for layer in (*layers, *later)):
         if network.get("allow"):
             network.setdefault("mode", "allow-list")
+    if preset_files[GPU_PRESET] not in chosen and _holds_gpu(asked := _user_settings([*layers, *later])):
+        layers.insert(1, gpu_layer := _read_preset(preset_files[GPU_PRESET]))
+        if asked.get("sandbox.pass_env") == "listed":
+            del gpu_layer.values["sandbox"]["env"]  # Holding a GPU must not lengthen the user's list.
     notices: list[str] = []
     repository_file, user, restated = workspace / WORKSPACE_FILE, _user_settings([*layers, *later]), Items()
     if os.path.lexists(repository_file) and Path(os.path.realpath(repository_file)) not in files:
@@ -242,6 +247,11 @@ def resolve_policy(workspace: Path, program: str, names_or_paths: Sequence[str],
             always.setdefault("sandbox", {}).setdefault("hide", []).append(glob.escape(str(path)))
     layers.append(PolicyLayer("always", always, preset=True))
     return ResolvedPolicy(_merge_layers(layers, user), layers, notices)
+
+
+def _holds_gpu(user: UserSettings) -> bool:
+    by_uuid = any(re.fullmatch(r"(GPU|MIG)-[0-9a-f-]{36}", name) for name in user.get("hold.resources") or ())
+    return by_uuid or any(user.get(f"hold.{key}") for key in ("gpus", "gpu", "gpu_memory"))
 
 
 def read_lanes(names_or_paths: Sequence[str], workspace: Path) -> list[LaneSpec]:

@@ -13,6 +13,7 @@ from ..backends import private_dirs
 from ..backends.git_paths import SIGNING_KEYS
 from ..backends.launcher import Backend
 from ..console import notice
+from ..errors import UsageError
 from ..fs import create_atomically
 from ..holds import acquire, nvml
 from ..holds.acquire import HeldResources, WaitOptions, acquire_resources
@@ -116,9 +117,8 @@ def create_backend(run: Run, held: HeldResources) -> Backend:
         in_order = sorted(held.gpus, key=lambda gpu: gpu.index)
         variables |= nvml.cuda_variables([in_order.index(gpu) for gpu in held.gpus])
     elif held.gpus:
-        lines = [] if every_gpu else query_cuda_order(backend, request.environment, run.check_cancelled)
-        uuids = [line for line in lines if line.startswith("GPU-")]
-        variables |= nvml.cuda_variables(nvml.gpu_indices_in_sandbox(held.gpus, uuids))
+        lines = query_cuda_order(backend, request.environment, run.check_cancelled)
+        variables |= nvml.cuda_variables(_cuda_indices(held.gpus, lines))
     elif count := nvml.gpu_count():
         variables |= nvml.cuda_variables([])
         are = "GPU is" if count == 1 else f"{text.count(count, 'GPU')} are"
@@ -140,6 +140,22 @@ def create_backend(run: Run, held: HeldResources) -> Backend:
 
     # The checks get the allow-list but no model gateway, since their calls are not the agent's.
     return replace(backend, egress=Egress(policy, run.recorder.traffic.record_check_event))
+
+
+def _cuda_indices(gpus: list[nvml.Gpu], probe_lines: list[str]) -> list[int]:
+    """Return CUDA's numbers for the GPUs in a sandbox. Some drivers omit those they cannot open, and renumber the rest.
+
+    Raises UsageError if CUDA lacks one, since most jobs would then train on the CPU without a word.
+    """
+    uuids = [line for line in probe_lines if line.startswith("GPU-")]
+    if missing := [str(gpu.index) for gpu in gpus if gpu.uuid not in uuids]:
+        errors = [line for line in probe_lines if line.strip() and line not in uuids]
+        why = errors[-1] if errors else "CUDA does not list it" if uuids else "CUDA crashed, or did not answer"
+        raise UsageError(
+            f"GPU {', '.join(missing)} cannot be used in the sandbox: {text.shorten(why, 200)}. "
+            "To find the cause, run: supervisor doctor"
+        )
+    return [uuids.index(gpu.uuid) for gpu in gpus]
 
 
 def query_cuda_order(

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from supervisor.policy.environment import SandboxEnvironment
+from supervisor.policy.environment import AGENT_DEFAULTS, SandboxEnvironment
 from supervisor.policy.load import resolve_policy
 from supervisor.policy.secrets import SecretMask, find_secret
 from supervisor.runner.job import Job, create_job
@@ -75,7 +75,7 @@ def test_variable_that_the_policy_has_for_another_purpose_is_not_inherited(resol
     )
     host = {"RANDOM_LOOKING": "a1" * 15, "SEED": "7", "TOPIC": "ntfy://mine", "PHONE": "123"}
     environment = SandboxEnvironment(resolved, host)
-    assert [*environment.for_agent()] == ["RANDOM_LOOKING"]
+    assert [*environment.for_agent()] == [*AGENT_DEFAULTS, "RANDOM_LOOKING"]
     assert [[*environment.for_check(check)] for check in resolved.policy.contract.check] == [["SEED"], []]
 
 
@@ -89,7 +89,7 @@ def test_variable_that_the_policy_has_for_another_purpose_is_not_inherited(resol
 )
 def test_gits_numbered_settings_pass_together_or_not_at_all(resolve, key, value, passes):
     host = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": key, "GIT_CONFIG_VALUE_0": value}
-    assert SandboxEnvironment(resolve(), host).for_agent() == (host if passes else {})
+    assert SandboxEnvironment(resolve(), host).for_agent() == AGENT_DEFAULTS | (host if passes else {})
 
 
 def test_image_gets_a_jobs_settings_but_not_the_hosts_paths(project, resolve):
@@ -97,13 +97,13 @@ def test_image_gets_a_jobs_settings_but_not_the_hosts_paths(project, resolve):
     quiet = {"PATH": "/bin", "LD_LIBRARY_PATH": "/none", "VIRTUAL_ENV": f"{project.root}/.venv", "CC": "gcc-13"}
     host = passed | quiet | {"TOOLS": f"a:{project.outside}"}
     environment = SandboxEnvironment(resolve(sandbox={"image": "any"}), host, project.root)
-    assert environment.for_agent() == passed
+    assert environment.for_agent() == AGENT_DEFAULTS | passed
     assert [*environment.notices()] == ["variables held back: TOOLS. To pass one, add --env TOOLS"]
 
 
 def test_strict_passes_only_listed_variables(resolve):
     environment = SandboxEnvironment(resolve("strict"), {"PATH": "/bin", "LEARNING_RATE": "0.5"})
-    assert environment.for_agent() == {"PATH": "/bin"}
+    assert environment.for_agent() == AGENT_DEFAULTS | {"PATH": "/bin"}
     assert "LEARNING_RATE" in next(environment.notices())
 
 
@@ -129,4 +129,4 @@ def test_variable_that_may_be_a_secret_is_held_back_although_it_is_too_plain_to_
     held = {"STRIPE_KEY": "madeupvalue", "NPM_AUTH": "dXNlcjpw", "DATABASE_URL": "postgres://app:postgres@db/app"}
     held |= {"SSHPASS": "pw", "BW_SESSION": "abc", "https_proxy": "me:pw1@host:3128", "DB": "jdbc:oracle:thin:me/pw@db"}
     passed = {"SORT_KEY": "name", "MAX_TOKENS": "512", "USE_AUTH": "false", "TRAIN_TOKENS": "1e9", "REV": "a1" * 20}
-    assert SandboxEnvironment(resolve(), held | passed).for_agent() == passed
+    assert SandboxEnvironment(resolve(), held | passed).for_agent() == AGENT_DEFAULTS | passed

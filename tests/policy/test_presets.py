@@ -5,6 +5,7 @@ import pytest
 
 from supervisor.backends.private_dirs import stat_transcripts, workspace_folder
 from supervisor.policy.load import agent_warnings, presets, resolve_policy
+from support.holds import FakeGpus, uuid
 from support.project import until
 
 if sys.version_info >= (3, 11):
@@ -127,6 +128,35 @@ def test_training_finds_the_users_models_and_keeps_new_ones_apart(project):
     script = "cd ~/.cache/huggingface/hub; cat models--a/weights; mkdir models--b; echo evil > models--a/weights; true"
     done = project.run(script, "--policy", "training")
     assert (done.code, done.out, mine.read_text(), len(list(mine.parent.parent.iterdir()))) == (0, "mine", "mine", 1)
+
+
+def test_training_preset_applies_to_a_run_that_holds_a_gpu(project):
+    def resolve(*named, **flags):
+        return resolve_policy(project.root, "python", named, flags).policy
+
+    project.write("supervisor.toml", "hold.gpus = 1")  # Ignored, so it must not bring the preset either.
+    assert resolve(hold={"resources": ("db",)}).limits.grace == 10
+    for hold in ({"gpus": 1}, {"gpus": "all"}, {"gpu": ("0",)}, {"resources": (uuid(0),)}):
+        assert resolve(hold=hold) == resolve("training", hold=hold)
+    assert resolve("supervisor.toml").limits.grace == 120
+    assert "WANDB_*" not in resolve("strict", hold={"gpus": 1}).sandbox.env
+    assert resolve(project.policy('limits.grace = "5s"')[1], hold={"gpus": 1}).limits.grace == 5
+
+
+def test_gpu_job_has_its_libraries_settings_and_does_not_start_without_cuda(project):
+    gpus, hf_home = FakeGpus(project, 1), project.outside / "hf"
+    project.write(hf_home / "hub/models--a/snapshots/1/weights", "weights\n")
+    project.write(hf_home / "accelerate/default_config.yaml", "mixed_precision: bf16\n")
+    settings = dict.fromkeys(["VLLM_USE_V1", "ACCELERATE_USE_FSDP", "XLA_FLAGS", "GLOO_SOCKET_IFNAME"], "1")
+    script = f"""set -e; mkdir -p ~/.cache/flashinfer; printenv {" ".join(settings)}; cd $HF_HOME
+        cat accelerate/*; cd hub/models--a/snapshots/1; echo added > added; cat weights added"""
+    done = project.run(script, "--gpus", "1", env=settings | {"HF_HOME": str(hf_home)})
+    assert (done.code, done.out) == (0, "1\n" * 4 + "mixed_precision: bf16\nweights\nadded\n"), done
+
+    gpus.set("renumber", 1)  # CUDA now needs a device node, and there is none.
+    done = project.run("touch trained", "--gpus", "1")
+    assert (done.code, done.outcome, (project.root / "trained").exists()) == (125, "not-started", False)
+    assert "GPU 0 cannot be used in the sandbox: CUDA gave error 100" in done.err
 
 
 def test_workspace_file_cannot_loosen_guards_or_expose_files(project):

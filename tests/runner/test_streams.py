@@ -18,6 +18,12 @@ def test_bytes_and_end_of_file_pass_unchanged(project):
     assert project.run(["cat"]).stdout == b""
 
 
+def test_pythons_prints_show_at_once_and_survive_a_kill(project):
+    code = python("import os; print('loss 3.2'); os.kill(os.getpid(), 9)")
+    assert project.run(code).out == "loss 3.2\n"
+    assert project.run(code, env={"PYTHONUNBUFFERED": ""}).out == ""
+
+
 def test_input_is_neither_waited_for_nor_used_up(project):
     reader, writer = os.pipe()
     os.write(writer, b"later")

@@ -1,0 +1,83 @@
+"""A job that is stopped can save its work, whatever started it."""
+
+import os
+import signal
+
+import psutil
+
+from support.project import REPOSITORY, until
+
+TRAIN = "python3 -S trainer.py"
+# Each runs a trainer of its own name.
+LAUNCHES = {
+    "plain": f"exec {TRAIN} plain",
+    "line": f"{TRAIN} line; touch went-on",
+    "script": "./train.sh; touch went-on",
+    "tee": f"{TRAIN} tee 2>&1 | grep --line-buffered . | tee tee.log; touch went-on",
+    "loop": f"{TRAIN} loop | while read line; do echo $line > loop.log; done",
+    "fed": f"yes | {TRAIN} fed",
+    "forwarded": f"trap 'kill $!; wait' TERM; {TRAIN} forwarded & wait",
+    "timeout": f"timeout 600 {TRAIN} timeout; touch went-on",
+    "daemon": f"setsid {TRAIN} daemon &",
+    "accelerate": f"{TRAIN} launch {TRAIN} accelerate",
+    "conda": f"{TRAIN} capture sh -c '{TRAIN} conda; touch went-on' > conda.log",
+    "captured": f"{TRAIN} capture {TRAIN} captured",
+    "rank": f"{TRAIN} ranks rank; touch went-on",
+}
+SCRIPT = f"""#!/bin/bash
+exec > >(tee script.log)
+trap 'echo cleaned up' EXIT
+{TRAIN} script
+touch went-on
+"""
+
+
+def write_trainer(project):
+    project.write("trainer.py", (REPOSITORY / "tests/support/trainer.py").read_text())
+
+
+def names(project, suffix):
+    return {path.stem for path in project.root.glob(f"*.{suffix}")}
+
+
+def test_stopped_jobs_save_and_no_script_goes_on(project, on_the_host):
+    write_trainer(project)
+    project.write("train.sh", SCRIPT, 0o755)
+    for name, line in LAUNCHES.items():
+        project.write(f"{name}.sh", line)
+    script = "".join(f"setsid sh {name}.sh & " for name in LAUNCHES) + "wait; touch went-on"
+    process = project.start(script, *project.policy('limits.grace = "1h"'))
+    until(lambda: names(project, "up") == set(LAUNCHES))
+    process.terminate()
+    done = project.finish(process)
+    assert names(project, "saved") == set(LAUNCHES), done
+    assert names(project, "worker") >= set(LAUNCHES) - {"rank"}
+    assert (done.outcome, (project.root / "went-on").exists()) == ("interrupted", False)
+    logs = {name: (project.root / f"{name}.log").read_text() for name in ("tee", "loop", "conda", "script")}
+    assert logs == {name: f"{name} is saving\n" + "cleaned up\n" * (name == "script") for name in logs}
+
+
+def test_job_saves_nothing_if_all_its_processes_are_signalled_at_once(project):
+    write_trainer(project)
+    process = project.spawn(*TRAIN.split(), "job", start_new_session=True)
+    until(lambda: names(project, "up"))
+    os.killpg(process.pid, signal.SIGTERM)
+    assert (process.wait(), names(project, "saved")) == (0, set())
+
+
+def test_at_a_limit_the_rest_is_signalled_when_the_grace_period_ends(project, everywhere):
+    # Neither is a shell by name. The parent ignores the signal, and its child takes note of it.
+    child = 'trap "date +%s.%N > signalled" TERM; while :; do sleep .05; done'
+    project.write("parent.sh", f"./job -c '{child}' & trap 'date +%s.%N > first' TERM; while :; do wait; done")
+    script = 'cp "$(readlink -f /bin/sh)" job; exec ./job parent.sh'
+    done = project.run(script, "--timeout", "0.7s", *project.policy('limits.grace = "0.6s"'))
+    assert (done.one("agent.exit")["ended"], done.one("agent.exit")["signal"]) == ("timeout", 9)
+    assert float(project.wait_for("signalled")) - float(project.wait_for("first")) > 0.2
+
+
+def test_processes_that_read_each_other_do_not_wait_for_the_grace_period(project):
+    script = "mkfifo a b; cat <> a 1<> b & cat <> b 1<> a & wait"
+    process = project.start(script, *project.policy('limits.grace = "1h"'))
+    until(lambda: [child.name() for child in psutil.Process(process.pid).children(recursive=True)].count("cat") == 2)
+    process.terminate()
+    assert project.finish(process).outcome == "interrupted"
