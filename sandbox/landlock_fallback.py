@@ -23,7 +23,7 @@ from .kernel import syscall
 from .paths import AT_FDCWD, is_within, resolve_existing, tracee_path
 from .processes import descendants, process_stat
 from .seccomp import MSG_FASTOPEN
-from .seccomp_notify import Emulation, PendingSyscall, SyscallHandler
+from .seccomp_notify import Emulation, PendingSyscall, SyscallHandler, WouldBlock
 from .syscall_events import AT_EMPTY_PATH, AT_SYMLINK_FOLLOW, ENTRY_CALLS, PathArgs
 from .wire import AF_INET, AF_INET6, LaunchPlan
 
@@ -33,6 +33,8 @@ MSG_DONTWAIT, MSG_NOSIGNAL, MSG_ZEROCOPY = 0x40, 0x4000, 0x4000000
 MSGHDR, IOVEC, CMSGHDR = struct.Struct("QI4xQQQQi4x"), struct.Struct("QQ"), struct.Struct("Qii")
 MAX_ADDRESS_BYTES, MAX_IOVECS, MAX_CONTROL_BYTES = 128, 1024, 65536
 MAX_SEND_BYTES = 16 << 20  # On a stream socket, the caller sends the rest in its next call.
+MAX_INLINE_BYTES = 256 << 10  # A longer send gets a thread, so as not to delay the calls of other tasks.
+PROTOCOL = "system.sockprotoname"  # An attribute of every socket.
 # Makes a call for a task and reports it to the host. The arguments are: tid, action, real paths, the call.
 RecordCall = Callable[[int, bytes, list[bytes], Callable[[], int]], int]
 ReportDenied = Callable[[int, bytes, bytes], None]  # The arguments are: tid, action, target.
@@ -158,8 +160,10 @@ class SocketFallback:
         # Only a Unix datagram socket uses a message's own address, so sends are not checked until one exists.
         self._has_datagram_socket = stat.S_ISSOCK(os.fstat(0).st_mode)
         self._unchecked_senders: set[int] = set()
+        self._processes_share_descriptors = False
         self.handlers: dict[str, SyscallHandler] = {
             "connect": self._connect,
+            "clone": self._on_shared_descriptors,
             **dict.fromkeys(("socket", "socketpair"), self._on_datagram_socket),
             **dict.fromkeys(("sendto", "sendmsg", "sendmmsg"), self._send),
         }
@@ -223,12 +227,27 @@ class SocketFallback:
             while first and (now := process_stat(tid)) and now[0] == b"R" and now[11] == first[11]:
                 time.sleep(0.001)
 
+    def _on_shared_descriptors(self, _: PendingSyscall) -> None:
+        self._processes_share_descriptors = True
+
+    def _is_pinned_to_tcp(self, call: PendingSyscall) -> bool:
+        """Whether the call's descriptor is a TCP socket, which no other task can swap for a datagram socket."""
+        with contextlib.suppress(OSError):
+            # In this order, since a thread could swap the socket and then exit. The folder has a link for each thread.
+            if not self._processes_share_descriptors and os.stat(b"/proc/%d/task" % call.tid).st_nlink == 3:
+                return os.getxattr(b"/proc/%d/fd/%d" % (call.tid, call.int32(0)), PROTOCOL).startswith(b"TCP")
+        return False
+
     def _send(self, call: PendingSyscall) -> Emulation | None:
         flags = call.int32(2 if call.name == "sendmsg" else 3) & ~MSG_ZEROCOPY
-        if not self._has_datagram_socket and not flags & MSG_FASTOPEN:
-            self._unchecked_senders.add(call.tid)
-            return None
+        if not flags & MSG_FASTOPEN:
+            if not self._has_datagram_socket:
+                self._unchecked_senders.add(call.tid)
+                return None
+            if self._is_pinned_to_tcp(call):
+                return None
         fd = call.copy_descriptor(call.int32(0))
+        may_block = _may_block(fd, flags)
         if call.name == "sendto":
             name, control = self._checked_address(call, call.args[4], call.int32(5)), b""
             data = call.read(call.args[1], min(call.args[2], MAX_SEND_BYTES))
@@ -239,15 +258,34 @@ class SocketFallback:
         if flags & MSG_FASTOPEN:
             self._report_connect(call.tid, fd, name)
 
-        def send() -> int:
-            sent = _sendmsg(fd, name, data, control, flags, call.tid)
+        def result(sent: int) -> int:
             if call.name != "sendmmsg":
                 return sent
             # Only the first message is sent. Callers of sendmmsg must be ready to send the rest again.
             call.write(call.args[1] + MSGHDR.size, struct.pack("I", sent))
             return 1
 
-        return send, _may_block(fd, flags)
+        def send(done: int = 0) -> int:
+            try:
+                return result(done + _sendmsg(fd, name, data[done:], b"" if done else control, flags, call.tid))
+            except OSError:
+                if not done:
+                    raise
+                return result(done)
+
+        def send_without_waiting() -> int:
+            """Most sends need not wait, and starting a thread for one takes far longer than the send."""
+            try:
+                sent = _sendmsg(fd, name, data, control, flags | MSG_DONTWAIT, call.tid)
+            except BlockingIOError:
+                raise WouldBlock(send) from None
+            if sent < len(data):
+                raise WouldBlock(lambda: send(sent))
+            return result(sent)
+
+        if may_block and len(data) <= MAX_INLINE_BYTES and not flags & MSG_FASTOPEN:
+            return send_without_waiting, False
+        return send, may_block
 
     def _read_message(self, call: PendingSyscall) -> tuple[bytes, bytes, bytes]:
         """Read a `msghdr` from the task, and return its checked address, its data and its control messages."""
@@ -264,7 +302,7 @@ class SocketFallback:
 
 def _is_tcp(fd: int, address: bytes) -> bool:
     is_ip = int.from_bytes(address[:2], "little") in (AF_INET, AF_INET6)
-    return is_ip and stat.S_ISSOCK(os.fstat(fd).st_mode) and b"TCP" in os.getxattr(fd, "system.sockprotoname")
+    return is_ip and stat.S_ISSOCK(os.fstat(fd).st_mode) and b"TCP" in os.getxattr(fd, PROTOCOL)
 
 
 def _may_block(fd: int, flags: int) -> bool:
@@ -286,11 +324,15 @@ def _copy_control_messages(call: PendingSyscall, control: bytes) -> bytes:
     return copy
 
 
+def _address_of(data: bytes) -> int:
+    """Return where these bytes are, without copying them, or 0 if there are none."""
+    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0 if data else 0
+
+
 def _sendmsg(fd: int, name: bytes, data: bytes, control: bytes, flags: int, tid: int) -> int:
-    buffers = [ctypes.create_string_buffer(part, len(part) + 1) for part in (name, data, control)]
-    name_ptr, data_ptr, control_ptr = map(ctypes.addressof, buffers)
-    part = ctypes.create_string_buffer(IOVEC.pack(data_ptr, len(data)))
-    header = MSGHDR.pack(name_ptr if name else 0, len(name), ctypes.addressof(part), 1, control_ptr, len(control), 0)
+    iovec = IOVEC.pack(_address_of(data), len(data))
+    name_ptr, iovec_ptr, control_ptr = map(_address_of, (name, iovec, control))
+    header = MSGHDR.pack(name_ptr, len(name), iovec_ptr, 1, control_ptr, len(control), 0)
     try:
         return syscall("sendmsg", fd, header, flags | MSG_NOSIGNAL)
     except BrokenPipeError:

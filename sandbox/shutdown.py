@@ -37,7 +37,10 @@ class Process:
         self.pid, self.parent = pid, int(stat[1])
         self.key = (pid, stat[19])  # With its start time, since pids are reused.
         self.children: list[Process] = []
-        self._caught = int(stat[31])
+        self._ignored, self._caught = int(stat[30]), int(stat[31])
+
+    def ignores(self, number: int) -> bool:
+        return bool(self._ignored >> (number - 1) & 1)
 
     def catches(self, number: int) -> bool:
         return bool(self._caught >> (number - 1) & 1)
@@ -136,7 +139,7 @@ class Shutdown:
     def _end_grace_period(self, processes: list[Process]) -> None:
         self._is_grace_over = True
         for process in processes:
-            if process.key in self._signalled:
+            if process.key in self._signalled or process.ignores(self._number):
                 process.send(signal.SIGKILL)
             else:
                 process.send(self._number, signal.SIGCONT)

@@ -40,7 +40,7 @@ def names(project, suffix):
     return {path.stem for path in project.root.glob(f"*.{suffix}")}
 
 
-def test_stopped_jobs_save_and_no_script_goes_on(project, on_the_host):
+def test_stopped_jobs_save_and_no_script_goes_on(project, landlock_alone):
     write_trainer(project)
     project.write("train.sh", SCRIPT, 0o755)
     for name, line in LAUNCHES.items():
@@ -65,14 +65,29 @@ def test_job_saves_nothing_if_all_its_processes_are_signalled_at_once(project):
     assert (process.wait(), names(project, "saved")) == (0, set())
 
 
-def test_at_a_limit_the_rest_is_signalled_when_the_grace_period_ends(project, everywhere):
-    # Neither is a shell by name. The parent ignores the signal, and its child takes note of it.
-    child = 'trap "date +%s.%N > signalled" TERM; while :; do sleep .05; done'
+def test_job_saves_when_a_scheduler_signals_every_process(project, namespaces):
+    write_trainer(project)
+    process = project.start(f"{TRAIN} job; touch went-on")
+    until(lambda: names(project, "up"))
+    for member in (psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)):
+        member.terminate()
+    done = project.finish(process)
+    assert (done.outcome, names(project, "saved"), names(project, "worker")) == ("interrupted", {"job"}, {"job"})
+
+
+def test_at_a_limit_the_rest_is_signalled_when_the_grace_period_ends(project, namespaces):
+    # Neither is a shell by name. Both note when they get the signal, and the parent never exits.
+    child = 'trap "date +%s.%N > signalled; exit" TERM; while :; do sleep .05; done'
     project.write("parent.sh", f"./job -c '{child}' & trap 'date +%s.%N > first' TERM; while :; do wait; done")
     script = 'cp "$(readlink -f /bin/sh)" job; exec ./job parent.sh'
     done = project.run(script, "--timeout", "0.7s", *project.policy('limits.grace = "0.6s"'))
     assert (done.one("agent.exit")["ended"], done.one("agent.exit")["signal"]) == ("timeout", 9)
     assert float(project.wait_for("signalled")) - float(project.wait_for("first")) > 0.2
+
+
+def test_pipeline_is_read_to_its_end_at_a_limit(project, with_mounts):
+    done = project.run("sleep 600 | { cat; echo drained; }; echo went on", "--timeout", "0.5s")
+    assert done.out == "drained\n", done
 
 
 def test_processes_that_read_each_other_do_not_wait_for_the_grace_period(project):

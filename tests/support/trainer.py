@@ -1,6 +1,6 @@
 """Imitates the processes of a PyTorch job. Its files are NAME.up, NAME.saved and NAME.worker.
 
-python trainer.py NAME            train until SIGTERM, then save slowly. Fail if the data loader's worker dies first
+python trainer.py NAME            train until SIGTERM, then save slowly. Not if its worker dies, or on a second SIGTERM
 python trainer.py launch ARG...   run a command, and die of SIGTERM, as `accelerate launch` does
 python trainer.py capture ARG...  the same, but collect its output and print that at the end, as `conda run` does
 python trainer.py ranks NAME...   run trainers, and pass SIGTERM to their process groups, as torchrun does
@@ -17,16 +17,18 @@ def note(name):
 
 
 def train(name):
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signals = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     if not (worker := os.fork()):
-        signal.sigwait([signal.SIGTERM])
+        note(f"{name}.up")
+    while not signals:
+        time.sleep(0.02)
+    if not worker:
         note(f"{name}.worker")
         return
-    note(f"{name}.up")
-    signal.sigwait([signal.SIGTERM])
     time.sleep(0.3)
     print(f"{name} is saving")
-    if not os.waitpid(worker, os.WNOHANG)[0] and signal.SIGTERM not in signal.sigpending():
+    if not os.waitpid(worker, os.WNOHANG)[0] and len(signals) == 1:
         note(f"{name}.saved")
 
 
