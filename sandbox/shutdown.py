@@ -16,6 +16,7 @@ import time
 from functools import cached_property
 from stat import S_ISFIFO
 
+from .broadcast import mark_due
 from .processes import descendant_stats, signal_descendants
 
 SHELLS = frozenset(b"sh ash dash bash rbash zsh ksh ksh93 mksh yash fish csh tcsh".split())
@@ -134,6 +135,7 @@ class Shutdown:
 
     def _signal(self, process: Process) -> None:
         self._signalled.add(process.key)
+        mark_due(process.pid)
         process.send(self._number, signal.SIGCONT)
 
     def _end_grace_period(self, processes: list[Process]) -> None:
@@ -142,7 +144,7 @@ class Shutdown:
             if process.key in self._signalled or process.ignores(self._number):
                 process.send(signal.SIGKILL)
             else:
-                process.send(self._number, signal.SIGCONT)
+                self._signal(process)
 
     def _select_due(self, processes: dict[int, Process], now: float) -> list[Process]:
         """Walk down from the top, suspend the shells on the way, and return the processes whose turn it is."""

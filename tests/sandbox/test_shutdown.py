@@ -69,7 +69,10 @@ def test_job_saves_when_a_scheduler_signals_every_process(project, namespaces):
     write_trainer(project)
     process = project.start(f"{TRAIN} job; touch went-on")
     until(lambda: names(project, "up"))
-    for member in (psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)):
+    members = psutil.Process(process.pid).children(recursive=True)
+    members[-2].suspend()  # The trainer. The signal is then still pending when the keeper sends its own.
+    until(lambda: members[-2].status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP))
+    for member in (*members, process):
         member.terminate()
     done = project.finish(process)
     assert (done.outcome, names(project, "saved"), names(project, "worker")) == ("interrupted", {"job"}, {"job"})
