@@ -91,12 +91,10 @@ def npm_install(place: Workspace) -> list[str]:
 
 def fine_tune(place: Workspace) -> list[str]:
     if not (python := os.environ.get("FINETUNE_PYTHON")):
-        raise Unavailable("set FINETUNE_PYTHON to a Python with torch and transformers, and the model in its cache")
+        raise Unavailable("set FINETUNE_PYTHON to a Python with torch")
     for path in (REPOSITORY / "examples/finetune").glob("*.py"):
         shutil.copy(path, place.work)
-    place.env |= {"HF_HUB_OFFLINE": "1"} | {name: os.environ[name] for name in ["HF_HOME"] if name in os.environ}
-    place.flags += ["--env", "HF_HUB_OFFLINE", *["--env", "HF_HOME"] * ("HF_HOME" in os.environ)]
-    return [python, "train.py"]
+    return [python, "train.py", "--steps", "2000"]
 
 
 def agent(place: Workspace) -> list[str]:

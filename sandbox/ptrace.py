@@ -8,7 +8,7 @@ import struct
 from .kernel import MACHINE, libc
 
 CONT, SYSCALL = 7, 24
-GETEVENTMSG, GETREGSET, SETREGSET = 0x4201, 0x4204, 0x4205
+GETEVENTMSG, GETSIGINFO, GETREGSET, SETREGSET = 0x4201, 0x4202, 0x4204, 0x4205
 SEIZE, LISTEN, GET_SYSCALL_INFO = 0x4206, 0x4208, 0x420E
 
 EVENT_FORK, EVENT_VFORK, EVENT_CLONE, EVENT_EXEC, EVENT_SECCOMP = 1, 2, 3, 4, 7
@@ -61,6 +61,12 @@ def event_message(tid: int) -> int:
     """Return the task id that comes with a fork, clone or exec stop."""
     _checked_request(GETEVENTMSG, tid, 0, _INFO)
     return int(_unpack_result(_info)[0])
+
+
+def signal_sender(tid: int) -> int:
+    """Return the pid that sent the signal at which the tracee is stopped. It is 0 outside our pid namespace."""
+    _checked_request(GETSIGINFO, tid, 0, ctypes.addressof(info := ctypes.create_string_buffer(128)))
+    return int(struct.unpack_from("i", info, 16)[0])
 
 
 def call_entry(tid: int) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ TIOCSTI, TIOCLINUX = 0x5412, 0x541C
 FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
 AF_UNIX, AF_SMC, SOCK_DGRAM, IPPROTO_SMC, IPPROTO_MPTCP = 1, 43, 2, 256, 262
 MSG_FASTOPEN = 0x20000000
+CLONE_FILES, CLONE_THREAD = 0x400, 0x10000
 PROT_WRITE, MAP_SHARED, MAP_ANONYMOUS = 0x2, 0x1, 0x20
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
@@ -82,7 +83,6 @@ TRACE_RULES: list[Rule] = [
     *[(name, [_any_bit_set(0, CLONE_NEWNS)], RET_TRACE) for name in ("clone", "unshare")],
     # Ways to escape the tracer. The tracer refuses CLONE_UNTRACED itself, so it can report why LeakSanitizer fails.
     # A filter cannot read clone3's flags, which are in memory. On ENOSYS, libc falls back to clone.
-    ("clone", [_any_bit_set(0, CLONE_UNTRACED)], RET_TRACE),
     ("clone3", [], RET_ERRNO | errno.ENOSYS),
     ("seccomp", [_arg_equals(0, SET_MODE_FILTER), _any_bit_set(1, FILTER_FLAG_NEW_LISTENER)], RET_ERRNO | errno.EPERM),
 ]
@@ -122,6 +122,9 @@ def _fallback_rules(gap: str, keeper_pgid: int) -> list[Rule]:
             *[(name, [], RET_USER_NOTIF) for name in ("connect", "sendmsg", "sendmmsg")],
             *[("sendto", [_any_bit_set(4, 0xFFFFFFFF, high=high)], RET_USER_NOTIF) for high in (False, True)],
             *[(name, datagram, RET_USER_NOTIF) for name in ("socket", "socketpair")],
+            # Two processes that share descriptors. A filter cannot read clone3's flags, so libc must use clone.
+            ("clone", [_any_bit_set(0, CLONE_FILES), _no_bit_set(0, CLONE_THREAD)], RET_USER_NOTIF),
+            ("clone3", [], RET_ERRNO | errno.ENOSYS),
         ]
     if gap == "signals":
         names = ("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_send_signal")
@@ -190,7 +193,8 @@ def assemble(rules: list[Rule]) -> list[Instruction]:
 
 def install(*, traced: bool, reads: bool, gaps: list[str], keeper_pgid: int) -> int:
     """Install the filter on this process. Return the listener's descriptor if there are `gaps`, and otherwise 0."""
-    rules = list(BASE_RULES)
+    # The first match decides, so CLONE_UNTRACED comes before the listener's rule for clone.
+    rules = BASE_RULES + [("clone", [_any_bit_set(0, CLONE_UNTRACED)], RET_TRACE)] * traced
     for gap in gaps:
         rules += _broker_rules(gap, traced) if gap in BROKERED_CALLS else _fallback_rules(gap, keeper_pgid)
     if traced:

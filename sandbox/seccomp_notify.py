@@ -100,6 +100,13 @@ Emulation = tuple[Callable[[], int], bool]
 SyscallHandler = Callable[[PendingSyscall], Emulation | None]
 
 
+class WouldBlock(Exception):
+    """Raised by an emulation that was expected not to block. `finish` makes the rest of the call, and may block."""
+
+    def __init__(self, finish: Callable[[], int]) -> None:
+        self.finish = finish
+
+
 class _EmulatedCall:
     def __init__(self, id: int, call: PendingSyscall, may_block: bool) -> None:
         self.may_block = may_block
@@ -190,10 +197,13 @@ class SeccompListener:
     def _emulate(self, job: _EmulatedCall, call: PendingSyscall, emulate: Callable[[], int]) -> None:
         try:
             result = emulate()
+        except WouldBlock as rest:
+            job.may_block = True
+            threading.Thread(target=self._emulate, args=(job, call, rest.finish), daemon=True).start()
+            return
         except OSError as error:
             result = -(error.errno or errno.EIO)
-        finally:
-            call.close()
+        call.close()
         with self._lock:
             job.result = result
             self._deliver_result(call.tid, job)

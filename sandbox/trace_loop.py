@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 
 from . import ptrace, syscall_events
+from .broadcast import BroadcastFilter
 from .kernel import NR, WALL, process_status
 from .paths import WorkspacePaths
 from .syscall_events import SEND_AFTER, UPDATE_CWD, ReadReporter, SyscallReporter
@@ -76,6 +77,7 @@ class TraceLoop:
         self._calls = SyscallReporter(self._paths, events, ReadReporter(self._paths, events) if plan.reads else None)
         self._tasks = {main: TracedProcess(main, b"", plan.workspace)}
         self._limiter = ProcessLimiter(plan, events)
+        self._broadcasts = BroadcastFilter()
         self._unannounced: set[int] = set()
         self._in_call: dict[int, int] = {}
         self.is_blocked: Callable[[int], bool] | None = None  # Set when there is a seccomp listener.
@@ -158,7 +160,7 @@ class TraceLoop:
                 process.cwd = _read_proc_link(tid, b"cwd")
             self._calls.leave(tid, process.command, on_return, result)
         elif event == 0:
-            deliver = status
+            deliver = 0 if self._broadcasts.drops(process.pid, tid, status) else status
             if self.is_blocked is not None and not self.is_blocked(tid):
                 ptrace.restart_if_interrupted(tid, RESTARTED_CALLS)
         elif event in FORK_EVENTS:

@@ -222,7 +222,7 @@ class Sandbox:
                 self.reach_limit(*process_limit_reached(int(event[1]), self._max_processes), at_once=event[2] == b"1")
                 self._end_if_due()  # The command's end may be the next event.
             elif kind == b"stopped":
-                self.suspended_by = int(event[1])
+                self.suspended_by = None if self._ending else int(event[1])  # A shutdown suspends shells.
             elif kind == b"failed":
                 raise UsageError(self._start_error(int(event[1]), event[2].decode()))
             else:
@@ -269,7 +269,7 @@ class Sandbox:
         return self.status
 
     def end(self, number: int, *, within: float | None = None) -> None:
-        """Signal every process, and kill those that remain after the grace period, or after `within` if sooner."""
+        """Signal the processes, topmost first. Kill those left after the grace period, or `within` if sooner."""
         self._ending = True
         self.channel.send(b"end", b"%d" % number, b"%f" % (self._grace if within is None else min(within, self._grace)))
 

@@ -116,7 +116,7 @@ def stop(
 ) -> None:
     """End a run, or take a job out of the queue.
 
-    Every process gets TERM, and KILL after limits.grace. This returns once the run is sealed.
+    The job gets TERM before its workers do, and KILL after limits.grace. This returns once the run is sealed.
 
     \b
     Example:

@@ -137,10 +137,3 @@ def gpu_count() -> int:
         return len(list_gpus())
     except DriverError:
         return 0
-
-
-def gpu_indices_in_sandbox(gpus: list[Gpu], uuids_in_sandbox: list[str]) -> list[int]:
-    """Return the GPUs' numbers in a sandbox. Some drivers omit GPUs that they cannot open, and renumber the rest."""
-    if all(gpu.uuid in uuids_in_sandbox for gpu in gpus):
-        return [uuids_in_sandbox.index(gpu.uuid) for gpu in gpus]
-    return [gpu.index for gpu in gpus]

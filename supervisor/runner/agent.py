@@ -357,7 +357,7 @@ def _event_loop(run: Run, sandbox: Sandbox, observer: Observer, streams: Streams
             terminal.serve(sandbox, ready)
             if streams.pumps[0].sink_hung_up:
                 terminal.hang_up()
-        # Pass the first request to stop on to every process once, and a second one as a kill.
+        # Pass the first request to stop on once, and a second one as a kill.
         if signals.stop is not None and forced is not signals.forced:
             forced = signals.forced
             stopped_by_user |= sandbox.status is None

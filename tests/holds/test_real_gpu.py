@@ -1,4 +1,4 @@
-"""These need a real GPU: `make test ARGS="-m gpu"`. FINETUNE_PYTHON must have torch and transformers."""
+"""These need a real GPU: `make test ARGS="-m gpu"`. FINETUNE_PYTHON must have torch."""
 
 import os
 import sys

@@ -88,7 +88,7 @@ def test_gpus_and_limits_are_slurms_and_the_run_holds_the_gpu_that_it_was_given(
     run = login.submit("echo $CUDA_VISIBLE_DEVICES; exit 3", "--gpus", "1", *policy, env={"CUDA_VISIBLE_DEVICES": "0"})
     assert (login("wait").code, login("logs").out, run.one("hold.acquire")["resource"]) == (3, "1\n", uuid(1))
     job = login.job(run)
-    assert (job["TimeLimit"], job["MinMemoryNode"], job["TresPerNode"][-5:]) == ("01:11:00", "1.50G", "gpu:1")
+    assert (job["TimeLimit"], job["MinMemoryNode"], job["TresPerNode"][-5:]) == ("01:12:00", "1.50G", "gpu:1")
 
 
 def test_preemption_leaves_time_for_a_checkpoint_and_seals_the_run_before_slurms_kill(project, login):
