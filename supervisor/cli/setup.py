@@ -1,6 +1,7 @@
 """The commands `init` and `doctor`."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -18,13 +19,13 @@ def init(
     directory: Annotated[str, typer.Option("-C", metavar="DIR", help="The project's folder.")] = ".",
     force: Annotated[bool, typer.Option("--force", help="Replace a supervisor.toml that is there.")] = False,
 ) -> None:
-    """Look at a Python, npm, cargo or go project, and write a supervisor.toml that checks it.
+    """Look at a Python, npm, cargo, go or training project, and write a supervisor.toml that checks it.
 
     \b
     Example:
       supervisor init && supervisor run -- ./agent.sh
     """
-    from ..contract.init import as_toml, propose_checks
+    from ..contract.init import as_toml, propose_checks, propose_training_job
     from ..policy.load import WORKSPACE_FILE
 
     root = Path(os.path.expanduser(directory))
@@ -32,15 +33,22 @@ def init(
     if os.path.lexists(path) and not force:
         raise UsageError(f"{path} is there already. Edit it, or replace it with --force.")
     try:
-        proposals = propose_checks(real_path(root))
-        write_file(path, as_toml(proposals).encode(), mode=0o666)
+        job = propose_training_job(real_path(root))
+        proposals = propose_checks(real_path(root), trains=job is not None)
+        write_file(path, as_toml(proposals, job).encode(), mode=0o666)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}. Name a project's folder with -C.") from None
     write_lines(f"wrote {path}")
     for proposal in proposals:
         write_rows([(proposal.name, proposal.run), ("", proposal.remark)])
+    if job:
+        guess = f"Its metric may be {job.key} in {job.file}."
+        write_rows([("training", f"{job.command[-1]}, with {job.library}. {guess}"), ("", job.remark)])
     if real_path(command_settings().home).is_relative_to(real_path(root)):
         write("No run can start here, since supervisor's own state lies below. Use a project's folder.\n")
+    elif job:
+        command = shlex.join(["--gpus", "1", "--metric", f"{job.file}:{job.key}", "--", *job.command])
+        write_lines(f"Try it with: supervisor run {command}", "Then rank your runs with: supervisor compare")
     elif proposals:
         write("Try it with: supervisor run -- true\n")
     else:

@@ -1,4 +1,4 @@
-"""Detect how a project is tested, and write the supervisor.toml that `supervisor init` proposes."""
+"""Detect how a project is tested or trained, and write the supervisor.toml that `supervisor init` proposes."""
 
 import json
 import os
@@ -12,10 +12,12 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ..fs import scan_folder
 from ..gitignore import IgnoreRules
 from ..tree.disk import SafeDisk
 from . import results
 from .commands import parse_package_json
+from .training import TrainingJob, find_training_job
 
 MAX_PATHS = 50_000
 MAX_TEST_FILES = 200
@@ -43,6 +45,24 @@ TOML_FOOTER = """
 # key = "eval.accuracy"
 # min = 0.9
 """
+# Commented out: a sweep gives each job a folder of its own, and an agent that edits the project trains nothing.
+TOML_TRAINING = """\
+# What "done" means for a training job of this project, which uses {library}. `supervisor run` reads this file.
+# Each job of a sweep can name its own metric instead, with --metric FILE:KEY. `supervisor compare` ranks them.
+
+[contract]
+# artifacts = ["out/*.safetensors"] # the job must write these
+# protect = ["data/"]               # may not be created, changed or removed
+
+# {remark}
+# [[contract.metric]]
+# file = {file}
+# key = {key}
+# max = 2.0                         # min and max are optional; NaN always fails
+
+[limits]
+# timeout = "8h"
+"""
 
 
 class Proposal(NamedTuple):
@@ -54,10 +74,10 @@ class Proposal(NamedTuple):
     ignore: str | None = None
 
 
-def propose_checks(root: Path) -> list[Proposal]:
+def propose_checks(root: Path, *, trains: bool = False) -> list[Proposal]:
     """Return a check for each kind of project found in `root`: Python, npm, cargo or Go."""
     with closing(SafeDisk(root)) as disk:
-        checks = list(_propose_python(disk))
+        checks = list(_propose_python(disk, needs_tests=trains))
         if _any_exists(disk, "package.json"):
             checks.append(_propose_npm(disk))
         if _any_exists(disk, "Cargo.toml"):
@@ -68,15 +88,24 @@ def propose_checks(root: Path) -> list[Proposal]:
     return checks
 
 
-def as_toml(proposals: list[Proposal]) -> str:
+def propose_training_job(root: Path) -> TrainingJob | None:
+    """Return the job that trains a model, if the project in `root` has one."""
+    with closing(SafeDisk(root)) as disk:
+        return find_training_job(disk, _list_files(disk), _find_python(disk)[0].split())
+
+
+def as_toml(proposals: list[Proposal], job: TrainingJob | None = None) -> str:
     """Return the text of a commented supervisor.toml with the proposed checks."""
     parts = [TOML_HEADER]
+    if job:
+        quoted = {"file": json.dumps(job.file), "key": json.dumps(job.key)}
+        parts = [TOML_TRAINING.format(library=job.library, remark=job.remark, **quoted)]
     for check in proposals:
         parts.append(f'\n# {check.remark}\n[[contract.check]]\nname = "{check.name}"\nrun = {json.dumps(check.run)}\n')
         parts.append(TOML_CHECK_OPTIONS)
-    if not proposals:
+    if not proposals and not job:
         parts.append('\n# [[contract.check]]\n# name = "tests"\n# run = "make test"\n')
-    parts.append(TOML_FOOTER)
+    parts.append("" if job else TOML_FOOTER)
     if ignored := [check.ignore for check in proposals if check.ignore]:
         parts.append(f"\n[record]\nignore = {json.dumps(list(dict.fromkeys(ignored)))}  # what the checks write\n")
     return "".join(parts)
@@ -86,22 +115,37 @@ def _any_exists(disk: SafeDisk, *names: str) -> bool:
     return any(os.path.lexists(disk.root / name) for name in names)
 
 
-def _propose_python(disk: SafeDisk) -> Iterator[Proposal]:
-    """Propose pytest or unittest for a Python project, with the interpreter of its own environment."""
+def _list_files(disk: SafeDisk) -> list[bytes]:
+    # A data set may have more files than are looked at, so the root's own are listed first.
+    top = [os.fsencode(entry.name) for entry in scan_folder(disk.root) if entry.is_file(follow_symlinks=False)]
     walk = islice(disk.walk(IgnoreRules(["/target/", "/build/"], ()), at_start=True), MAX_PATHS)
-    paths = sorted(path for path, status in walk if isinstance(status, os.stat_result) and stat.S_ISREG(status.st_mode))
+    files = (path for path, status in walk if isinstance(status, os.stat_result) and stat.S_ISREG(status.st_mode))
+    return sorted({*top, *files})
+
+
+def _find_python(disk: SafeDisk) -> tuple[str, bool]:
+    """Return the command of the project's own Python, and whether it has pytest."""
+    if environment := next((name for name in (".venv", "venv") if _any_exists(disk, f"{name}/bin/python")), None):
+        return f"{environment}/bin/python", _any_exists(disk, f"{environment}/bin/pytest")
+    if _any_exists(disk, "uv.lock") and shutil.which("uv"):
+        return "uv run python", 'name = "pytest"' in results.read_text(disk, b"uv.lock")
+    return "python3", shutil.which("pytest") is not None
+
+
+def _propose_python(disk: SafeDisk, *, needs_tests: bool) -> Iterator[Proposal]:
+    """Propose pytest or unittest for a Python project. With `needs_tests`, only if it has some already."""
+    paths = _list_files(disk)
     tests = [path for path in paths if re.search(rb"(?:^|/)(?:test[^/]*|[^/]*_test)\.py\Z", path)]
     if not tests and not _any_exists(disk, "pyproject.toml", "setup.py", "setup.cfg", "pytest.ini"):
         return
-    python, has_pytest = "python3", shutil.which("pytest") is not None
-    if environment := next((name for name in (".venv", "venv") if _any_exists(disk, f"{name}/bin/python")), None):
-        python, has_pytest = f"{environment}/bin/python", _any_exists(disk, f"{environment}/bin/pytest")
-    elif _any_exists(disk, "uv.lock") and shutil.which("uv"):
-        python, has_pytest = "uv run python", 'name = "pytest"' in results.read_text(disk, b"uv.lock")
+    python, has_pytest = _find_python(disk)
     is_in_src = any(re.fullmatch(rb"src/[^/]+(?:/__init__)?\.py", path) for path in paths)
     prefix = "PYTHONPATH=src " if is_in_src else ""
 
     sources = [results.read_text(disk, path) for path in tests[:MAX_TEST_FILES]]
+    # In a training project, test.py usually scores the model.
+    if needs_tests and not any(re.search(r"^\s*(?:async )?def test_\w", source, re.MULTILINE) for source in sources):
+        return
     needs_pytest = _any_exists(disk, "pytest.ini", "conftest.py", "tests/conftest.py") or any(
         re.search(r"^(?:async )?def test|^\s*(?:import|from) pytest", source, re.MULTILINE) for source in sources
     )

@@ -1,4 +1,4 @@
-"""Read a key's last value from a JSON, JSON Lines or CSV file, in memory that does not grow with the file."""
+"""Read a key's last value from a JSON, JSON Lines, CSV or event file, in memory that does not grow with the file."""
 
 import csv
 import io
@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import sha256
@@ -14,12 +14,16 @@ from itertools import chain, compress, islice
 from typing import Any, BinaryIO, TextIO
 
 from .. import limits, text
+from ..recording.artifacts import OutputFile
+from . import event_files
 from .results import Unusable
 
 BLOCK_BYTES = limits.MIB
 MAX_NAMES = 1000
 MAX_TITLE_ROWS = 20
 MAX_ROW_PATTERNS = 1000
+MAX_VERIFIED_EVENTS = 1000
+MAX_LATER_EVENTS = 10_000  # The last ones after a value are searched for a loss that diverged.
 
 NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 NOT_FINITE = re.compile(r"\s*[-+]?(?:nan|inf|infinity)\s*", re.IGNORECASE)
@@ -72,30 +76,53 @@ class LastValue:
         return same_row and (self.rows_after != earlier.rows_after or only_padded)
 
 
+def oldest_first(files: Iterable[OutputFile]) -> list[OutputFile]:
+    """Order files by their last change. Within one tick of the clock, checkpoint-900 comes before checkpoint-1000."""
+
+    def age(output: OutputFile) -> tuple[int, list[str]]:
+        return output.status.st_mtime_ns, [part.zfill(30) for part in re.split(r"(\d+)", output.name)]
+
+    return sorted(files, key=age)
+
+
+def detect_format(head: bytes, name: str) -> str:
+    """Tell from a file's name and first bytes whether it is "events", "csv", "jsonl" or "json"."""
+    if event_files.is_event_file(head):
+        return "events"
+    if not (start := head.decode("utf-8-sig", "replace").lstrip()):
+        raise KeyMissing("the file is empty")
+    if "\0" in start:
+        raise Unusable("it is not UTF-8 text or a TensorBoard event file. Write JSON, JSON Lines or CSV, in UTF-8")
+    extension = name.lower().rpartition(".")[2]
+    if extension in ("jsonl", "ndjson"):
+        return "json" if start[0] == "[" else "jsonl"
+    if extension in ("csv", "tsv") or (extension != "json" and start[0] not in "{["):
+        return "csv"
+    first, newline, _ = head.partition(b"\n")
+    return "jsonl" if newline and is_json_object(first) else "json"
+
+
 def read_last_value(file: BinaryIO, name: str, key: str) -> LastValue:
     """Read the last value of `key` from a seekable file. Raise `KeyMissing` or `Unusable` if there is none."""
     size = file.seek(0, io.SEEK_END)
     tail_start = file.seek(max(0, size - BLOCK_BYTES))
     trimmed_size = tail_start + len(file.read(size - tail_start).rstrip())
     file.seek(0)
-    head = file.read(BLOCK_BYTES).decode("utf-8-sig", "replace")
+    head = file.read(max(BLOCK_BYTES, event_files.HEADER.size))
     file.seek(0)
-    if not (start := head.lstrip()):
-        raise KeyMissing("the file is empty")
-    if "\0" in start:
-        raise Unusable("it is not UTF-8 text. Write the metric as JSON, JSON Lines or CSV, in UTF-8")
-    extension = name.lower().rpartition(".")[2]
-    is_json = extension in ("json", "jsonl", "ndjson") or (extension not in ("csv", "tsv") and start[0] in "{[")
     stream = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
     try:
-        if not is_json:
+        if (kind := detect_format(head, name)) == "events":
+            match = _last_event(file, size, key)
+        elif kind == "csv":
             match = CsvSearch(stream, key).last_match()
-        elif is_json_object(head.partition("\n")[0]):
+        elif is_json_object(head.partition(b"\n")[0]):
             match = JsonSearch(key).find_in_lines(lines_backwards(file, trimmed_size))
         else:
             match = JsonSearch(key).find_in_documents(JsonReader(stream).documents())
-        number = _parse_number(match.value, decimal_comma=match.decimal_comma)
-        return LastValue(number, _divergence(match), not is_json, _row_id(match), match.rows_after, size, trimmed_size)
+        number = parse_number(match.value, decimal_comma=match.decimal_comma)
+        is_table = kind == "csv"
+        return LastValue(number, _divergence(match), is_table, _row_id(match), match.rows_after, size, trimmed_size)
     except RecursionError:
         raise Unusable("it is nested too deeply") from None
     finally:
@@ -160,6 +187,49 @@ def _is_not_finite(value: Any) -> bool:
     return isinstance(value, str) and bool(NOT_FINITE.fullmatch(value))
 
 
+def may_contain(key: str) -> Callable[[bytes], object]:
+    """Return a quick test that every event with this tag passes, so that the others need not be parsed."""
+    word = max(re.findall(r"[!-~]+", key), key=len, default="")
+    return re.compile(re.escape(word.encode()), re.IGNORECASE).search
+
+
+def find_tag(tags: dict[str, Any], key: str) -> str | None:
+    """Return the tag that a key names, whatever its case and spacing."""
+    return key if key in tags else next((tag for tag in tags if normalize(tag) == normalize(key)), None)
+
+
+def _last_event(file: BinaryIO, size: int, key: str) -> ValueMatch:
+    """Find a tag's last value in a TensorBoard event file, and the state of the losses from its step on."""
+    may_match, last, position = may_contain(key), None, 0
+    recent: deque[event_files.Record] = deque(maxlen=MAX_LATER_EVENTS)
+    for position, record in enumerate(event_files.read_records(file, 0, size)):
+        if 0 < len(record.data) <= limits.KIB:  # Not an image or a histogram.
+            recent.append(record)
+        if may_match(record.data) and (tag := find_tag(record.scalars()[1], key)) is not None:
+            last = position, record, tag
+    # Damage to a later tag would hide a later value.
+    for record in islice(reversed(recent), MAX_VERIFIED_EVENTS):
+        record.verify()
+    events = [(record.start, *record.scalars()) for record in recent]
+    if last is None:
+        names = {tag: None for _, _, values in events for tag, value in values.items() if value is not None}
+        raise key_missing_error(key, list(names)[:MAX_NAMES])
+    found_at, record, tag = last
+    record.verify()
+    step, values = record.scalars()
+    if values[tag] is None:
+        raise Unusable(f'"{tag}" is not a scalar. Name a tag that add_scalar() or tf.summary.scalar() wrote')
+    # Each scalar is an event of its own. Those of one step are read as one row, as the Trainer logged them.
+    rows: dict[int, dict[str, Any]] = {}
+    for start, other_step, others in events:
+        for name, value in others.items() if start >= record.start or other_step == step else ():
+            if value is not None:
+                rows.setdefault(other_step, {})["grad_norm" if name.endswith("/grad_norm") else name] = value
+    losses = {name: is_invalid for row in rows.values() for name, is_invalid in invalid_losses(row).items()}
+    row = record.data.hex()  # It has the time, so no other run writes the same.
+    return ValueMatch(values[tag], None, row, (found_at,), position - found_at, losses)
+
+
 class CsvSearch:
     """Finds a CSV column's last value, and whether an empty cell after it means NaN or only "not logged here".
 
@@ -209,6 +279,19 @@ class CsvSearch:
             return self._scan()
         except csv.Error as error:
             raise Unusable(f"line {self._line:,} is cut off, or is not CSV ({error})") from None
+
+    @property
+    def decimal_comma(self) -> bool:
+        return self._delimiter != ","
+
+    def parse_rows(self, lines: Iterable[str]) -> Iterator[tuple[str, dict[str, str]]]:
+        """Yield the key's cell and the whole row, for each of these lines that fits the file's header."""
+        header, columns = self._parse_header(next(self._reader))
+        for row in csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True) if columns else ():
+            if header[columns[0]] in row and not any(map(NUMBER.fullmatch, row)):
+                header, columns = self._parse_header(row)
+            elif len(row) >= len(header) and not row[0].startswith("#") and not TOTAL_LABEL.match(row[0]):
+                yield row[columns[0]], dict(zip(header, row, strict=False))
 
     def _parse_header(self, row: list[str]) -> tuple[list[str], list[int]]:
         """Return the column names in a header row, and the indexes of those that match the key."""
@@ -268,7 +351,7 @@ class CsvSearch:
             rows_after=position - value_position,
             later_losses=gap.losses(),
             unexpected_empty_line=gap.unexpected_empty_line(set(cells_by_name), usual),
-            decimal_comma=self._delimiter != ",",
+            decimal_comma=self.decimal_comma,
         )
 
 
@@ -338,12 +421,12 @@ def _build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # `float` takes any number of digits, where `int` refuses thousands.
-_DECODER = json.JSONDecoder(object_pairs_hook=_build_object, parse_int=float, strict=False)
+JSON_DECODER = json.JSONDecoder(object_pairs_hook=_build_object, parse_int=float, strict=False)
 
 
-def is_json_object(line: str) -> bool:
+def is_json_object(line: bytes) -> bool:
     try:
-        return isinstance(_DECODER.decode(line), dict)
+        return isinstance(JSON_DECODER.decode(line.decode("utf-8-sig", "replace")), dict)
     except json.JSONDecodeError:
         return False
 
@@ -411,7 +494,7 @@ class JsonReader:
         for ahead in (BLOCK_BYTES, limits.MAX_METRIC_ROW_BYTES):
             self._fill(ahead)
             try:
-                value, self._offset = _DECODER.raw_decode(self._buffer, self._offset)
+                value, self._offset = JSON_DECODER.raw_decode(self._buffer, self._offset)
                 return value
             except json.JSONDecodeError as error:
                 if self._ended or first not in '{["':
@@ -453,6 +536,10 @@ class JsonSearch:
         self._key = key
         self._names: dict[str, None] = {}  # The other names seen, for a hint if the key is missing.
 
+    def find(self, value: Any, key: str | None) -> Any:
+        """Return what a key leads to in a JSON value, or None."""
+        return match.value if (match := self._find(value, key)) else None
+
     def find_in_documents(self, documents: Iterable[Any]) -> ValueMatch:
         return self._require_match(self._find_last_in_rows(documents, self._key))
 
@@ -463,7 +550,7 @@ class JsonSearch:
             if not (line := data.decode("utf-8-sig", "replace").strip()):
                 continue
             try:
-                row = _DECODER.decode(line)
+                row = JSON_DECODER.decode(line)
             except json.JSONDecodeError as error:
                 shown = text.shorten(line, 40)
                 raise Unusable(f"the line `{shown}` is cut off, or is not JSON ({error.msg})") from None
@@ -560,7 +647,7 @@ def _row_id(match: ValueMatch) -> bytes | None:
     return sha256(json.dumps([match.position, match.row], sort_keys=True, default=str).encode()).digest()
 
 
-def _parse_number(value: Any, *, decimal_comma: bool) -> float | None:
+def parse_number(value: Any, *, decimal_comma: bool) -> float | None:
     """Convert a logged value to a number, or to None if it is empty. Raise `Unusable` for anything else."""
     if isinstance(value, list | LargeList):
         raise Unusable('the value is a list. For its last item, add ".-1" to the key')

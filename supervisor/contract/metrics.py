@@ -4,7 +4,6 @@ import contextlib
 import io
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,10 +14,10 @@ from ..gitignore import exact_pattern
 from ..journal.entries import MetricResult
 from ..journal.values import to_journal_value
 from ..policy.schema import MetricSpec
-from ..recording.artifacts import REFUSED_LINK, OutputFile
+from ..recording.artifacts import EVENT_FILE_MARK, REFUSED_LINK, OutputFile
 from ..recording.recorder import Recorder
 from ..tree.disk import stat_signature
-from .metric_files import BLOCK_BYTES, KeyMissing, LastValue, read_last_value
+from .metric_files import BLOCK_BYTES, KeyMissing, LastValue, oldest_first, read_last_value
 from .results import Unusable
 
 
@@ -45,7 +44,9 @@ class MetricEvaluator:
         for metric in self._metrics:
             existing = self._existing[metric.key]
             related = [] if self._agent_ran else self._related(metric.file)
-            for output in (*self._outputs.find(metric.file).files, *related):
+            files = oldest_first([*self._outputs.find_metric_files(metric.file).files, *related])
+            # A writer never adds to an old event file, and a folder may hold those of hundreds of runs.
+            for output in (output for output in files if output is files[-1] or EVENT_FILE_MARK not in output.name):
                 state = output.path, stat_signature(output.status)
                 if state not in existing and not self._outputs.is_written(output):
                     with contextlib.suppress(KeyMissing, Unusable):
@@ -65,10 +66,10 @@ class MetricEvaluator:
             self._recorder.journal.append(result)
 
     def _evaluate_newest_file(self, metric: MetricSpec) -> _MetricOutcome:
-        files, refused = self._outputs.find(metric.file)
+        files, refused = self._outputs.find_metric_files(metric.file)
         written = [output for output in files if self._outputs.is_written(output)]
         key_missing = None
-        for output in sorted(written, key=_age_key, reverse=True):
+        for output in reversed(oldest_first(written)):
             try:
                 return self._judge_last_value(metric, output, self._read_last_value(output, metric.key))
             except KeyMissing as why:
@@ -80,7 +81,7 @@ class MetricEvaluator:
         if unreadable := next((output for output in files if self._outputs.version(output) is None), None):
             return _MetricOutcome(unreadable.name, "metric-unusable", "the file cannot be read. Check its permissions")
         if files:
-            return _MetricOutcome(metric.file, "metric-stale", "the file was not written by this run's agent")
+            return _MetricOutcome(metric.file, "metric-stale", "the file was not written by this run")
         if refused:
             return _MetricOutcome(refused[0], "metric-missing", REFUSED_LINK)
         return _MetricOutcome(metric.file, "metric-missing", "the file is missing")
@@ -90,7 +91,7 @@ class MetricEvaluator:
         for (path, _), (earlier_name, earlier) in self._existing[metric.key].items():
             # No trainer carries a table's rows into another file, but with a fixed seed it writes the same ones.
             if (path == output.path or not last.is_table) and last.is_inherited_from(earlier):
-                reason = f"this run's agent wrote no row with that key: the last one was already in {earlier_name}"
+                reason = f"this run wrote no row with that key: the last one was already in {earlier_name}"
                 return _MetricOutcome(name, "metric-stale", reason)
         if value is None:
             return _MetricOutcome(name, "metric-missing", "its last value is empty or null, as some writers put NaN")
@@ -101,9 +102,9 @@ class MetricEvaluator:
             reason = f"it was {to_journal_value(value)}, but the run diverged: {last.diverged}"
             return _MetricOutcome(name, "metric-diverged", reason)
         if metric.min is not None and value < metric.min:
-            return _MetricOutcome(name, "metric-out-of-bounds", f"it is below {to_journal_value(metric.min)}", value)
+            return _MetricOutcome(name, "metric-out-of-bounds", _describe_miss(metric.min, "below", "above"), value)
         if metric.max is not None and value > metric.max:
-            return _MetricOutcome(name, "metric-out-of-bounds", f"it is above {to_journal_value(metric.max)}", value)
+            return _MetricOutcome(name, "metric-out-of-bounds", _describe_miss(metric.max, "above", "below"), value)
         return _MetricOutcome(name, None, value=value)
 
     def _read_last_value(self, output: OutputFile, key: str) -> LastValue:
@@ -118,7 +119,7 @@ class MetricEvaluator:
         """Find the newest files of the same name, such as checkpoints, which a job may resume from or link to."""
         matches = (self._outputs.find(related).files for related in self._related_patterns(pattern))
         found = {output.path: output for files in matches for output in files}
-        return sorted(found.values(), key=_age_key, reverse=True)[: limits.MAX_RELATED_METRIC_FILES]
+        return oldest_first(found.values())[-limits.MAX_RELATED_METRIC_FILES :]
 
     def _related_patterns(self, pattern: str) -> Iterator[str]:
         *folders, name = pattern.split("/")
@@ -142,6 +143,9 @@ class _CancellableFile(io.FileIO):
         return super().readinto(buffer)
 
 
-def _age_key(output: OutputFile) -> tuple[int, list[str]]:
-    """Order files from old to new. Within one tick of the clock, checkpoint-900 comes before checkpoint-1000."""
-    return output.status.st_mtime_ns, [part.zfill(30) for part in re.split(r"(\d+)", output.name)]
+def _describe_miss(bound: float, side: str, other_side: str) -> str:
+    """Say on which side of a bound a value lies. A strict bound such as `<0.5` is kept as the float next to 0.5."""
+    strict = math.nextafter(bound, math.inf if side == "above" else -math.inf) + 0.0
+    if len(repr(strict)) < len(repr(bound)):
+        return f"it is not {other_side} {to_journal_value(strict)}"
+    return f"it is {side} {to_journal_value(bound)}"

@@ -3,6 +3,7 @@
 from ..errors import VerificationError
 from ..journal.values import Json, to_journal_value
 from ..outcome.facts import Facts, group_changes_by_kind
+from ..outcome.metrics import metrics_json
 from ..outcome.rules import judge
 from ..state_dir import RunFolder
 from .acceptance import load_acceptance, to_json
@@ -19,6 +20,7 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
         "declared_world": facts.start.data.policy.get("world"),
         "path": to_journal_value(folder.source or folder.path),
         "changes": to_journal_value(group_changes_by_kind(facts.changes)),
+        "metrics": metrics_json(facts),
         "attempts": facts.attempt if facts.sandbox else 0,
         "network": {"reached": dict(facts.totals.reached), "refused": dict(facts.totals.refused)},
         "models": facts.totals.models_json(models_recorded, facts.connections_unknown),

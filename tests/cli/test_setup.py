@@ -8,6 +8,7 @@ import pytest
 from supervisor.policy.load import read_layer
 from support.cases import BROKEN, CASE, CASE_F, HEAD, TEST_F
 from support.holds import FakeGpus
+from support.inprocess import call
 from support.needs import need_programs
 
 NODE_TEST = "require('node:test')('f', () => require('assert').equal(require('./app.js')(), 2))\n"
@@ -103,3 +104,14 @@ def test_doctor_prints_a_fix_for_each_problem(project):
     assert (code, found["landlock"]["state"], found["holds"]["state"]) == (125, "broken", "broken")
     assert "bwrap-userns-restrict" in found["namespaces"]["fix"] and "lsm=" in found["landlock"]["fix"]
     assert found["holds"]["fix"] == f"chmod 1777 {project.locks}"
+
+
+def test_training_project_gets_a_metric_and_no_pytest_until_it_has_tests(project):
+    for path, content in {"pyproject.toml": "", "train.py": "import torch\n", "test.py": "print(score())\n"}.items():
+        project.write(path, content)
+    out, path = call(project, "init").out, project.root / "supervisor.toml"
+    assert "--metric out/metrics.json:loss -- python3 train.py" in out and "pytest" not in out + path.read_text()
+    path.write_text(re.sub(r"^# (?=\w+ = |\[\[)", "", path.read_text(), flags=re.MULTILINE))
+    assert read_layer(path, "", trusted=False)["contract"]["metric"][0]["key"] == "loss"
+    project.write("tests/test_a.py", TEST_F)
+    assert "pytest -q" in call(project, "init", "--force").out
