@@ -16,10 +16,12 @@ from .contract.results import ALLOW_WITH
 from .errors import VerificationError
 from .journal.entries import CheckResult, GuardDenied, MetricResult, NetworkRequest, ProblemDetail, TestCounts
 from .journal.values import Json, Name, from_name, name_text, parse_timestamp
+from .outcome.ending import command_noun, error_lines
 from .outcome.facts import Facts, group_changes_by_kind
-from .outcome.rules import Judgement, judge
+from .outcome.metrics import metric_values
+from .outcome.rules import Judgement, exited_cleanly, judge
 from .policy.hosts import LOCALHOST
-from .recording.output import check_output_name, read_output_log
+from .recording.output import AGENT_OUTPUT, check_output_name, read_output_log, read_output_tail
 from .runs.pending import PendingJob
 from .state_dir import RunFolder
 from .verdict.acceptance import load_acceptance
@@ -34,9 +36,9 @@ CLAIM_STATUSES = ("contradicted", "unverifiable", "confirmed")  # The worst firs
 PROXY_HINT = 'and have the program use $HTTPS_PROXY. One that cannot, such as ssh, needs network.mode = "open"'
 CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 AGENT_SENTENCES = {
-    "agent-failed": "artifacts or metrics are declared, so the agent had to exit 0",
-    "agent-failed-no-changes": "the agent did not finish, and it changed nothing",
-    "agent-unfinished": "the agent did not finish, so its changes may be incomplete",
+    "agent-failed": "artifacts or metrics are declared, so the {noun} had to exit 0",
+    "agent-failed-no-changes": "the {noun} did not finish, and it changed nothing",
+    "agent-unfinished": "the {noun} did not finish, so its changes may be incomplete",
     "agent-no-changes": "{agent} changed nothing, so the checks say nothing about its work",
 }
 # For each reason that is about paths: its row's label and sentence.
@@ -46,10 +48,11 @@ PATH_REASONS = {
     "protected-changed-by-check": ("protect", "changed by a check: {}"),
     "artifact-changed-by-check": ("artifacts", "changed by a check: {}"),
     "artifact-missing": ("artifacts", "missing: {}"),
-    "artifact-stale": ("artifacts", "not written by this run's agent: {}"),
+    "artifact-stale": ("artifacts", "not written by this run: {}"),
     "out-of-scope": ("scope", "changed outside it: {}"),
 }
 MAX_OUTPUT_LINES = 6
+ERROR_SEARCH_BYTES = 64 * 1024
 MAX_EXPECTATIONS, MAX_EXPECTATION_LINES = 4, 4
 # The problems for which a check's output is shown. For the others, its last lines would only say that all is well.
 EXPLAINED_BY_OUTPUT = (
@@ -70,19 +73,19 @@ def describe_agent_ending(facts: Facts) -> str | None:
     """Say how the agent ended, for a heading. None if it exited 0, or if the user stopped it."""
     if facts.agent is None:
         return None
-    data = facts.agent.data
+    data, noun = facts.agent.data, command_noun(facts)
     match data.ended:
         case "stopped":
             return None
         case "timeout":
-            return "the agent ran out of time"
+            return f"the {noun} ran out of time"
         case "exit" if data.signal in CRASH_SIGNALS:
-            return f"the agent crashed with {text.signal_name(data.signal)}"
+            return f"the {noun} crashed with {text.signal_name(data.signal)}"
         case "exit" if data.signal is not None:
-            return f"the agent was killed by {text.signal_name(data.signal)}"
+            return f"the {noun} was killed by {text.signal_name(data.signal)}"
         case "exit":
-            return f"the agent failed with exit status {data.code}" if data.code else None
-    return text.printable(f"the agent was killed at the {data.ended} limit")
+            return f"the {noun} failed with exit status {data.code}" if data.code else None
+    return text.printable(f"the {noun} was killed at the {data.ended} limit")
 
 
 def heading_parts(facts: Facts) -> list[str]:
@@ -94,7 +97,8 @@ def agent_reason_rows(facts: Facts, judgement: Judgement) -> Iterator[Row]:
     """Explain the reason, if there is one, that comes from how the agent ended or from its changing nothing."""
     for reason in judgement.reasons:
         if facts.agent and reason.code in AGENT_SENTENCES:
-            yield "why", AGENT_SENTENCES[reason.code].format(agent=facts.agent.data.coding_agent)
+            names = {"agent": facts.agent.data.coding_agent, "noun": command_noun(facts)}
+            yield "why", AGENT_SENTENCES[reason.code].format_map(names)
 
 
 def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool = False) -> list[Row]:
@@ -109,7 +113,9 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *_interruption_rows(facts, state),
         *check_rows(facts, folder),
         *(path_rows(facts, judgement) if judgement else ()),
+        *_latest_metric_rows(facts),
         *_agent_rows(facts),
+        *_crash_rows(facts, folder),
         *(agent_reason_rows(facts, judgement) if judgement else ()),
         *(_time_limit_hint(facts, judgement) if judgement else ()),
         *_attempt_rows(facts),
@@ -158,7 +164,32 @@ def _agent_rows(facts: Facts) -> Iterator[Row]:
         status = f"exited {data.code}" if data.signal is None else f"ended by {text.signal_name(data.signal)}"
         because = {"exit": "", "timeout": "ran out of time and ", "stopped": "was stopped and "}
         why = f": {name_text(data.why)}" if data.why else ""
-        yield "agent", because.get(data.ended, f"reached the {data.ended} limit and ") + status + why
+        yield command_noun(facts), because.get(data.ended, f"reached the {data.ended} limit and ") + status + why
+
+
+def _has_crashed(facts: Facts) -> bool:
+    """Whether the run is of a job that failed or was killed, other than by the user."""
+    if not facts.agent or facts.agent.data.ended == "stopped":
+        return False
+    is_expected = facts.declared.ignore_exit and facts.agent.data.ended == "timeout"
+    return command_noun(facts) == "job" and not exited_cleanly(facts.agent.data) and not is_expected
+
+
+def _crash_rows(facts: Facts, folder: RunFolder) -> Iterator[Row]:
+    if facts.agent and _has_crashed(facts):
+        output = text.plain_output(read_output_tail(folder.path / AGENT_OUTPUT, ERROR_SEARCH_BYTES))
+        by_itself = facts.agent.data.ended == "exit" and facts.agent.data.signal in (None, signal.SIGABRT)
+        for line in error_lines(output, exited_by_itself=by_itself):
+            yield "", f"| {text.shorten(line, 2 * LINE_WIDTH)}"
+
+
+def _latest_metric_rows(facts: Facts) -> Iterator[Row]:
+    """Give the metrics of a run that goes on, or that was stopped before they were judged."""
+    for metric in metric_values(facts).values():
+        if metric.status is None and metric.value is not None:
+            yield "metric", f"not judged, {metric.key} in {metric.file} was {metric.value} at step {metric.step}"
+        elif metric.status is None and facts.sandbox:
+            yield "metric", f"not judged, no value of {metric.key} was seen in {metric.file}"
 
 
 def _time_limit_hint(facts: Facts, judgement: Judgement) -> Iterator[Row]:
@@ -208,7 +239,11 @@ def _evidence_rows(facts: Facts) -> Iterator[Row]:
 def _next_command_rows(facts: Facts, judgement: Judgement | None, *, accepted: bool) -> Iterator[Row]:
     if judgement is None or judgement.outcome == "not-started":
         return
-    if judgement.outcome == "unchecked":
+    if _has_crashed(facts) and judgement.outcome != "review":
+        yield "next", f"supervisor logs {facts.run}"
+    elif judgement.outcome == "unchecked" and command_noun(facts) == "job":
+        yield "next", "nothing was declared, so nothing was checked. Add --metric FILE:KEY, --artifact or --contract"
+    elif judgement.outcome == "unchecked":
         yield "next", 'nothing was declared, so nothing was checked. Declare it with --contract "pytest -q"'
     elif judgement.outcome == "review" and not accepted:
         unchanged = any(reason.code == "agent-no-changes" for reason in judgement.reasons)

@@ -93,7 +93,7 @@ def test_review_can_be_chosen_and_its_title_says_how_the_agent_ended(project, ho
     project.run("touch a; kill -KILL $$", "--contract", "true", *notify_flags(project, urls=[hook.url], on=["review"]))
     ((_, message),) = hook.got
     assert (message["type"], message["title"].startswith("REVIEW: work on ")) == ("warning", True)
-    assert message["title"].endswith("(the agent was killed by SIGKILL)")
+    assert message["title"].endswith("(the job was killed by SIGKILL)")
 
 
 def test_killed_run_is_notified_once_by_the_command_that_seals_it(project):

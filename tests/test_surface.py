@@ -19,7 +19,7 @@ from support.released import FINISHED, restore_state
 
 REPORTING = ("show", "verify", "diff", "replay", "report", "audit", "lanes")
 # Their keys are the user's own names, or a journal's, which the fixtures pin.
-FREE_FORM = ("data", "policy")
+FREE_FORM = ("data", "policy", "metrics")
 PINNED = REPOSITORY / "tests/surface.txt"
 PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
 # The docs show what these hold, but not how to make one.

@@ -206,7 +206,8 @@ def write_table(
         row = zip(header, [*first, last if wrap or not os.isatty(1) else text.shorten(last, room)], strict=True)
         table.add_row(*(Text(cell, (name == "STATE" and state_colour(cell)) or "") for name, cell in row))
     # A height as well: without one, rich ignores the width on a dumb terminal.
-    screen = Console(width=used + room, height=1, color_system="standard" if _uses_colour(1) else None)
+    colours: Any = "standard" if _uses_colour(1) else None
+    screen = Console(width=used + room, height=1, color_system=colours, markup=False, emoji=False, highlight=False)
     with screen.capture() as captured:
         screen.print(table)
     write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))

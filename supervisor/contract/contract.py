@@ -1,6 +1,7 @@
 """A run's entry point to its contract. Every run imports it, so it loads the evaluator only for checks or metrics."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -60,6 +61,14 @@ class Contract:
         """Run the checks' baselines. Pass the starting tree as `start` if the workspace no longer holds it."""
         if self._evaluator:
             self._evaluator.run_baseline(start)
+
+    def record_series(self) -> AbstractContextManager[object]:
+        """Journal the values that the agent logs for its metrics, until the block ends."""
+        if not (metrics := self.backend.resolved.policy.contract.metric):
+            return nullcontext()
+        from .metric_series import SeriesRecorder
+
+        return closing(SeriesRecorder(metrics, self._recorder))
 
     def run_checks(self, attempt: int) -> None:
         if not self._evaluator:

@@ -19,6 +19,7 @@ from ..runner.terminal import SAME_REQUEST_SECONDS
 from ..runner.wait import POLL_SECONDS
 from ..runs import lookup, pending
 from ..runs.liveness import has_ended
+from ..runs.metrics import read_metrics
 from ..state_dir import RunFolder, StateDir
 from ..summary import requested_holds
 from ..verdict.acceptance import load_acceptance, to_json
@@ -119,6 +120,7 @@ def _build_row(
         "outcome": end.data.outcome if end else None,
         "acceptance": to_json(load_acceptance(folder)) if end else None,
         "agent_status": agent_exit_code(agent.data) if end and (agent := lookup.read_agent_exit(folder)) else None,
+        "metrics": read_metrics(folder, facts),
         "argv": start.argv,
         "command": text.command_line(map(from_name, start.argv)),
         "workspace": start.workspace,

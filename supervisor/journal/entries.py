@@ -492,6 +492,16 @@ class MetricResult(EntryData):
     reason: Name | None
 
 
+class MetricSample(EntryData):
+    """The values that a metric's file has gained while the agent runs. No outcome depends on them."""
+
+    TYPE = "metric.sample"
+    metric: int  # Its index in the contract's `metrics`.
+    file: Name
+    key: Name
+    points: list[tuple[Number, Number]]  # A step and a value.
+
+
 class AuditFinding(EntryData):
     TYPE = "finding"
     id: str

@@ -106,6 +106,7 @@ class Facts:
     checks: list[Entry[entries.CheckResult]] = field(default_factory=list)
     baselines: list[Entry[entries.CheckResult]] = field(default_factory=list)
     metrics: list[Entry[entries.MetricResult]] = field(default_factory=list)
+    metric_samples: dict[int, entries.MetricSample] = field(default_factory=dict)  # The latest of each metric.
     artifact_changes: list[Entry[entries.ArtifactChange]] = field(default_factory=list)
     findings: list[Entry[entries.AuditFinding]] = field(default_factory=list)
     transcripts: list[Entry[entries.StoredTranscript]] = field(default_factory=list)
@@ -218,6 +219,8 @@ class Facts:
                 self.baselines.append(entry)
             case entries.MetricResult():
                 self.metrics.append(entry)
+            case entries.MetricSample():
+                self.metric_samples[data.metric] = data
             case entries.ArtifactChange():
                 self.artifact_changes.append(entry)
             case entries.AuditFinding():
@@ -263,7 +266,7 @@ class Facts:
             merge_change(self.changes if from_name(change.data.path) in self.changes else self._left_by_checks, change)
         self.earlier.append(EarlierAttempt(self.agent, self.checks, self.changes_by_check, entry))
         self.agent = self.after = None
-        self.artifact_changes = []
+        self.artifact_changes, self.metric_samples = [], {}
         self.checks, self.metrics, self.changes_by_check, self._by_checks = [], [], {}, []
 
 

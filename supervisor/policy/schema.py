@@ -23,6 +23,7 @@ from pydantic.fields import FieldInfo
 from ..limits import GIB, MIB
 from . import tightening
 from .hosts import parse_address_rule, parse_rule
+from .metric_flag import parse_metric_flag
 from .tightening import allowance, always, at_least, at_most, no_exclusions, ranked, unless
 from .types import (
     Attempts,
@@ -238,8 +239,6 @@ class MetricSpec(PolicyTable):
 
     @model_validator(mode="after")
     def _check_bounds(self) -> "MetricSpec":
-        if self.min is None and self.max is None:
-            raise ValueError(f'"{self.key}" has no bound, so it could not fail. Add min or max')
         if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError(f'"{self.key}" has a min above its max, so it could not hold. Swap them')
         return self
@@ -262,7 +261,10 @@ class ContractPolicy(PolicyTable):
         "contract", "CMD", "A check that must exit 0 once the agent has gone.", order=10,
         check="A check that must exit 0.", convert_item=lambda command, _: {"run": command},
     )] = ()
-    metric: Annotated[Many[MetricSpec], RepoMaySet(always)] = ()
+    metric: Annotated[Many[MetricSpec], RepoMaySet(always), Flag(
+        "metric", "FILE:KEY", "A number that the job must write. A bound may follow: 'm.json:loss<=0.5'.", order=45,
+        convert_item=parse_metric_flag,
+    )] = ()
     # These three apply to every check.
     allow_edited: Annotated[TestPatterns, _SHARED, Flag(
         "allow_edited", "PATTERN", "Tests, data or scripts that it is the task to change.", order=50, check=True,

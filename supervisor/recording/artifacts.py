@@ -27,6 +27,7 @@ from ..tree.index import TreeIndex
 from ..tree.tree import Version
 
 REFUSED_LINK = "a link was not followed, since it leads to a hidden path or out of the workspace and granted folders"
+EVENT_FILE_MARK = "tfevents"  # TensorBoard reads the files that have this in their name.
 _WILDCARD = re.compile(r"[*?\[\\]")
 _NOT_SEARCHED = frozenset(map(os.fsdecode, {b".git", *CACHE_FOLDERS, *IGNORED_ANYWHERE}))
 # A pattern such as /lib/x means the project's own folder: nobody writes results to the system's.
@@ -91,8 +92,10 @@ def validate(policy: Policy, confinement: Confinement) -> None:
     for metric in policy.contract.metric:
         if problem := _find_problem(metric.file, policy, confinement):
             raise UsageError(f'the metrics file "{metric.file}" {problem}')
-        if not split_pattern(metric.file)[1] and os.path.isdir(search_start(metric.file, confinement)[1]):
-            raise UsageError(f'the metrics file "{metric.file}" is a folder. Name the file in it.')
+        folder = search_start(metric.file, confinement)[1]
+        has_files = not split_pattern(metric.file)[1] and any(entry.is_file() for entry in scan_folder(folder))
+        if has_files and not any(folder.rglob(f"*{EVENT_FILE_MARK}*")):
+            raise UsageError(f'the metrics file "{metric.file}" is a folder with no TensorBoard logs. Name the file.')
 
 
 def _find_problem(pattern: str, policy: Policy, confinement: Confinement) -> str | None:
@@ -148,7 +151,7 @@ class OutputTracker:
         now = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
         matches = [self.find(pattern, folders=True) for pattern in self._artifacts]
         artifacts = [output for found in matches for output in found.files]
-        metrics = [output for pattern in self._metrics for output in self.find(pattern).files]
+        metrics = [output for pattern in self._metrics for output in self.find_metric_files(pattern).files]
         known = {}
         for output in (*artifacts, *metrics):
             if output.path not in known and not self._indexed_path(output) and (found := self._read(output, by_agent)):
@@ -200,6 +203,11 @@ class OutputTracker:
             os.close(fd)
             raise OSError(0, "it was replaced while it was read")
         return fd
+
+    def find_metric_files(self, pattern: str) -> OutputMatches:
+        """Find the files that match. A matching folder stands for the TensorBoard event files below it."""
+        files, events = self.find(pattern), self.find(f"{pattern}/**/*{EVENT_FILE_MARK}*")
+        return OutputMatches(files.files + events.files, files.refused + events.refused)
 
     def find(self, pattern: str, *, folders: bool = False) -> OutputMatches:
         """Find the regular files that match. With `folders`, a matching folder stands for all the files in it."""

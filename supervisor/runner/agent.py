@@ -201,7 +201,7 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
             step = run.journal.append(data)
     denials.record_errors_in(output.path, backend.private.home, is_traced=not sandbox.why_untraced)
     run.recorder.denied_paths.clear()  # A check that is refused the same thing gets an entry of its own.
-    run.recorder.record_leftovers("the agent", sandbox.leftovers, step)
+    run.recorder.record_leftovers("the agent" if watch.name else "the job", sandbox.leftovers, step)
 
 
 def _agent_backend(run: Run, backend: Backend) -> Backend:
@@ -346,7 +346,7 @@ def _event_loop(run: Run, sandbox: Sandbox, observer: Observer, streams: Streams
         observer.handle(sandbox.read_events())
         if sandbox.ended_by and not limit_reported:
             limit_reported = True
-            notice(f"ending the agent: {sandbox.ended_by.why}.")
+            notice(f"ending the {'agent' if run.recorder.agent_detector.name else 'job'}: {sandbox.ended_by.why}.")
         run.journal.raise_if_failed()
         output.raise_if_failed()
         if signals.wakeup_fd in ready:

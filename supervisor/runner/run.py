@@ -32,7 +32,7 @@ def supervise(request: Request) -> Run:
             run.recorder.snapshot_before(contract.backend)
             contract.run_baseline()
             for attempt in attempts(run, contract):
-                with audit.store_transcripts(attempt.number):
+                with audit.store_transcripts(attempt.number), contract.record_series():
                     run_agent(run, contract.backend, attempt)
                 run.recorder.snapshot_after(contract.backend)
                 run.signals.resume_stops()

@@ -15,6 +15,7 @@ from ..errors import Altered, CannotDecide, SupervisorError, UsageError
 from ..journal.entries import CheckResult, Entry, MetricResult, UsageSample, has_type
 from ..journal.reader import JournalReader
 from ..journal.values import Json, Name, from_name, name_text, parse_timestamp
+from ..outcome.ending import command_noun
 from ..outcome.facts import MALFORMED, Facts, gather_facts
 from ..outcome.rules import AGENT_REASONS, OUTCOMES, Judgement, judge
 from ..replay.timeline import Timeline, describe_exit
@@ -87,7 +88,7 @@ def _explain_outcome(facts: Facts, state: str, judgement: Judgement | None) -> s
     if judgement.outcome == "unchecked" and facts.agent:
         agent = facts.agent.data
         how = f"ended with {describe_exit(agent)}" if agent.ended == "exit" else f"reached the {agent.ended} limit"
-        return f"Nothing was declared, so nothing was checked. The agent {how}."
+        return f"Nothing was declared, so nothing was checked. The {command_noun(facts)} {how}."
     return _explain_first_reason(facts, judgement)
 
 

@@ -69,7 +69,7 @@ for _ in range(10): os.system("true")"""
 def test_idle_agent_is_ended_though_it_polls_and_the_checks_run(project, everywhere):
     done = project.run("while :; do sleep 0.3; done", "--contract", "true", *limit_flags(project, idle="0.6s"))
     assert (end_reason(done), done.one("check.result")["status"], done.outcome) == ("idle", "passed", "failed")
-    assert "the agent was killed at the idle limit" in done.err
+    assert "the job was killed at the idle limit" in done.err
 
 
 def test_agent_with_a_busy_gpu_is_not_idle(project):

@@ -30,10 +30,10 @@ def install_claude(project, script):
 @pytest.mark.parametrize(
     ("script", "flags", "ending"),
     [
-        ("touch a; exit 1", (), "the agent failed with exit status 1"),
-        ("touch a; kill -SEGV $$", (), "the agent crashed with SIGSEGV"),
-        ("touch a; kill -KILL $$", (), "the agent was killed by SIGKILL"),
-        ("trap 'exit 0' TERM; touch a; sleep 600 & wait", ("--timeout", "1s"), "the agent ran out of time"),
+        ("touch a; exit 1", (), "the job failed with exit status 1"),
+        ("touch a; kill -SEGV $$", (), "the job crashed with SIGSEGV"),
+        ("touch a; kill -KILL $$", (), "the job was killed by SIGKILL"),
+        ("trap 'exit 0' TERM; touch a; sleep 600 & wait", ("--timeout", "1s"), "the job ran out of time"),
     ],
 )
 def test_agent_that_changed_something_and_did_not_finish_needs_a_review(project, script, flags, ending):

@@ -168,7 +168,7 @@ def test_plots_show_cpu_memory_and_the_held_gpu(project, browser):
     ("script", "flags", "why"),
     [
         ("true", ["--contract", "true"], "All that was declared held: 1 check."),
-        ("exit 3", [], "Nothing was declared, so nothing was checked. The agent ended with exit 3."),
+        ("exit 3", [], "Nothing was declared, so nothing was checked. The job ended with exit 3."),
         ("touch kept", ["--protect", "kept"], "A protected path was changed: kept"),
     ],
 )

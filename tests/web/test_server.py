@@ -241,7 +241,7 @@ def test_review_needs_a_look_until_it_is_accepted(project, browser):
     dashboard = DashboardClient(project)
     run = project.run("touch a; exit 1", "--contract", "true").id
     browser.open(dashboard.url)
-    assert (browser.text("#look b"), browser.text("#look .badge")) == ("Review", "the agent failed with exit status 1")
+    assert (browser.text("#look b"), browser.text("#look .badge")) == ("Review", "the job failed with exit status 1")
     assert b'supervisor_recent_runs{outcome="review"} 1.0\n' in (metrics := dashboard.get("/metrics").body)
     assert b"supervisor_open_reviews 1.0\n" in metrics
 
