@@ -215,8 +215,9 @@ def resolve_policy(workspace: Path, program: str, names_or_paths: Sequence[str],
             network.setdefault("mode", "allow-list")
     if preset_files[GPU_PRESET] not in chosen and _holds_gpu(asked := _user_settings([*layers, *later])):
         layers.insert(1, gpu_layer := _read_preset(preset_files[GPU_PRESET]))
-        if asked.get("sandbox.pass_env") == "listed":
-            del gpu_layer.values["sandbox"]["env"]  # Holding a GPU must not lengthen the user's list.
+        # Holding a GPU must not lengthen the user's list, or give a coding agent the key of their W&B account.
+        if asked.get("sandbox.pass_env") == "listed" or os.path.basename(program) in preset_files:
+            del gpu_layer.values["sandbox"]["env"]
     notices: list[str] = []
     repository_file, user, restated = workspace / WORKSPACE_FILE, _user_settings([*layers, *later]), Items()
     if os.path.lexists(repository_file) and Path(os.path.realpath(repository_file)) not in files:
