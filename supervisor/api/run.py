@@ -14,13 +14,16 @@ from typing import Any, Literal, get_args
 from .. import console
 from ..errors import SupervisorError, UsageError
 from ..gitignore import gitignore_rules
+from ..holds.detached import without_hold
 from ..install import python_command
 from ..outcome.rules import judge
 from ..policy.schema import FlaggedKey, flagged_keys
 from ..policy.types import PathText, Texts
 from ..runner.request import build_request, prepare, read_policy
+from ..runner.retry import rebuild
 from ..runner.run import judge_working_tree, supervise
 from ..runner.session import Run
+from ..runner.submission import Submission
 from ..runner.wait import wait_until_ended
 from ..runs.lookup import read_facts
 from ..settings import Settings, load_settings
@@ -34,27 +37,31 @@ from ..verdict.report import run_json
 GIT_MODES = {"file": 0o644, "exec": 0o755, "link": 0o777}
 
 
-def dispatch(
-    settings: Settings,
-    argv: Sequence[str],
-    directory: str | None,
-    policies: Sequence[str],
-    options: dict[str, Any],
-    after: str | None,
-    detach: bool,
-    on: str | None,
-) -> Run | str:
+def dispatch(submission: Submission, settings: Settings) -> Run | str:
     """Carry out a run in this process and return it sealed, or submit it to Slurm or the daemon and return its id."""
-    if on == "slurm":
+    if submission.on == "slurm":
         from ..runner.slurm.jobs import submit as submit_to_slurm
 
-        return submit_to_slurm(argv, *read_policy(argv, directory, policies, options), settings, after)
-    request = prepare(argv, directory, policies, options, settings, after)
-    if detach:
+        return submit_to_slurm(submission, settings)
+    if submission.detach:
         from ..daemon.client import submit
 
-        return submit(request)
-    return supervise(request)
+        _replace_environ(without_hold(os.environ))  # A job cannot use this shell's hold, so it may take any card.
+        return submit(prepare(submission, settings))
+    return supervise(prepare(submission, settings))
+
+
+def resume_submission(folder: RunFolder, home: StateDir) -> Submission:
+    """Return an ended run's submission, and give this process the variables and umask that the run had."""
+    retry = rebuild(folder, home)
+    _replace_environ(retry.environ)
+    os.umask(retry.umask)
+    return retry.submission
+
+
+def _replace_environ(variables: Mapping[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
 
 
 @dataclass(frozen=True)
@@ -86,8 +93,11 @@ def run(
     workspace: PathText | None = None,
     policy: Texts = (),
     detach: bool = False,
-    after: PathText | None = None,
+    after: Texts | None = (),
     on: Literal["slurm"] | None = None,
+    name: str | None = None,
+    group: str | None = None,
+    priority: int = 0,
     **options: Any,
 ) -> Result:
     """Run an agent under guard, as `supervisor run` does. Each keyword is a flag, and `workspace` is `-C`.
@@ -95,7 +105,7 @@ def run(
     A `Result` is returned for every outcome. `UsageError` is raised only if no run could be opened at all.
     """
     flagged = flagged_keys()
-    if unknown := [name for name in options if name not in flagged]:
+    if unknown := [key for key in options if key not in flagged]:
         raise TypeError(f"run() got an unexpected keyword argument {unknown[0]!r}")
     if isinstance(argv, str | bytes):
         raise UsageError('argv must be a list of words, such as ["sh", "-c", "make"], not one string.')
@@ -104,9 +114,20 @@ def run(
     arguments = _to_string_list(argv)
     if any("\0" in word for word in arguments):
         raise UsageError("an argument holds a NUL character, which no command can be given. Remove it.")
-    options = {name: _to_flag_value(value, _keyword_annotation(flagged[name])) for name, value in options.items()}
-    directory, after = (path and os.fspath(path) for path in (workspace, after))
-    folder = _run_in_child((arguments, directory, _to_string_list(policy), options, after, detach, on), workspace)
+    options = {key: _to_flag_value(value, _keyword_annotation(flagged[key])) for key, value in options.items()}
+    submission = Submission(
+        arguments,
+        None if workspace is None else os.fspath(workspace),
+        _to_string_list(policy),
+        options,
+        after=_to_string_list(after or ()),
+        name=name,
+        group=group,
+        priority=priority,
+        detach=detach,
+        on=on,
+    )
+    folder = _run_in_child(submission)
     if detach or on:
         return Result(folder.path.name, "queued", 0, folder.path, {"run": folder.path.name, "state": "queued"})
     return _read_result(folder)
@@ -152,12 +173,12 @@ def _to_string_list(value: Texts) -> list[str]:
     return [os.fspath(item) for item in ([value] if isinstance(value, str | os.PathLike) else value)]
 
 
-def _run_in_child(arguments: tuple[object, ...], workspace: PathText | None) -> Any:
-    """Call `dispatch` with these arguments in a new Python process, and return the run's folder.
+def _run_in_child(submission: Submission) -> Any:
+    """Call `dispatch` with a submission in a new Python process, and return the run's folder.
 
     A run needs its own process: it takes over signals and the terminal, and must not import from the workspace.
     """
-    command = python_command("supervisor.api.run", workspace=Path(os.path.expanduser(workspace or ".")))
+    command = python_command("supervisor.api.run", workspace=Path(os.path.expanduser(submission.directory or ".")))
     parent_socket, child_socket = socket.socketpair()
     with parent_socket, child_socket, parent_socket.makefile("rwb") as channel:
         for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -165,7 +186,7 @@ def _run_in_child(arguments: tuple[object, ...], workspace: PathText | None) -> 
         child = subprocess.Popen([*command, str(child_socket.fileno())], pass_fds=[child_socket.fileno()])
         child_socket.close()
         try:
-            pickle.dump(arguments, channel)
+            pickle.dump(submission, channel)
             channel.flush()
             reply = pickle.load(channel)
         except (EOFError, ConnectionError):
@@ -181,15 +202,15 @@ def _run_in_child(arguments: tuple[object, ...], workspace: PathText | None) -> 
 
 
 def _child_main(fd: int) -> None:
-    """Read the arguments of `dispatch` from the socket, call it, and send back the run's folder or the error."""
+    """Read a submission from the socket, dispatch it, and send back the run's folder or the error."""
     with socket.socket(fileno=fd) as parent, parent.makefile("rwb") as channel:
         parent.set_inheritable(False)
-        arguments = pickle.load(channel)
+        submission = pickle.load(channel)
         reply: object
         try:
             settings = load_settings()
             console.configure_log(settings.log)
-            started = dispatch(settings, *arguments)
+            started = dispatch(submission, settings)
             reply = StateDir(settings.home).run(started) if isinstance(started, str) else started.folder
         except SupervisorError as error:
             reply = error
@@ -202,7 +223,7 @@ def check(
     """Run the contract as if an agent had changed the revision `base` into the working tree. Return the sealed run."""
     from .verify import open_commit  # Slow to import, and other runs do not need it.
 
-    project, resolved = read_policy(["sh"], directory, policies, options)
+    project, resolved = read_policy(submission := Submission(["sh"], directory, policies, options))
     contract = resolved.policy.contract
     if not contract.check:
         raise UsageError('there is nothing to check. Name the command, as in: --contract "pytest -q"')
@@ -210,7 +231,7 @@ def check(
         console.notice("no agent runs, so the policy's artifacts and metrics are left out")
         contract = contract.model_copy(update={"artifacts": (), "metric": ()})
         resolved = replace(resolved, policy=resolved.policy.model_copy(update={"contract": contract}))
-    request = build_request(["sh"], project, resolved, settings)
+    request = build_request(submission, project, resolved, settings)
     with (
         open_commit(base, project, settings, "--base") as commit,
         open_commit("HEAD", project, settings, "check") as head,

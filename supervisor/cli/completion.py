@@ -94,6 +94,9 @@ def _complete_value(param: Any, flag: str, ctx: Any, prefix: str) -> list[Candid
     if "RUN" in kinds:
         with contextlib.suppress(SupervisorError, OSError):
             found += _list_runs(prefix)
+    if "GROUP" in kinds:
+        with contextlib.suppress(SupervisorError, OSError):
+            found += _list_groups()
     # The zsh script evaluates our answer, so only harmless characters may be in it.
     return [
         Candidate(flag + value, re.sub(r"[^\w ./=,+-]", "", help))
@@ -103,18 +106,29 @@ def _complete_value(param: Any, flag: str, ctx: Any, prefix: str) -> list[Candid
 
 
 def _list_runs(prefix: str) -> Iterator[Candidate]:
-    """Yield run ids with their commands. It only reads: Tab must not seal a dead run, as other commands do."""
+    """Yield ids and names, with commands. It only reads: Tab must not seal a dead run, as other commands do."""
     from ..journal.values import from_name
     from ..outcome.facts import MALFORMED
-    from ..runs.lookup import first_entry
+    from ..runs.lookup import newest_first, read_start
     from ..settings import load_settings
-    from ..state_dir import RunFolder, StateDir
+    from ..state_dir import StateDir
 
     yield Candidate("last", "the newest run")
     home = StateDir(load_settings().home)
-    for number, run in enumerate(run for run in home.run_ids() if run.startswith(prefix)):
+    ids: dict[str, str] = {}
+    for run in newest_first(home):
+        ids |= {word: run.id for word in (run.name, run.id) if word and word.startswith(prefix) and word not in ids}
+    for number, (word, id) in enumerate(ids.items()):
         command = ""
         with contextlib.suppress(*MALFORMED):
-            if number < MAX_DESCRIBED_RUNS and (entry := first_entry(RunFolder(home.runs / run))):
+            if number < MAX_DESCRIBED_RUNS and (entry := read_start(home.run(id))):
                 command = text.shorten(text.command_line(map(from_name, entry.data.argv)), 70)
-        yield Candidate(run, command)
+        yield Candidate(word, command)
+
+
+def _list_groups() -> Iterator[Candidate]:
+    from ..runs.lookup import newest_first
+    from ..settings import load_settings
+    from ..state_dir import StateDir
+
+    return map(Candidate, dict.fromkeys(run.group for run in newest_first(StateDir(load_settings().home))))

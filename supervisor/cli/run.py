@@ -1,24 +1,42 @@
-"""The commands `run` and `check`. Most of their flags are declared in policy/schema.py."""
+"""The commands `run`, `retry` and `check`. Most of their flags are declared in policy/schema.py."""
 
 import json
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .. import text
 from ..console import notice, write_stderr
-from ..errors import Stopped
+from ..errors import Stopped, UsageError
 from ..policy.environment import SandboxEnvironment
 from ..policy.load import PolicyLayer, agent_warnings, flag_layer, resolve_policy
 from ..policy.secrets import redact_policy
-from .common import CommandArgument, Texts, command_settings, option, parse_choice, with_policy_flags, write
+from ..state_dir import StateDir
+from .common import (
+    CommandArgument,
+    Texts,
+    command_settings,
+    option,
+    parse_choice,
+    refresh_slurm_jobs,
+    with_policy_flags,
+    write,
+)
 from .main import exit_by_sigint
+
+if TYPE_CHECKING:
+    from ..runner.submission import Submission
+    from ..settings import Settings
 
 DirectoryOption = Annotated[str | None, option("DIR", "The workspace, if not the current folder.", "-C")]
 PolicyOption = Annotated[Texts, option("NAME|FILE", "Add a preset or a policy file.")]
+DetachOption = Annotated[bool, typer.Option("--detach", help="Queue it, print its id, and return.")]
+AfterOption = Annotated[Texts, option("RUN", "Start only once that run has exited 0, or was accepted. Repeatable.")]
+PriorityOption = Annotated[int | None, option("N", "Start before your queued jobs with a lower N. The default is 0.")]
 COMMENT_COLUMN = 60
 
 
@@ -28,8 +46,11 @@ def run(
     directory: DirectoryOption = None,
     policy: PolicyOption = None,
     *,
-    detach: Annotated[bool, typer.Option("--detach", help="Queue it, print its id, and return.")] = False,
-    after: Annotated[str | None, option("RUN", "Start only once that run has exited 0, or was accepted.")] = None,
+    name: Annotated[str | None, option("NAME", "A name for the run, which works wherever its id does.")] = None,
+    group: Annotated[str | None, option("GROUP", "The group, such as a sweep, that the run belongs to.")] = None,
+    detach: DetachOption = False,
+    after: AfterOption = None,
+    priority: PriorityOption = None,
     on: Annotated[str | None, option("slurm", "Submit it through sbatch, print its id, and return.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the policy and its sources, and stop.")] = False,
     **options: Any,
@@ -49,12 +70,59 @@ def run(
         return 0
     if on is not None:
         on = parse_choice(on, ["slurm"], "--on")
+    from ..runner.submission import Submission
+
+    submission = Submission(
+        command or [],
+        directory,
+        policy or [],
+        options,
+        after=after or (),
+        name=name,
+        group=group,
+        priority=priority or 0,
+        detach=detach,
+        on=on,
+    )
+    return _start(submission, command_settings())
+
+
+def retry(
+    run: Annotated[str, typer.Argument(metavar="RUN", help='A name, an id, its start or end, or "last".')] = "last",
+    detach: DetachOption = False,
+    after: AfterOption = None,
+    priority: PriorityOption = None,
+) -> int:
+    """Start an ended run again, with the same command, policy and variables.
+
+    It starts as it did before: in this terminal, in the queue or on Slurm. It keeps its name and group, and works on
+    the files as they are now, so a job can resume from its checkpoint. Secrets come from this shell's variables.
+
+    \b
+    Example:
+      supervisor retry last
+    """
+    from ..api.run import resume_submission
+    from ..runs.lookup import find_run
+
+    settings = command_settings()
+    folder = find_run(run, home := StateDir(settings.home))
+    if folder.path.parent != home.runs:
+        raise UsageError(f"{run} is not a run in {home.runs}. Name one that supervisor ps lists.")
+    refresh_slurm_jobs(home, folder.path.name)
+    was = resume_submission(folder, home)
+    priority = was.priority if priority is None else priority
+    return _start(replace(was, detach=detach or was.detach, after=after or was.after, priority=priority), settings)
+
+
+def _start(submission: "Submission", settings: "Settings") -> int:
+    """Run or queue a submission, print its summary or id, and return the exit code."""
     # All are imported before the run, during which an upgrade may replace them.
     from ..api.run import dispatch
     from ..outcome.rules import judge
     from .render import format_summary
 
-    sealed = dispatch(command_settings(), command or [], directory, policy or [], options, after, detach, on)
+    sealed = dispatch(submission, settings)
     if isinstance(sealed, str):
         _print_id(sealed)
         return 0

@@ -12,7 +12,7 @@ import socket
 import struct
 import subprocess
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,13 +20,14 @@ from .. import limits
 from ..console import notice
 from ..errors import SupervisorError, UsageError
 from ..fs import memory_file, sync_folder
+from ..holds.detached import DETACHED_VARIABLE, starting_variables
 from ..install import python_command
 from ..journal.values import Json
 from ..locking import is_locked
 from ..policy.secrets import find_secret
 from ..runner.job import HOST_VARIABLES, create_job, register_job
-from ..runner.request import Request, preflight
-from ..runs import pending
+from ..runner.process_limits import ProcessLimits
+from ..runner.request import Request, missing_gpu_notices, preflight
 from ..runs.lookup import read_if_queued
 from ..state_dir import StateDir
 
@@ -42,10 +43,11 @@ def submit(request: Request) -> str:
     home = request.home
     preflight(request)
     create_queue_folder(home)
-    for line in request.notices:
+    for line in (*request.notices, *missing_gpu_notices(request)):
         notice(line)
-    frozen = create_job(request.argv, request.project, request.resolved, home, on=pending.DAEMON, after=request.after)
-    with register_job(frozen, home) as (job, _):
+    _replace_restricted_daemon(home)
+    frozen = create_job(request.submission, request.project, request.resolved, home)
+    with register_job(frozen, request.submission, home) as job:
         info, reply = _send(home, SUBMIT_HEADER + job.encode() + b"\n")
         if "error" in reply:
             raise (UsageError if reply["exit_code"] == UsageError.exit_code else SupervisorError)(reply["error"])
@@ -54,9 +56,32 @@ def submit(request: Request) -> str:
             f"the daemon runs {info.get('max_runs')} at once, as it was told when it started. For SUPERVISOR_MAX_RUNS "
             "to apply, end it with supervisor daemon --stop; the next job starts another."
         )
+    if request.submission.priority and not info.get("priorities"):
+        notice("the daemon is older than this command, and ignores --priority. End it with: supervisor daemon --stop")
+    with contextlib.suppress(OSError):
+        if lacking := ProcessLimits.of(info["pid"]).cannot_give(ProcessLimits.of()):
+            notice(
+                f"the job gets the daemon's {' and '.join(lacking)}, since only root may go beyond that. "
+                "To start a daemon from this shell, use: supervisor daemon --stop; supervisor dashboard"
+            )
     warn_if_queue_damaged(home)
     warn_if_jobs_cannot_start(home, [job.run])
     return job.run
+
+
+def _replace_restricted_daemon(home: StateDir) -> None:
+    """Replace a daemon that cannot give jobs this process's limits, if an earlier command started it in passing.
+
+    The new one has the same settings, and only if it is restricted in no other way, so that no queued job loses.
+    """
+    with contextlib.suppress(OSError, KeyError):
+        pid, ours = (daemon_info(home) or {})["pid"], ProcessLimits.of()
+        theirs = ProcessLimits.of(pid)
+        is_better = theirs.cannot_give(ours, hard=True) and not ours.cannot_give(theirs, hard=True)
+        if is_better and os.path.samefile(f"/proc/{pid}/fd/2", home.queue / DAEMON_LOG):
+            environ = starting_variables(pid)
+            stop_daemon(home)
+            next(poll_daemon(home, "the job is not queued", environ))
 
 
 def _send(home: StateDir, request: bytes) -> tuple[Json, Json]:
@@ -121,7 +146,7 @@ def read_info(lock_fd: int) -> Json:
     return {}
 
 
-def poll_daemon(home: StateDir, consequence: str) -> Iterator[Json]:
+def poll_daemon(home: StateDir, consequence: str, environ: Mapping[str, str] | None = None) -> Iterator[Json]:
     """Yield the daemon's info repeatedly, starting a daemon if there is none. On a timeout, raise an error."""
     deadline, failures = time.monotonic() + TIMEOUT_SECONDS, 0
     started: subprocess.Popen[bytes] | None = None
@@ -132,14 +157,14 @@ def poll_daemon(home: StateDir, consequence: str) -> Iterator[Json]:
             failures += started is not None and started.returncode > 0
             if failures == MAX_START_FAILURES:
                 raise UsageError(f"the daemon does not start: {_last_logged_error(home)}")
-            started = _start_daemon(home)
+            started = _start_daemon(home, environ or os.environ)
         time.sleep(POLL_SECONDS)
     raise SupervisorError(f"the daemon does not answer, so {consequence}. See {home.queue / DAEMON_LOG}")
 
 
-def _start_daemon(home: StateDir) -> subprocess.Popen[bytes]:
+def _start_daemon(home: StateDir, environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
     """Start a daemon in the background. It lives long, so it gets none of this process's secrets."""
-    ours = {name: value for name, value in os.environ.items() if HOST_VARIABLES.fullmatch(name)}
+    ours = {name: value for name, value in environ.items() if HOST_VARIABLES.fullmatch(name)}
     env = {key: value for key, value in ours.items() if key.startswith("SUPERVISOR_") or not find_secret(key, value)}
     try:
         with open_log(home.queue / DAEMON_LOG) as log:
@@ -151,11 +176,12 @@ def _start_daemon(home: StateDir) -> subprocess.Popen[bytes]:
 def spawn(
     module: str, args: list[str], env: dict[str, str], stdin: bytes = b"", **options: Any
 ) -> subprocess.Popen[bytes]:
-    """Start one of our modules as a detached process, with no terminal, folder or pipe of ours.
+    """Start one of our modules as a detached process, with no terminal, folder, pipe or hold of ours.
 
     `stdin` is complete before it starts, so that our death cannot leave it with half of its input.
     """
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True} | options
+    env = env | {DETACHED_VARIABLE: "1"}
     with memory_file(stdin) as file:
         return subprocess.Popen([*python_command(module), *args], stdin=file, env=env, cwd="/", **options)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import limits, text
+from ..console import notice
 from ..errors import SupervisorError, UsageError
 from ..journal.entries import Entry, RunEnd, RunStart
 from ..journal.values import Json, from_name, name_text, parse_timestamp
@@ -24,6 +25,7 @@ from ..summary import requested_holds
 from ..verdict.acceptance import load_acceptance, to_json
 from .client import terminate
 from .queue import try_delete_job
+from .waiting import PENDING_STATES, WaitExplainer
 
 READ_BYTES = 256 * limits.KIB
 FIND_PROCESS_SECONDS = 10
@@ -64,31 +66,38 @@ def _read_chunk(path: Path, position: int) -> tuple[int, bytes] | None:
                 return None
 
 
-def list_runs(home: StateDir, recent: int | None) -> list[Json]:
+def list_runs(home: StateDir, recent: int | None, group: str | None = None) -> list[Json]:
     """Return the rows of `ps`, oldest first: all unfinished runs, and the newest `recent` finished ones, or all.
 
-    Older runs are not read, so a long history costs nothing. Nothing is verified. docs/daemon.md lists the keys.
+    Older runs are not read, so a long history costs little. Nothing is verified. docs/daemon.md lists the keys.
     """
     # Read these in the order in which a job passes through them, so that none is missed.
-    live = dict.fromkeys([*home.pending_ids(), *home.all_unsealed_ids()])
-    found = [row for run in live if (row := describe_run(home.run(run)))]
-    ended = sum(row["state"] == "done" for row in found)
-    second = None
-    for run in home.run_ids():
-        # Ids are ordered only to the second, so read all the runs of the last second.
-        if recent is not None and ended >= recent and run.rpartition("-")[0] != second:
+    live, found, ended = {*home.pending_ids(), *home.all_unsealed_ids()}, [], 0
+    for run in lookup.newest_first(home):
+        is_wanted = group in (None, run.group) and (recent is None or ended < recent)
+        if (is_wanted or run.id in live) and (row := describe_run(home.run(run.id))):
+            live.discard(run.id)
+            if is_wanted or row["state"] != "done":
+                found.append(row)
+                ended += row["state"] == "done"
+        if not live and recent is not None and ended >= recent:
             break
-        if run not in live and (row := describe_run(home.run(run))):
-            found.append(row)
-            ended, second = ended + (row["state"] == "done"), run.rpartition("-")[0]
-    found.sort(key=lambda row: row["submitted"])
-    done = [row["run"] for row in found if row["state"] == "done"]
-    too_old = set() if recent is None else set(done[: max(0, len(done) - recent)])
-    return [row for row in found if row["run"] not in too_old]
+    found.reverse()
+    explainer = WaitExplainer(home, found)
+    return [
+        row | {"waits_for": text.printable(explainer.explain(row))} if row["state"] in PENDING_STATES else row
+        for row in found
+        if group in (None, row["group"])
+    ]
+
+
+def explain_wait(folder: RunFolder, home: StateDir) -> str | None:
+    """Say what a run waits for, and whom. None if it does not wait."""
+    return next((row["waits_for"] for row in list_runs(home, 0) if row["run"] == folder.path.name), None)
 
 
 def describe_run(folder: RunFolder) -> Json | None:
-    """Return a run's row of `ps`, or None if its record cannot be read."""
+    """Return a run's row of `ps`, or None if its record cannot be read. Only `list_runs` fills in `waits_for`."""
     note = pending.read(folder)
     try:
         if entries := lookup.read_opening_entries(folder):
@@ -102,38 +111,78 @@ def _build_row(
     folder: RunFolder, entries: list[Entry[Any]], end: Entry[RunEnd] | None, *, queued: bool = False
 ) -> Json:
     facts = Facts(entries[0], entries[0])
-    for entry in (*entries, *([end] if end else ())):
+    for entry in (*entries, *([*lookup.read_closing_entries(folder), end] if end else ())):
         facts.add(entry)
     start = facts.start.data
     state = "queued" if queued else lookup.state_of(folder, facts)
     if state == "unknown" and (end := lookup.read_end(folder)):  # It has ended since we looked.
         return _build_row(folder, lookup.read_opening_entries(folder), end)
     submitted = lookup.submitted_at(facts.start)
-    # Time spent in the queue or waiting for holds is not time spent running.
-    began = None if queued else facts.holds[0].time if facts.holds else facts.start.time
-    since = submitted if state in ("queued", "waiting") or began is None else began
-    seconds = (parse_timestamp(end.time) if end else time.time()) - parse_timestamp(since)
+    began, until = None if state in PENDING_STATES else facts.began, parse_timestamp(end.time) if end else time.time()
+    waited = (parse_timestamp(began) if began else until) - parse_timestamp(submitted)
+    seconds = waited if state in PENDING_STATES else until - parse_timestamp(began) if began else 0
     return {
         "run": folder.path.name,
+        "name": start.name or None,
+        "group": start.group or None,
         "state": state,
         "outcome": end.data.outcome if end else None,
         "acceptance": to_json(load_acceptance(folder)) if end else None,
-        "agent_status": agent_exit_code(agent.data) if end and (agent := lookup.read_agent_exit(folder)) else None,
+        "agent_status": agent_exit_code(facts.agent.data) if facts.agent else None,
+        "result": _describe_result(facts),
         "argv": start.argv,
         "command": text.command_line(map(from_name, start.argv)),
         "workspace": start.workspace,
         "host": start.host,
         "on": start.queued.on if start.queued else None,
         "after": start.after or None,
+        "after_all": start.predecessors,
+        "retry_of": start.retry_of or None,
+        "priority": (start.queued and start.queued.priority) or 0,
+        "waits_for": None,
         "wants": requested_holds(start.policy["hold"]),
         "holds": [f"GPU {h.data.gpu.index}" if h.data.gpu else name_text(h.data.resource) for h in facts.holds],
         "declared_world": start.policy["world"],
         "world": facts.sandbox.data.world if facts.sandbox else None,
         "submitted": submitted,
-        "started": None if state == "waiting" else began,
+        "started": began,
         "ended": end.time if end else None,
         "seconds": max(0, round(seconds, 1)),
+        "waited": max(0, round(waited, 1)),
     }
+
+
+def _describe_result(facts: Facts) -> str | None:
+    """Sum up in a few words how the agent ended, its tests and checks, and its metrics."""
+    parts, agent = [], facts.agent and facts.agent.data
+    if agent and agent.ended != "exit":
+        parts.append(agent.ended if agent.ended in ("stopped", "timeout") else f"{agent.ended} limit")
+    elif agent and (agent.code != 0 or not (facts.checks or facts.metrics)):
+        parts.append(f"exit {agent.code}" if agent.signal is None else text.signal_name(agent.signal))
+    elif facts.stop:
+        parts.append(facts.stop.data.why)
+    checks = [check.data for check in facts.checks]
+    if counts := [check.tests for check in checks if check.tests]:
+        ran, failed = sum(tests.ran for tests in counts), sum(tests.failed for tests in counts)
+        parts.append(f"{failed:,} of {text.count(ran, 'test')} failed" if failed else text.count(ran, "test"))
+    if uncounted := [check.status for check in checks if not check.tests]:
+        parts.append(f"{uncounted.count('passed')} of {text.count(len(uncounted), 'check')}")
+    for metric in (entry.data for entry in facts.metrics if entry.data.value is not None):
+        parts.append(f"{name_text(metric.key)} {float(metric.value or 0):.5g}")
+    return text.printable(", ".join(parts)) or None
+
+
+def list_stoppable(home: StateDir, group: str | None) -> list[RunFolder]:
+    """Return the unfinished runs, of one group or of all. Those that only another host can stop are named instead."""
+    if group is not None:
+        lookup.find_group(group, home)
+    found = []
+    for row in list_runs(home, 0, group):
+        if row["on"] == "slurm" or row["state"] == "queued" or name_text(row["host"]) == os.uname().nodename:
+            found.append(home.run(row["run"]))
+        else:
+            notice(f"run {row['run']} goes on: it is on {name_text(row['host'])}, and only there can it be stopped")
+    return found
 
 
 def stop_runs(folders: Iterable[RunFolder], home: StateDir, *, now: bool = False) -> None:

@@ -19,10 +19,11 @@ from ..locking import is_locked, lock, try_lock
 from ..runner.request import SchedulerHooks
 from ..state_dir import StateDir
 
-FORMAT = 1
+FORMAT = 2
 BUSY_SECONDS = 10
-SCHEMA = f"""
-BEGIN IMMEDIATE;
+# Each script brings the database from the format that is its index to the next.
+MIGRATIONS = (
+    """
 CREATE TABLE jobs (
     place INTEGER PRIMARY KEY,
     run TEXT NOT NULL UNIQUE,
@@ -31,9 +32,9 @@ CREATE TABLE jobs (
     hurried INTEGER NOT NULL,
     job BLOB NOT NULL
 );
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
+""",
+    "ALTER TABLE jobs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;",
+)
 # These SQLite errors are caused by the disk or by another process, so the file itself may be intact.
 TRANSIENT_ERRORS = ("locked", "disk is full", "disk I/O error", "unable to open", "readonly", "out of memory")
 
@@ -46,9 +47,11 @@ RUNNING = b"g"
 
 class QueuedJob(NamedTuple):
     run: str
-    after: str | None = None
-    holds_key: str = ""  # Equal for jobs that ask for the same holds, and empty if they ask for none.
+    after: tuple[str, ...] = ()
+    # Equal for jobs that ask for the same holds, and empty if they ask for none. Jobs that may compete share a word.
+    holds_key: str = ""
     has_hold_timeout: bool = False
+    priority: int = 0
 
 
 class WorkerState(NamedTuple):
@@ -67,7 +70,7 @@ class JobQueue:
         self.path = home.queue / "queue.sqlite"
 
     def create(self) -> None:
-        """Create the database, or check the integrity and format of the existing one."""
+        """Create the database, or check the existing one and bring it to our format."""
         os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))
         with self._connect() as db:
             ((version,),) = db.execute("PRAGMA user_version")
@@ -76,19 +79,24 @@ class JobQueue:
             if version > FORMAT:
                 raise UsageError(f"{self.path} has format {version}, which is newer than ours. Upgrade supervisor.")
             if version != FORMAT:
-                if db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                if version < 0 or (not version and db.execute("SELECT 1 FROM sqlite_master").fetchone()):
                     raise QueueDamaged("it is a database of another kind")
-                db.executescript(SCHEMA)
+                db.executescript(
+                    f"BEGIN IMMEDIATE; {''.join(MIGRATIONS[version:])} PRAGMA user_version = {FORMAT}; COMMIT;"
+                )
                 sync_folder(self.path.parent)
 
     def add(self, job: QueuedJob, encoded: bytes) -> None:
         """Append a job durably. One that is already queued keeps its position."""
         with self._connect() as db:
-            db.execute("INSERT OR IGNORE INTO jobs VALUES (NULL, ?, ?, ?, ?, ?)", (*job, encoded))
+            row = (job.run, " ".join(job.after) or None, job.holds_key, job.has_hold_timeout, encoded, job.priority)
+            db.execute("INSERT OR IGNORE INTO jobs VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
 
     def list_jobs(self) -> list[QueuedJob]:
+        """Return the jobs by priority, and then in the order of their submission."""
         with self._connect() as db:
-            return [QueuedJob(*row) for row in db.execute("SELECT run, after, need, hurried FROM jobs ORDER BY place")]
+            rows = db.execute("SELECT run, after, need, hurried, priority FROM jobs ORDER BY priority DESC, place")
+            return [QueuedJob(run, tuple((after or "").split()), *rest) for run, after, *rest in rows]
 
     def read_job(self, run: str, damaged_copy: Path | None = None) -> bytes | None:
         """Return an encoded job, from the queue or from a copy that was moved aside."""
@@ -163,13 +171,19 @@ class SlotFiles:
 
     def remove_stale(self) -> None:
         """Remove the files of dead workers. This has no race, since only the daemon creates and removes them."""
-        for name in set(os.listdir(self._folder)) - {self._limit.name, *self.workers()}:
+        live = {name for run in self.workers() for name in (run, self.displaced_marker(run).name)}
+        for name in set(os.listdir(self._folder)) - {self._limit.name, *live}:
             (self._folder / name).unlink()
+
+    def displaced_marker(self, run: str) -> Path:
+        """Return the file that tells a waiting worker to give way to a job of higher priority."""
+        return self._folder / f".{run}.displaced"
 
     def create(self, run: str, state: WorkerState) -> int:
         """Return a locked slot file for a worker to inherit. Raises FileExistsError if the job has a worker."""
         if run not in self.workers():
             (self._folder / run).unlink(missing_ok=True)
+            self.displaced_marker(run).unlink(missing_ok=True)
         with create_atomically(self._folder / run, 0o600) as fd:
             lock(fd)
             os.write(fd, state.phase + state.holds_key.encode())
@@ -186,9 +200,12 @@ class WorkerSlot(SchedulerHooks):
     def __init__(self, home: StateDir, run: str, fd: int) -> None:
         self._home, self._run, self._fd = home, run, fd
         self._phase = os.pread(fd, 1, 0)
+        self._displaced = SlotFiles(home).displaced_marker(run)
 
     def may_take_holds(self, available: bool) -> bool:
         """Claim a job slot if the holds are `available` and a slot is free. Return whether this worker has one."""
+        if self._displaced.exists() and self._home.run(self._run).pending.exists():
+            self.requeue(signal.SIGTERM)
         if not available:
             self._set_phase(WAITING)
         elif self._phase != STARTING:

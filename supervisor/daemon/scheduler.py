@@ -12,7 +12,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from hashlib import sha256
 from typing import Literal
@@ -40,38 +40,75 @@ MIN_SLURM_POLL_SECONDS, MAX_SLURM_POLL_SECONDS = 2.0, 60.0  # Slurm's controller
 RunProgress = Literal["unfinished", "succeeded", "failed"]
 
 
+@dataclass
+class Selection:
+    start: dict[str, WorkerState] = field(default_factory=dict)  # Each job with its worker's first state.
+    displace: set[str] = field(default_factory=set)  # Waiting workers that must go back into the queue.
+
+
 def select_jobs(
     queued: Sequence[QueuedJob], workers: dict[str, WorkerState], limit: int, progress: Callable[[str], RunProgress]
-) -> Iterator[tuple[str, WorkerState]]:
-    """Yield the jobs to start now, each with its worker's first state. This uses no disk and no clock.
+) -> Selection:
+    """Choose the jobs to start now, from a queue that is ordered by priority. This uses no disk and no clock.
 
-    1. Jobs start in the order of their submission, as far as the other rules allow.
-    2. A job that follows another run stays queued until that run has ended.
+    1. Jobs start in the queue's order, as far as the other rules allow.
+    2. A job that follows other runs stays queued until they have all ended, or one has failed.
     3. At most `limit` run at once. A job that waits for its holds does not count, and goes first once they are free.
     4. Of the jobs that ask for the same holds, only one at a time gets a worker to wait for them. But a hold timeout
        must start to count, so if one of them has that, they all get workers, one after another.
+    5. No job stands in the machine's line ahead of a competing job of higher priority. If it is there already, it
+       goes back into the queue, and joins the line again behind that job.
     """
-    states = workers.values()
+    chosen, states = Selection(), workers.values()
     free = limit - queue.count_used_slots(workers) - sum(state.phase == READY for state in states)
     # A starting job that asks for holds may yet have to wait for them.
     waiting = sum(phase != RUNNING and (phase != STARTING or bool(key)) for phase, key in states)
-    unstarted = {job.run for job in queued}
+    priorities = {job.run: job.priority for job in queued}
     timed_keys = {job.holds_key for job in queued if job.has_hold_timeout and job.run not in workers}
-    awaited_keys = {key for phase, key in states if phase == STARTING or (phase != RUNNING and key not in timed_keys)}
+    in_line = {run: state for run, state in workers.items() if state.phase != RUNNING and state.holds_key}
 
-    for run, after, key, _ in queued:
-        if run in workers or after in unstarted:
+    for run, after, key, _, priority in queued:
+        if run in workers:
             continue
-        predecessor = progress(after) if after else "succeeded"
+        earlier = {"unfinished" if other in priorities else progress(other) for other in after}
         may_wait = waiting < limits.MAX_WAITING_JOBS
-        if predecessor == "failed" and may_wait:
+        if "failed" in earlier and may_wait:
             waiting += 1
-            yield run, WorkerState(WAITING, "")  # It needs no slot to record that it cannot start.
-        elif predecessor == "succeeded" and free > 0 and (not key or (may_wait and key not in awaited_keys)):
+            chosen.start[run] = WorkerState(WAITING, "")  # It needs no slot to record that it cannot start.
+        if earlier - {"succeeded"}:
+            continue
+        words = set(key.split())
+        rivals = {other: state for other, state in in_line.items() if words.intersection(state.holds_key.split())}
+        lower = {other for other in rivals if priorities.get(other, 0) < priority}
+        is_behind = any(
+            (phase == STARTING or key not in timed_keys)
+            if other_key == key
+            else phase == STARTING and priorities.get(other, 0) > priority
+            for other, (phase, other_key) in rivals.items()
+            if other not in lower
+        )
+        if is_behind:
+            continue
+        chosen.displace |= lower
+        if free > 0 and (not key or may_wait):
             free -= 1
             waiting += bool(key)
-            awaited_keys.add(key)
-            yield run, WorkerState(STARTING, key)
+            chosen.start[run] = WorkerState(STARTING, key)
+            in_line |= {run: chosen.start[run]} if key else {}
+    return chosen
+
+
+def holds_key(job: Job) -> str:
+    """Return a digest of a job's request for holds, then a word for each kind of thing that it asks for."""
+    hold = job.resolved.policy.hold
+    asked = hold.model_dump(exclude={"holder", "purpose", "timeout"})
+    if not any(asked.values()):
+        return ""
+    variables = [job.environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", "SUPERVISOR_LOCK_DIR")]
+    request = asked | {"gpu": sorted(hold.gpu), "resources": sorted(hold.resources), "variables": variables}
+    kinds = {"GPU" if name.startswith("GPU-") else name for name in hold.resources}
+    kinds |= {"GPU"} if any(value for name, value in asked.items() if name != "resources") else set()
+    return " ".join(sha256(json.dumps(part).encode()).hexdigest()[:16] for part in (request, *sorted(kinds)))
 
 
 def log_event(level: str, event: str, **fields: object) -> None:
@@ -94,6 +131,7 @@ class Scheduler:
         self._workers: dict[str, subprocess.Popen[bytes]] = {}
         self._reapers: dict[str, subprocess.Popen[bytes]] = {}  # One for Slurm, and one for all else.
         self._retries: dict[str, _RetryState] = {}
+        self._displaced: set[str] = set()  # Their workers end on our request, which is no failure.
         self._lost: dict[str, str] = {}  # The reason why each job was dropped, until it is sealed.
         self._next_slurm_poll, self._slurm_interval = 0.0, MIN_SLURM_POLL_SECONDS
         self._slots.set_limit(limit)
@@ -115,11 +153,9 @@ class Scheduler:
     def _enqueue(self, job: Job, encoded: bytes) -> str:
         if len(self._home.pending_ids()) > (limit := limits.MAX_QUEUED_JOBS):
             raise UsageError(f"{limit:,} jobs are queued, which is the most. Let some end, or stop them.")
-        hold = job.resolved.policy.hold
-        variables = [job.environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", "SUPERVISOR_LOCK_DIR")]
-        request = json.dumps([hold.gpus, sorted(hold.gpu), sorted(hold.resources), variables])
-        key = sha256(request.encode()).hexdigest()[:16] if hold.gpus or hold.gpu or hold.resources else ""
-        self._queue.add(QueuedJob(job.run, job.after, key, hold.timeout is not None), encoded)
+        submission, has_timeout = job.submission, job.resolved.policy.hold.timeout is not None
+        row = QueuedJob(job.run, tuple(submission.after), holds_key(job), has_timeout, submission.priority)
+        self._queue.add(row, encoded)
         log_event("info", "job.queued", run=job.run)
         return job.run
 
@@ -133,13 +169,18 @@ class Scheduler:
             due = [job for job in queued if job.run not in self._retries or self._retries[job.run].not_before <= now]
             if due and is_disk_nearly_full(self._home):
                 raise SupervisorError(f"{self._home.path} is nearly full, so no job is started")
-            selected, lost_before = list(select_jobs(due, workers, limit, cache(self._progress))), len(self._lost)
-            for run, state in selected:
+            selected, lost_before = select_jobs(due, workers, limit, cache(self._progress)), len(self._lost)
+            for run in selected.displace - self._displaced:
+                self._slots.displaced_marker(run).touch()
+                self._displaced.add(run)
+            for run, state in selected.start.items():
                 self._start_worker(run, state)
             if len(self._lost) > lost_before:
                 self._start_reaper_if_needed()
             self._poll_slurm(queued)
-            return bool(queued), bool(selected) or any(worker.phase == STARTING for worker in workers.values())
+            any_starting = any(worker.phase == STARTING for worker in workers.values())
+            self._displaced &= {*workers, *self._workers}
+            return bool(queued), bool(selected.start) or any_starting
         return True, True
 
     def _progress(self, run: str) -> RunProgress:
@@ -171,6 +212,7 @@ class Scheduler:
             self._drop_job(run, "its copy in the queue, or its note, is damaged")
             return
         fd = self._slots.create(run, state)
+        self._displaced.discard(run)
         try:
             env = Job.decode(encoded).environment
             self._workers[run] = spawn(CHILD_MODULE, [str(fd), run], env, encoded, pass_fds=[fd])
@@ -193,7 +235,7 @@ class Scheduler:
                 continue
             del self._workers[run]
             log_event("info", "job.ended", run=run, status=status)
-            if self._home.run(run).pending.exists():
+            if run not in self._displaced and self._home.run(run).pending.exists():
                 how = f"was ended by {text.signal_name(-status)}" if status < 0 else f"exited {status}"
                 # Our own exit codes mean that it could write no record, as on a full disk. That may be temporary.
                 max_failures = None if status in (70, 125) else MAX_KILLS if status < 0 else MAX_START_FAILURES
@@ -252,7 +294,7 @@ class Scheduler:
         if self._is_reaper_running("slurm"):
             return
         slurm_runs = set(self._home.slurm_run_ids())
-        if not (followers := [job for job in queued if job.after in slurm_runs]):
+        if not (followers := [job for job in queued if slurm_runs.intersection(job.after)]):
             self._next_slurm_poll, self._slurm_interval = 0.0, MIN_SLURM_POLL_SECONDS
         elif time.monotonic() >= self._next_slurm_poll:
             self._next_slurm_poll = time.monotonic() + self._slurm_interval
@@ -260,7 +302,8 @@ class Scheduler:
             # Use the submitter's variables, since the daemon's may not lead to Slurm's commands.
             job_env = Job.decode(self._queue.read_job(followers[-1].run) or b"").environment
             env = {name: value for name, value in job_env.items() if HOST_VARIABLES.fullmatch(name)}
-            self._reapers["slurm"] = spawn(CHILD_MODULE, ["reap", *{str(job.after) for job in followers}], env, b"{}")
+            followed = slurm_runs.intersection(run for job in followers for run in job.after)
+            self._reapers["slurm"] = spawn(CHILD_MODULE, ["reap", *followed], env, b"{}")
 
     @contextlib.contextmanager
     def _repair_on_damage(self) -> Iterator[None]:

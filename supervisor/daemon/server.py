@@ -41,7 +41,7 @@ def serve(settings: Settings, limit: int) -> None:
     home = StateDir(settings.home)
     os.chdir("/")
     try:
-        with contextlib.closing(DaemonLock(home, {"version": VERSION, "max_runs": limit})) as lock:
+        with contextlib.closing(DaemonLock(home, {"version": VERSION, "max_runs": limit, "priorities": True})) as lock:
             asyncio.run(Daemon(settings, limit, lock).run())
     except OSError as error:
         raise home.unusable_error(error) from None

@@ -5,14 +5,14 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 
 from .. import limits, notify, text
 from ..errors import UsageError
-from ..journal.entries import QueueOrigin
+from ..journal.entries import QueueOrigin, dump, load, unset_if_none
 from ..journal.values import Json, format_timestamp
 from ..outcome.facts import MALFORMED
 from ..policy.environment import SandboxEnvironment
@@ -22,12 +22,15 @@ from ..policy.secrets import SecretMask, variable_secrets
 from ..runs import pending
 from ..runs.pending import PendingJob
 from ..state_dir import StateDir, new_run_id
+from .process_limits import ProcessLimits
+from .retry import save_request
 from .session import contract_entry, start_entry
+from .submission import Submission
 
 FORMAT = 1
 # The variables that supervisor itself reads on the host. The agent still gets only what the policy names.
 HOST_VARIABLES = re.compile(
-    r"SUPERVISOR_(?!RUN$|WORLD$|HELD$).*|HOME|PATH|USER|LOGNAME|LANG|LC_.*|TZ|TMPDIR|XDG_.*|DBUS_.*|DISPLAY"
+    r"SUPERVISOR_(?!(RUN|WORLD|HELD|DETACHED)$).*|HOME|PATH|USER|LOGNAME|LANG|LC_.*|TZ|TMPDIR|XDG_.*|DBUS_.*|DISPLAY"
     r"|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|DOCKER_HOST"
     r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|SLURM_CONF(_SERVER)?|(?i:(https?|all|no)_proxy)"
 )
@@ -40,7 +43,7 @@ class Job:
     run: str
     on: str
     since: str
-    after: str | None
+    after: str | None  # The first run that it follows. A daemon of an earlier release reads only this one.
     argv: list[str]
     workspace: str  # The project's path.
     umask: int
@@ -49,6 +52,17 @@ class Job:
     layers: list[Json]
     nonce: str  # Keeps the job's digest from helping to guess a secret.
     format: int = FORMAT
+    submitted: Json = field(default_factory=dict)  # `Submission.plain_fields`.
+    process: Json | None = None  # The submitter's `ProcessLimits`. Slurm passes them on by itself.
+
+    @property
+    def submission(self) -> Submission:
+        stored = {"after": [self.after] if self.after else []} | self.submitted
+        return Submission.from_stored(self.argv, self.workspace, stored)
+
+    @property
+    def process_limits(self) -> ProcessLimits | None:
+        return load(self.process, ProcessLimits) if self.process else None
 
     @property
     def resolved(self) -> ResolvedPolicy:
@@ -57,7 +71,7 @@ class Job:
 
     @property
     def queued(self) -> QueueOrigin:
-        return QueueOrigin(on=self.on, since=self.since)
+        return QueueOrigin(on=self.on, since=self.since, priority=unset_if_none(self.submission.priority or None))
 
     def encode(self) -> bytes:
         """Encode the job as ASCII JSON. A byte that is not UTF-8 is written as a lone surrogate, as Python reads it."""
@@ -69,8 +83,8 @@ class Job:
             fields = json.loads(encoded)
             if fields["format"] > FORMAT:
                 raise UsageError(f"the job has format {fields['format']}, newer than ours. Upgrade supervisor.")
-            job = cls(**{key: fields[key] for key in cls.__dataclass_fields__})
-            texts = [job.run, job.on, job.since, job.after or "", job.workspace, *job.argv]
+            job = cls(**{key: fields[key] for key in cls.__dataclass_fields__ if key in fields})
+            texts = [job.run, job.on, job.since, *job.submission.after, job.workspace, *job.argv]
             if not all(b"\0" not in os.fsencode(word) for word in (*texts, *sum(job.environment.items(), ()))):
                 raise ValueError
             if not (job.argv and re.fullmatch(r"[0-9a-f-]{1,64}", job.run) and 0 <= job.umask <= 0o777):
@@ -80,25 +94,25 @@ class Job:
         return job
 
 
-def create_job(
-    argv: Sequence[str], project: Path, resolved: ResolvedPolicy, home: StateDir, *, on: str, after: str | None = None
-) -> Job:
-    """Create a job, with this process's umask and the variables that the run will need."""
+def create_job(submission: Submission, project: Path, resolved: ResolvedPolicy, home: StateDir) -> Job:
+    """Create a job, with this process's umask and limits, and the variables that the run will need."""
     os.umask(umask := os.umask(0o077))
     policy = resolved.policy.model_dump(exclude_unset=True)
-    variables = _job_environment(os.environ, resolved, project, [*argv, *_strings_in(policy)])
+    variables = _job_environment(os.environ, resolved, project, [*submission.argv, *_strings_in(policy)])
     return Job(
         run=new_run_id(),
-        on=on,
+        on=submission.on or pending.DAEMON,
         since=format_timestamp(time.time_ns()),
-        after=after,
-        argv=list(argv),
+        after=next(iter(submission.after), None),
+        argv=list(submission.argv),
         workspace=str(project),
         umask=umask,
         environment=variables | {"SUPERVISOR_HOME": str(home.path)},
         policy=policy,
         layers=[asdict(layer) for layer in resolved.layers],
         nonce=os.urandom(16).hex(),
+        submitted=submission.plain_fields(),
+        process=None if submission.on else dump(ProcessLimits.of()),
     )
 
 
@@ -129,8 +143,8 @@ def _strings_in(value: object) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def register_job(job: Job, home: StateDir) -> Iterator[tuple[Job, PendingJob]]:
-    """Reserve an id, and save the job's pending file and notification settings. An error in the block undoes that."""
+def register_job(job: Job, submission: Submission, home: StateDir) -> Iterator[Job]:
+    """Reserve an id, and save the job's pending file, request and notification settings. An error undoes that."""
     if (size := len(job.encode())) > limits.MAX_JOB_BYTES:
         raise UsageError(
             f"the command, variables and policy come to {text.size(size)}, and a job may have "
@@ -145,18 +159,24 @@ def register_job(job: Job, home: StateDir) -> Iterator[tuple[Job, PendingJob]]:
                     break
                 job = replace(job, run=new_run_id())
             notify.save(notify.build_config(job.resolved.policy, Path(job.workspace), job.environment), job.run, home)
+            save_request(note.start, submission, job.resolved, job.environment, _build_mask(job), home)
         except OSError as error:
             raise home.unusable_error(error) from None
         try:
-            yield job, note
+            yield job
         except BaseException:
             notify.pop(job.run, home)
+            home.run(job.run).request.unlink(missing_ok=True)
             raise
 
 
+def _build_mask(job: Job) -> SecretMask:
+    mask = SandboxEnvironment(resolved := job.resolved, job.environment).mask
+    mask.add_inputs(job.argv, Path(job.workspace), resolved.policy)
+    return mask
+
+
 def build_pending(job: Job) -> PendingJob:
-    resolved = job.resolved
-    policy, mask = resolved.policy, SandboxEnvironment(resolved, job.environment).mask
-    mask.add_inputs(job.argv, Path(job.workspace), policy)
-    start = start_entry(job.run, job.argv, Path(job.workspace), policy, mask, queued=job.queued, after=job.after)
+    policy, mask = job.resolved.policy, _build_mask(job)
+    start = start_entry(job.run, job.argv, Path(job.workspace), policy, mask, job.queued, job.submission)
     return PendingJob(job.run, start, contract_entry(policy, mask), sha256(job.encode()).hexdigest())

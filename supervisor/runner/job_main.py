@@ -41,7 +41,7 @@ def run_job(
     over: Mapping[str, str] = {},
     queued: QueueOrigin | None = None,
 ) -> int:
-    """Take on the submitter's variables and umask for good, run the job, and return the run's exit code.
+    """Take on the submitter's variables, umask and limits for good, run the job, and return its exit code.
 
     `over` holds the variables that the scheduler sets, such as CUDA_VISIBLE_DEVICES. `queued` replaces the job's own
     value in `run.start`. Start this process with the job's LD_LIBRARY_PATH, which the loader reads only once.
@@ -53,8 +53,8 @@ def run_job(
     if (note := pending.read(home.run(job.run))) is None:
         raise AlreadyStarted(f"run {job.run} is not waiting in {home.path}: it has started already, or was stopped.")
     try:
-        request = build_request(job.argv, _validate_workspace(job), job.resolved, settings)
-        request = replace(request, run=job.run, after=job.after, queued=queued or job.queued, format=note.facts.format)
+        request = build_request(job.submission, _validate_workspace(job), job.resolved, settings)
+        request = replace(request, run=job.run, queued=queued or job.queued, format=note.facts.format)
         sealed = supervise(replace(request, scheduler=scheduler or SchedulerHooks()))
     except UsageError as error:
         # The job worked when it was submitted, but no longer does. If no record can be written, it stays queued.
@@ -78,6 +78,8 @@ def _adopt_job_environment(job: Job, over: Mapping[str, str]) -> None:
     os.environ.clear()
     os.environ.update({**job.environment, **over})
     os.umask(job.umask)
+    if process_limits := job.process_limits:
+        process_limits.apply()
     os.chdir("/")
     with open(os.devnull) as null:
         os.dup2(null.fileno(), 0)

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from .. import notify, text
 from ..backends.access import Confinement, plan_confinement
@@ -15,12 +14,13 @@ from ..backends.launcher import Backend, SandboxCommand
 from ..contract.contract import validate
 from ..errors import UsageError
 from ..fs import real_path
+from ..holds import nvml
 from ..holds.lockfile import choose_lock_folder
 from ..holds.request import HoldRequest, resolve_hold_request
 from ..journal.chain import FORMAT
 from ..journal.entries import QueueOrigin
 from ..policy.environment import SandboxEnvironment
-from ..policy.load import ResolvedPolicy, agent_warnings, flag_layer, resolve_policy
+from ..policy.load import ResolvedPolicy, agent_warnings, flag_layer, merge_saved_layers, resolve_policy
 from ..policy.models import gateway_notices
 from ..policy.schema import Policy
 from ..runs.lookup import find_run
@@ -28,6 +28,7 @@ from ..settings import Settings
 from ..state_dir import StateDir
 from ..verdict.sign import load_signing_key
 from ..verdict.timestamp import check_url
+from .submission import Submission
 
 
 class SchedulerHooks:
@@ -66,7 +67,7 @@ class Request:
     settings: Settings
     lock_folder: Path
     hold_request: HoldRequest
-    after: str | None = None  # The id of a run that must first exit 0, or be accepted.
+    submission: Submission
     base: str | None = None  # With no agent: the commit that the working tree is judged against.
     run: str | None = None  # A job's id is chosen in advance.
     queued: QueueOrigin | None = None  # For a job: what started it, and since when it had waited.
@@ -101,33 +102,31 @@ class Request:
         ]
 
 
-def prepare(
-    argv: Sequence[str],
-    directory: str | None,
-    policies: Sequence[str],
-    options: dict[str, Any],
-    settings: Settings,
-    after: str | None = None,
-) -> Request:
-    request = build_request(argv, *read_policy(argv, directory, policies, options), settings)
-    return replace(request, after=find_predecessor(after, request.home))
+def prepare(submission: Submission, settings: Settings) -> Request:
+    """Resolve a submission on this host."""
+    project, resolved = read_policy(submission)
+    return build_request(find_predecessors(submission, StateDir(settings.home)), project, resolved, settings)
 
 
-def read_policy(
-    argv: Sequence[str], directory: str | None, policies: Sequence[str], options: dict[str, Any]
-) -> tuple[Path, ResolvedPolicy]:
+def read_policy(submission: Submission) -> tuple[Path, ResolvedPolicy]:
     """Return the project's path and its resolved policy: the part of a request that is the same on every host."""
-    if not argv or not argv[0]:
-        raise UsageError("there is no command to run. Put it after two dashes: supervisor run -- ./agent.sh")
-    project = find_workspace(directory)
-    resolved = resolve_policy(project, argv[0], policies, flag_layer(options, project))
+    submission.validate()
+    project = find_workspace(submission.directory)
+    if submission.layers:
+        resolved = merge_saved_layers(submission.layers)
+    else:
+        flags = flag_layer(dict(submission.options), project)
+        resolved = resolve_policy(project, submission.argv[0], submission.policies, flags)
     notify.validate(resolved.policy, project)
     return project, resolved
 
 
-def find_predecessor(name: str | None, home: StateDir) -> str | None:
-    if name is None:
-        return None
+def find_predecessors(submission: Submission, home: StateDir) -> Submission:
+    """Return the submission with ids in `after`, since a name or "last" may later mean another run."""
+    return replace(submission, after=list(dict.fromkeys(_find_predecessor(name, home) for name in submission.after)))
+
+
+def _find_predecessor(name: str, home: StateDir) -> str:
     try:
         folder = find_run(name, home)
     except UsageError as error:
@@ -137,9 +136,9 @@ def find_predecessor(name: str | None, home: StateDir) -> str | None:
     return folder.path.name
 
 
-def build_request(argv: Sequence[str], project: Path, resolved: ResolvedPolicy, settings: Settings) -> Request:
+def build_request(submission: Submission, project: Path, resolved: ResolvedPolicy, settings: Settings) -> Request:
     """Build a request by resolving the holds, confinement, variables and program on this host."""
-    workspace = project
+    argv, workspace = submission.argv, project
     lock_folder = choose_lock_folder(settings.lock_dir)
     holds = resolve_hold_request(resolved.policy.hold, lock_folder, os.environ)
     confinement = plan_confinement(resolved, workspace, settings.home, lock_folder, argv)
@@ -149,7 +148,17 @@ def build_request(argv: Sequence[str], project: Path, resolved: ResolvedPolicy, 
     environment = SandboxEnvironment(resolved, os.environ, workspace)
     search_path = environment.for_agent().get("PATH", os.defpath)
     program = argv[0] if resolved.policy.sandbox.image else find_program(argv[0], workspace, search_path)
-    return Request(argv, program, project, workspace, resolved, environment, confinement, settings, lock_folder, holds)
+    return Request(
+        argv, program, project, workspace, resolved, environment, confinement, settings, lock_folder, holds, submission
+    )
+
+
+def missing_gpu_notices(request: Request) -> list[str]:
+    """Return what a job's submitter must be told if the job will see none of this machine's GPUs."""
+    if request.hold_request.gpus or not (count := nvml.gpu_count()):
+        return []
+    are = "GPU is" if count == 1 else f"{text.count(count, 'GPU')} are"
+    return [f"this machine's {are} hidden from the job, so it will run on the CPU. To hold one, add --gpus 1"]
 
 
 def find_workspace(directory: str | None) -> Path:

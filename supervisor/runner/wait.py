@@ -1,8 +1,9 @@
 """Waits for another run to end, for `--after` and `supervisor wait`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
+from .. import text
 from ..console import notice
 from ..errors import AfterNotMet, UsageError, VerificationError
 from ..outcome.rules import judge
@@ -17,13 +18,17 @@ POLL_SECONDS = 0.1
 
 
 def wait_for_predecessor(run: Run) -> None:
-    """Wait for the run that `--after` names. Raise AfterNotMet unless it exited 0 or was accepted."""
-    if (earlier := run.request.after) is None:
-        return
+    """Wait for the runs that `--after` names. Raise AfterNotMet once one has ended without exiting 0, unaccepted."""
     home = run.request.home
-    if not has_ended(folder := home.run(earlier), home):
-        notice(f"waiting for run {earlier} to end")
-        wait_until_ended(folder, home, run.check_cancelled)
+    folders = [home.run(earlier) for earlier in run.request.submission.after]
+    if unfinished := [folder.path.name for folder in folders if not has_ended(folder, home)]:
+        notice(f"waiting for run {text.join_first(unfinished)} to end")
+    for folder in as_ended(folders, home, run.check_cancelled):
+        _require_success(folder, home)
+
+
+def _require_success(folder: RunFolder, home: StateDir) -> None:
+    earlier = folder.path.name
     try:
         judgement = judge(read_facts(folder))
         if judgement.outcome == "review" and verify_run(folder, trusted_key(None, home)).acceptance:
@@ -33,7 +38,7 @@ def wait_for_predecessor(run: Run) -> None:
     if judgement.outcome == "review":
         raise AfterNotMet(
             f"it was to follow run {earlier}, which needs a review. "
-            f"Accept that run with supervisor accept {earlier}, then start this one again"
+            f"Accept that run with supervisor accept {earlier}, then retry this one"
         )
     if judgement.exit_code != 0:
         raise AfterNotMet(f"it was to follow run {earlier}, which exited {judgement.exit_code} ({judgement.outcome})")
@@ -49,10 +54,22 @@ def slurm_poller(home: StateDir, run: str | None = None) -> Callable[[], None]:
 
 
 def wait_until_ended(folder: RunFolder, home: StateDir, on_poll: Callable[[], None] = lambda: None) -> None:
-    poll_slurm = slurm_poller(home, folder.path.name)
-    while not has_ended(folder, home):
+    next(as_ended([folder], home, on_poll))
+
+
+def as_ended(folders: Sequence[RunFolder], home: StateDir, on_poll: Callable[[], None]) -> Iterator[RunFolder]:
+    """Yield each run once it has ended. Meanwhile, seal those that die."""
+    pollers = {folder: slurm_poller(home, folder.path.name) for folder in folders}
+    while True:
+        for folder in [folder for folder in pollers if has_ended(folder, home)]:
+            del pollers[folder]
+            yield folder
+        if not pollers:
+            return
         on_poll()
-        poll_slurm()
+        for poll_slurm in pollers.values():
+            poll_slurm()
         time.sleep(POLL_SECONDS)
-        if (home.liveness_marks / folder.path.name).exists():
-            seal_dead_runs(home, only=folder.path.name)
+        for run in (folder.path.name for folder in pollers):
+            if (home.liveness_marks / run).exists():
+                seal_dead_runs(home, only=run)

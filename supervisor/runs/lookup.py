@@ -1,9 +1,13 @@
 """Finds the run that a user names as RUN, and reads the few entries that show its state."""
 
 import contextlib
+import heapq
 import mmap
 import os
+import re
+import shlex
 import time
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,14 +15,16 @@ from typing import Any
 from .. import limits, text
 from ..errors import Altered, UsageError
 from ..fs import open_regular
-from ..journal.entries import AgentExit, AnyEntry, Entry, MalformedEntry, RunEnd, RunStart, SandboxStart, decode_entry
+from ..journal.entries import AnyEntry, Entry, MalformedEntry, RunEnd, RunStart, SandboxStart, decode_entry
 from ..journal.reader import JournalReader
 from ..journal.values import loads, name_text
 from ..journal.writer import is_being_written
 from ..outcome.facts import MALFORMED, Facts, gather_facts
 from ..state_dir import JOURNAL, UNDO_PREFIX, VERDICT, RunFolder, StateDir
-from . import archive, pending
+from . import archive, order, pending
+from .order import ListedRun
 
+MIN_ID_END_CHARACTERS = 4  # The random part. Fewer would too often match a run by chance.
 MAX_SILENCE_SECONDS = 120  # Well above the minute for which NFS may keep a file's old time.
 
 
@@ -30,17 +36,25 @@ def find_run(name: str | os.PathLike[str], home: StateDir) -> RunFolder:
 
 
 def find(name: str | os.PathLike[str], home: StateDir) -> RunFolder | Path:
-    """Return the folder of the run with this id, prefix or path, or else the path of a file that may be a receipt."""
+    """Return the folder of the run that `name` means, or else the path of a file that may be a receipt.
+
+    It is tried as "last", a whole id, a run's name, the start or end of an id, and a path.
+    """
     typed = name.strip().lower() if isinstance(name, str) else ""
     if typed == "last":
-        return _find_last(home)
+        if last := _prefer_this_project(newest_first(home), home):
+            return last
+        raise UsageError(f"there is no run yet in {home.runs}. Start one with: supervisor run -- COMMAND")
     if typed.startswith(UNDO_PREFIX) and "/" not in typed and (home.undos / typed).is_dir():
         return RunFolder(home.undos / typed)
     is_word = bool(typed) and "/" not in typed
     if is_word and not typed.startswith(".") and len(typed) < 100 and home.run(typed).path.is_dir():
         return home.run(typed)
-    ids = _all_ids(home) if is_word else []
-    matching = [run for run in ids if run.startswith(typed)]
+    runs = list(newest_first(home)) if typed and not typed.startswith(("/", ".", "~")) else []
+    if named := _prefer_this_project((run for run in runs if run.name == str(name).strip()), home):
+        return named
+    may_be_end = len(typed) >= MIN_ID_END_CHARACTERS
+    matching = [run.id for run in runs if run.id.startswith(typed) or (may_be_end and run.id.endswith(typed))]
     if len(matching) == 1:
         return RunFolder(home.runs / matching[0])
     path = Path(os.path.abspath(os.path.expanduser(name)))
@@ -55,33 +69,61 @@ def find(name: str | os.PathLike[str], home: StateDir) -> RunFolder | Path:
         except OSError as error:
             raise UsageError(f"cannot open {path}: {error.strerror}") from None
     if matching:
-        raise UsageError(f'"{name}" starts several runs: {text.join_first(matching)}. Type more of the id.')
-    hint = text.did_you_mean(typed, ["last", *ids[:1000]]) or '. Give an id, "last" or the path of a record.'
+        raise UsageError(f'"{name}" fits several runs: {text.join_first(matching)}. Type more of the id.')
+    if any(run.group == name for run in runs):
+        raise UsageError(
+            f'"{name}" is a group, not a run. List its runs: supervisor ps --group {shlex.quote(str(name))}'
+        )
+    known = ["last", *(word for run in runs[:1000] for word in (run.id, run.name) if word)]
+    hint = text.did_you_mean(str(name), known) or '. Give an id, a name, "last" or the path of a record.'
     raise UsageError(f'there is no run "{name}" in {home.runs}{hint}')
 
 
-def _all_ids(home: StateDir) -> list[str]:
-    """Return all ids, newest first. Pending ids are read first, so that a job which starts meanwhile is not missed."""
-    return sorted({*home.pending_ids(), *home.run_ids()}, reverse=True)
+def find_group(group: str, home: StateDir) -> list[RunFolder]:
+    """Return a group's runs and queued jobs, oldest first. Raises UsageError if it has none."""
+    runs = [run for run in newest_first(home) if run.group]
+    if found := [home.run(run.id) for run in reversed(runs) if run.group == group]:
+        return found
+    groups = list(dict.fromkeys(run.group for run in runs))
+    otherwise = f". The groups are {text.join_first(groups, 6)}." if groups else ". Start one with: run --group NAME"
+    raise UsageError(f'there is no group "{group}"{text.did_you_mean(group, groups) or otherwise}')
 
 
-def _find_last(home: StateDir) -> RunFolder:
-    """Return the newest run of the project that contains the current folder, or else the newest of all."""
+def newest_first(home: StateDir) -> Iterator[ListedRun]:
+    """Yield every run and queued job, starting with the one that was submitted last, whatever the clock said.
+
+    A run that the order file lacks, such as one that was copied into the state folder, is placed by its id's time.
+    """
+    # Pending ids are read first, so that a job which starts meanwhile is not missed.
+    unlisted, listed = {*home.pending_ids(), *home.run_ids()}, []
+    for run in order.read_newest_first(home):
+        if run.id in unlisted:
+            unlisted.remove(run.id)
+            listed.append(run)
+    return heapq.merge(listed, _order_by_clock(unlisted, home), key=lambda run: run.id, reverse=True)
+
+
+def _order_by_clock(ids: Iterable[str], home: StateDir) -> Iterator[ListedRun]:
+    # An id gives the time only to the second.
+    for _, same_second in groupby(sorted(ids, reverse=True), key=lambda run: run.rpartition("-")[0]):
+        starts = {run: read_start(home.run(run)) for run in same_second}
+        for run, start in sorted(starts.items(), key=lambda it: submitted_at(it[1]) if it[1] else "", reverse=True):
+            yield ListedRun.of(run, start.data) if start else ListedRun(run)
+
+
+def _prefer_this_project(runs: Iterable[ListedRun], home: StateDir) -> RunFolder | None:
+    """Return the first of these runs whose project contains the current folder, or else the first of all."""
     try:
         here = Path.cwd()
     except OSError:
         here = Path("/")
-    newest = None
-    # An id gives the start only to the second.
-    for _, ids in groupby(_all_ids(home), key=lambda run: run.rpartition("-")[0]):
-        starts = [(start, folder) for run in ids if (start := read_start(folder := home.run(run)))]
-        for start, folder in sorted(starts, key=lambda found: submitted_at(found[0]), reverse=True):
-            newest = newest or folder
+    first = None
+    for folder in (home.run(run.id) for run in runs):
+        if start := read_start(folder):
+            first = first or folder
             if here.is_relative_to(name_text(start.data.workspace)):
                 return folder
-    if newest is None:
-        raise UsageError(f"there is no run yet in {home.runs}. Start one with: supervisor run -- COMMAND")
-    return newest
+    return first
 
 
 def read_start(folder: RunFolder) -> Entry[RunStart] | None:
@@ -141,7 +183,7 @@ def state_of(folder: RunFolder, facts: Facts) -> str:
         return "done"
     here = facts.start.data.host == os.uname().nodename
     if is_being_written(folder.journal) if here else _is_alive_on_slurm(folder):
-        return "running" if facts.before else "waiting"
+        return "running" if facts.holds or facts.before else "waiting"
     return "unknown"
 
 
@@ -149,6 +191,7 @@ def state_of(folder: RunFolder, facts: Facts) -> str:
 OPENING_LINE_ENDS = tuple(
     b',"type":"%s"}\n' % type for type in b"run.start hold.acquire tree.snapshot sandbox.start".split()
 )
+CLOSING_LINE_END = re.compile(rb',"type":"(?:agent\.exit|check\.result|metric\.result|run\.stop)"}\n')
 TAIL_BYTES = 4096
 
 
@@ -172,17 +215,17 @@ def read_end(folder: RunFolder) -> Entry[RunEnd] | None:
     return None
 
 
-def read_agent_exit(folder: RunFolder) -> Entry[AgentExit] | None:
-    """Read the last attempt's `agent.exit`. Only for a sealed journal, which nobody truncates while it is mapped."""
+def read_closing_entries(folder: RunFolder) -> list[AnyEntry]:
+    """Read the last attempt's `agent.exit`, and the results after it. Only for a sealed journal: it is mapped."""
+    found: list[AnyEntry] = []
     with (
         contextlib.suppress(OSError, *MALFORMED),
         open(open_regular(folder.journal), "rb") as file,
         mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as journal,
     ):
-        if (at := journal.rfind(b',"type":"agent.exit"}\n')) >= 0:
-            journal.seek(journal.rfind(b"\n", 0, at) + 1)
-            return _decode_line(journal.readline())
-    return None
+        for match in CLOSING_LINE_END.finditer(journal, max(0, journal.rfind(b',"type":"agent.exit"}\n'))):
+            found.append(_decode_line(journal[journal.rfind(b"\n", 0, match.start()) + 1 : match.end()]))
+    return found
 
 
 def _decode_line(line: bytes) -> Entry[Any]:

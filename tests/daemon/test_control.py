@@ -26,7 +26,7 @@ def test_queued_job_can_be_shown_followed_and_stopped(daemon, project):
     assert "declared: scratch; live: -" in daemon.call("show").out
     assert "declared: real; live: real" in daemon.call("show", first).out
     table = daemon.call("ps").out
-    assert [line.split()[3:5] for line in table.splitlines()] == [
+    assert [line.split()[4:6] for line in table.splitlines()] == [
         ["WORLD", "LIVE"],
         ["real", "real"],
         ["-", "-"],

@@ -134,7 +134,7 @@ def test_jobs_stay_queued_while_the_disk_is_full(project):
 def test_queue_of_a_newer_format_is_left_alone(daemon):
     client.create_queue_folder(daemon.home)
     with sqlite3.connect(daemon.database) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
     db.close()
     before = daemon.database.read_bytes()
     with pytest.raises(UsageError, match="newer than ours"):

@@ -23,7 +23,7 @@ def test_job_queued_by_the_first_release_is_listed_and_run(daemon, project):
     shutil.copyfile(SAVED / "queue.sqlite", daemon.database)
     shutil.copyfile(SAVED / "note.json", daemon.home.run(RUN).pending)
     (queue := JobQueue(daemon.home)).create()
-    assert queue.list_jobs() == [QueuedJob(RUN, None, "c4rd", False)]
+    assert queue.list_jobs() == [QueuedJob(RUN, (), "c4rd", False)]
     assert pending.read(daemon.home.run(RUN)).digest == sha256(queue.read_job(RUN)).hexdigest()
     assert (daemon.rows()[RUN]["state"], daemon.rows()[RUN]["wants"]) == ("queued", ["card"])
     assert "test -e made" in daemon.call("show", RUN).out

@@ -14,10 +14,10 @@ import sys
 from supervisor.state_dir import StateDir
 from supervisor.runner.job import create_job, register_job
 from supervisor.runner.request import read_policy
+from supervisor.runner.submission import Submission
 from supervisor.settings import load_settings
-argv, home = sys.argv[1:], StateDir(load_settings().home)
-job = create_job(argv, *read_policy(argv, None, [], {"env": ["MY_TOKEN"]}), home, on="other")
-with register_job(job, home) as (job, _):
+submission, home = Submission(sys.argv[1:], options={"env": ["MY_TOKEN"]}, on="other"), StateDir(load_settings().home)
+with register_job(create_job(submission, *read_policy(submission), home), submission, home) as job:
     sys.stdout.buffer.write(job.encode())
 """
 

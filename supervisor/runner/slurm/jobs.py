@@ -22,7 +22,8 @@ from ...verdict.sign import load_signing_key
 from ...verdict.timestamp import check_url
 from ..job import create_job, register_job
 from ..recovery import seal_dead_runs, seal_unstarted
-from ..request import build_request, find_predecessor
+from ..request import build_request, find_predecessors, missing_gpu_notices, read_policy
+from ..submission import Submission
 from ..terminal import SAME_REQUEST_SECONDS
 from . import sbatch
 from .sbatch import SlurmError, SlurmJob, SlurmJobFiles, SubmissionInfo
@@ -129,19 +130,18 @@ def _terminate(job: SlurmJob) -> None:
     sbatch.call("scancel", ["--quiet", job.id])
 
 
-def submit(
-    argv: Sequence[str], workspace: Path, resolved: ResolvedPolicy, settings: Settings, after: str | None
-) -> str:
+def submit(submission: Submission, settings: Settings) -> str:
     """Submit a run through sbatch, and return the run's id once Slurm has accepted the job."""
+    workspace, resolved = read_policy(submission)
     home, policy = StateDir(settings.home), resolved.policy
-    options, after = sbatch.options_for(policy), find_predecessor(after, home)
-    _validate_on_login_node(argv, workspace, resolved, settings)
+    options, submission = sbatch.options_for(policy), find_predecessors(submission, home)
+    _validate_on_login_node(submission, workspace, resolved, settings)
     info = SubmissionInfo(*sbatch.query_cluster(), sbatch.user_options(policy, *sbatch.ACCOUNT_OPTIONS))
-    if after and not home.run(after).verdict.exists():
-        options = _add_dependency(after, options)
+    if unfinished := [run for run in submission.after if not home.run(run).verdict.exists()]:
+        options = add_dependencies(unfinished, sbatch.list_jobs(), options)
     home.create()
     load_signing_key(home)
-    with register_job(create_job(argv, workspace, resolved, home, on="slurm", after=after), home) as (job, _):
+    with register_job(create_job(submission, workspace, resolved, home), submission, home) as job:
         files = SlurmJobFiles(home, job.run)
         try:
             files.write(info, job.encode())
@@ -158,31 +158,34 @@ def submit(
     return job.run
 
 
-def _validate_on_login_node(argv: Sequence[str], workspace: Path, resolved: ResolvedPolicy, settings: Settings) -> None:
+def _validate_on_login_node(
+    submission: Submission, workspace: Path, resolved: ResolvedPolicy, settings: Settings
+) -> None:
     """Check what can be checked on a login node. GPUs, devices, Docker and the guards depend on the job's node."""
     policy = resolved.policy
     if policy.anchor.url:
         check_url(policy.anchor.url, "anchor.url")
     sandbox = policy.sandbox.model_copy(update={"image": None, "backend": "workspace"})
     here = replace(resolved, policy=policy.model_copy(update={"hold": HoldPolicy(), "sandbox": sandbox}))
+    if policy.sandbox.image:
+        submission = replace(submission, argv=["/bin/sh"])
     try:
-        request = build_request(["/bin/sh"] if policy.sandbox.image else argv, workspace, here, settings)
+        request = build_request(submission, workspace, here, settings)
     except GuardMissing as missing:
         notices = [*resolved.notices, f"on a node like this one, the run would not start: {missing}"]
     else:
         validate(policy, request.confinement)
-        notices = request.notices
+        notices = [*request.notices, *([] if policy.hold.gpus else missing_gpu_notices(request))]
     for line in notices:
         notice(line)
 
 
-def _add_dependency(earlier: str, options: list[str]) -> list[str]:
-    """Make the job wait for an earlier run's job. Whether that run exited 0 is read later, from its record."""
-    slurm_job = sbatch.list_jobs().get(earlier)
-    if slurm_job is None:
-        notice(f"run {earlier} is no Slurm job, so this one will wait for it on its node, and be charged for that.")
-    if slurm_job is None or slurm_job.state in sbatch.FINAL_STATES:
+def add_dependencies(earlier: Sequence[str], jobs: dict[str, SlurmJob], options: list[str]) -> list[str]:
+    """Make the job wait for earlier runs' jobs. Whether those runs exited 0 is read later, from their records."""
+    for run in (run for run in earlier if run not in jobs):
+        notice(f"run {run} is no Slurm job, so this one will wait for it on its node, and be charged for that.")
+    if not (ids := [jobs[run].id for run in earlier if run in jobs and jobs[run].state not in sbatch.FINAL_STATES]):
         return options
-    ours = f"afterany:{slurm_job.id}"
+    ours = ":".join(["afterany", *ids])
     theirs = [option for option in options if is_sbatch_option(option, "-d", "--dependency")]
     return [*options, f"{theirs[-1]},{ours}" if theirs else f"--dependency={ours}"]

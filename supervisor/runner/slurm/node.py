@@ -24,7 +24,8 @@ from .sbatch import SlurmJobFiles
 
 # These come from the node. The submitter's values describe the login node, or the allocation that it submitted from.
 NODE_VARIABLES = re.compile(r"SLURMD?_.*|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|TMPDIR|XDG_RUNTIME_DIR|DBUS_.*")
-CANCELLED_LINE = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([^*]+))? \*\*\*")
+# From Slurm 25.05, a plain `scancel` reads "DUE to SIGNAL Terminated". Only "DUE TO" gives a reason of Slurm's own.
+CANCELLED_LINE = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE (?:to [^*]+|TO ([^*]+)))? \*\*\*")
 GRACE_SHARE = 2 / 3  # Of the time until Slurm's KILL. The rest is for the closing scan and the seal.
 
 

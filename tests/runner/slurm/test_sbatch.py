@@ -8,7 +8,10 @@ import pytest
 from supervisor.errors import UsageError
 from supervisor.policy.load import validate_layer
 from supervisor.policy.schema import Policy
-from supervisor.runner.slurm.sbatch import options_for
+from supervisor.runner.slurm.jobs import add_dependencies
+from supervisor.runner.slurm.node import SlurmAllocation
+from supervisor.runner.slurm.sbatch import SlurmJob, SlurmJobFiles, options_for
+from supervisor.state_dir import StateDir
 from support.project import BIN
 
 
@@ -57,6 +60,24 @@ def test_options_read_alike_however_they_are_typed():
 def test_what_cannot_work_is_refused(given, hold, message):
     with pytest.raises(UsageError, match=message):
         options(given, hold=hold)
+
+
+def test_job_depends_on_every_predecessor_that_slurm_still_runs():
+    jobs = {"a": SlurmJob("1", "RUNNING"), "b": SlurmJob("2", "COMPLETED"), "c": SlurmJob("3", "PENDING")}
+    assert add_dependencies(["a", "b", "c"], jobs, []) == ["--dependency=afterany:1:3"]
+    assert add_dependencies(["b"], jobs, ["-p1"]) == ["-p1"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [("", "stopped"), (" DUE to SIGNAL Terminated", "stopped"), (" DUE TO TIME LIMIT", "preempted")],
+)
+def test_cancellation_is_recognised_in_every_wording(tmp_path, ending, reason):
+    files = SlurmJobFiles(StateDir(tmp_path), "run")
+    files.log.parent.mkdir()
+    files.log.write_text(f"error: *** JOB 7 ON n1 CANCELLED AT 2026-01-31T22:04:05{ending} ***\n")
+    allocation = SlurmAllocation(files, "7")
+    assert (allocation.stop_reason()[0], allocation.max_grace_seconds()) == (reason, 20)
 
 
 def test_without_slurm_nothing_is_queued(project):

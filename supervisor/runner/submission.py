@@ -1,0 +1,72 @@
+"""What the user submitted: a run's command, folder and flags, before any of it is resolved."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .. import limits, text
+from ..errors import UsageError
+from ..journal.values import Json
+from ..policy.load import PolicyLayer
+from ..state_dir import UNDO_PREFIX
+
+# A job and a saved request keep these in resolved form. They keep every other field as it is, so it must be JSON.
+_RESOLVED_FIELDS = ("argv", "directory", "policies", "options", "layers")
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The arguments of `supervisor run`. `retry` rebuilds them."""
+
+    argv: Sequence[str]
+    directory: str | None = None
+    policies: Sequence[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)  # The policy's flags, by their Python keywords.
+    layers: Sequence[PolicyLayer] = ()  # An earlier run's policy, which replaces `policies` and `options`.
+    after: Sequence[str] = ()  # The runs that must first exit 0, or be accepted. A request has their ids.
+    name: str | None = None
+    group: str | None = None
+    priority: int = 0
+    detach: bool = False
+    on: str | None = None
+    retry_of: str | None = None
+
+    def validate(self) -> None:
+        """Raise UsageError for what is wrong on any host and under any policy."""
+        if not self.argv or not self.argv[0]:
+            raise UsageError("there is no command to run. Put it after two dashes: supervisor run -- ./agent.sh")
+        for flag, label in (("--name", self.name), ("--group", self.group)):
+            if label is not None:
+                _validate_label(label, flag)
+        name = (self.name or "").lower()
+        if name == "last" or name.startswith((".", "/", "~", UNDO_PREFIX)) or _RUN_ID.fullmatch(name):
+            raise UsageError(f'--name: "{self.name}" would be taken for a path or for another run. Choose another.')
+        if type(self.priority) is not int or abs(self.priority) > limits.MAX_PRIORITY:
+            raise UsageError(f"--priority must be a whole number from -{limits.MAX_PRIORITY} to {limits.MAX_PRIORITY}.")
+        if self.priority and self.on:
+            raise UsageError('--priority does not apply on Slurm. To delay a job, set slurm.options = ["--nice=100"]')
+        if self.priority and not self.detach:
+            raise UsageError("--priority orders your queued jobs, and this run is not queued. Add --detach.")
+
+    def plain_fields(self) -> Json:
+        """Return the fields that are stored as they are."""
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.name not in _RESOLVED_FIELDS}
+
+    @classmethod
+    def from_stored(cls, argv: Sequence[str], directory: str, stored: Json) -> "Submission":
+        """Rebuild a submission from `plain_fields`. A field that an earlier version did not store gets its default."""
+        return cls(argv, directory, **{name: stored[name] for name in cls(argv).plain_fields() if name in stored})
+
+
+def _validate_label(label: object, flag: str) -> None:
+    if not isinstance(label, str) or not label.strip():
+        raise UsageError(f"{flag} needs some text, as in: {flag} baseline")
+    if len(label) > limits.MAX_RUN_NAME_CHARACTERS:
+        raise UsageError(f"{flag} may have {limits.MAX_RUN_NAME_CHARACTERS} characters. Choose a shorter one.")
+    if not label.isprintable() or label != label.strip() or label.startswith("-"):
+        raise UsageError(
+            f'{flag}: "{text.printable(label)}" would be hard to type again. '
+            "Use printable characters, with no dash at the start and no space at either end."
+        )
