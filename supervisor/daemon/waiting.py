@@ -28,7 +28,7 @@ class WaitExplainer:
     def explain(self, row: Json) -> str:
         """Return the words that follow "it waits for"."""
         if earlier := [run for run in row["after_all"] if not has_ended(self._home.run(run), self._home)]:
-            return f"the end of {text.join_first([self._label(run) for run in earlier])}"
+            return f"run {text.join_first([self._label(run) for run in earlier])}"
         wants = ", ".join(row["wants"])
         if row["on"] == "slurm" and row["state"] == "queued":
             return "Slurm to start it"
@@ -45,7 +45,7 @@ class WaitExplainer:
 
     def _label(self, run: str) -> str:
         name = self._rows.get(run, {}).get("name")
-        return name_text(name) if name else f"run {run}"
+        return name_text(name) if name else run
 
     @cached_property
     def _daemon(self) -> Json | None:

@@ -16,7 +16,7 @@ def test_sweep_waits_by_priority_is_stopped_as_a_group_and_is_retried(daemon, pr
     high = daemon.submit(gate("high"), "--hold", "card", "--name", "high", "--group", "sweep", "--priority", "5")
     merge = daemon.submit("echo merge >> order", "--after", "low", "--after", high[-4:], "--name", "merge")
     until(lambda: "behind high" in daemon.rows()[low]["waits_for"] and "notebook" in daemon.rows()[high]["waits_for"])
-    assert "the end of low, high" in daemon.call("show", "merge").out
+    assert "for run low, high" in daemon.call("show", "merge").out
     assert "notebook" in daemon.call("show", "high").out and "high waits for card" in daemon.call("ps").err
 
     release_holds(project, "other")
