@@ -148,7 +148,7 @@ def _build_row(
         "started": began,
         "ended": end.time if end else None,
         "seconds": max(0, round(seconds, 1)),
-        "waited": max(0, round(waited, 1)),
+        "waited": None if state in PENDING_STATES else max(0, round(waited, 1)),
     }
 
 

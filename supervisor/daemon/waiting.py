@@ -69,7 +69,8 @@ class WaitExplainer:
 
     def _describe_holders(self, run: str) -> str:
         """Say who has, or is promised, what a run asks for. This is empty if it is not in the machine's line."""
-        line, resources = self._machine["queue"], self._machine["resources"]
+        line = [waiter for waiter in self._machine["queue"] if waiter.get("state") != "queued"]
+        resources = self._machine["resources"]
         at = next((at for at, waiter in enumerate(line) if waiter["run"] == run), None)
         if at is None:
             return ""

@@ -136,6 +136,10 @@ def test_job_cancelled_in_slurms_queue_is_sealed_and_so_is_the_one_after_it(proj
     assert (first.outcome, "ended as CANCELLED" in first.one("run.stop")["message"]) == ("not-started", True)
     assert json.loads(project.wait_for(project.home / "notified"))["run"] == first.id
     assert not (project.root / "ran").exists()
+    again = RunRecord(
+        project.state / "runs" / login("retry", second.id, "--after", login.submit("true").id).out.strip()
+    )
+    assert (login("wait", again.id).code, again.one("run.start")["queued"]["on"]) == (0, "slurm")
 
 
 def test_daemon_notices_by_itself_that_slurm_dropped_the_run_which_its_job_follows(project, login):
