@@ -11,6 +11,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
@@ -40,6 +41,8 @@ FLAGS_LAYER = "flags"
 # A text with secrets is stored as {PARTS: [text, variable, text, ...]}. No policy has a key like this.
 PARTS = "$parts"
 UNNAMED_PREFIX = "RETRY_SECRET_"
+# A value like this could be a passphrase under a name that does not say so.
+PASSPHRASE = re.compile(r"(?=.*[^\d_e+-])[\w!@#$%^&*+-]{12,}")
 ALLOCATION_VARIABLES = re.compile(r"SLURMD?_.*")
 
 
@@ -58,6 +61,12 @@ def save_request(
     project, remover = os.fsdecode(from_name(start.workspace)), _SecretRemover(mask, environ)
     os.umask(umask := os.umask(0o077))
     passed = _passed_variables(resolved, without_hold(environ), Path(project))
+    listed = [*resolved.policy.sandbox.env, *(entry for check in resolved.policy.contract.check for entry in check.env)]
+    unsaved = {
+        name: _checksum(start.run, passed.pop(name))
+        for name, value in list(passed.items())
+        if PASSPHRASE.fullmatch(value) and not any(fnmatchcase(name, entry) for entry in listed)
+    }
     request = {
         "format": FORMAT,
         "argv": remover.from_text("\0".join(submission.argv)),
@@ -71,12 +80,30 @@ def save_request(
             for layer in resolved.layers
         ],
         "variables": {name: remover.from_variable(name, value) for name, value in passed.items()},
+        "unsaved": unsaved,
         "umask": umask,
     }
     path, encoded = home.run(start.run).request, json.dumps(request).encode()
     path.parent.mkdir(mode=0o700, exist_ok=True)
     write_file(path, b"%s\n%s\n" % (sha256(encoded).hexdigest().encode(), encoded))
     order.append(start, home, lambda: newest_first(home))
+
+
+def _checksum(run: str, value: str) -> str:
+    """Return enough of a digest to notice another value, and too little to find out this one."""
+    return sha256(os.fsencode(run + value)).hexdigest()[:4]
+
+
+def _recall_unsaved(checksums: Mapping[str, str], run: str) -> dict[str, str]:
+    """Return this process's values of the variables that were not saved. Each must be as it was, or empty."""
+    values = {name: os.environ[name] for name in checksums if name in os.environ}
+    known = {name for name, value in values.items() if not value or _checksum(run, value) == checksums[name]}
+    if other := [name for name in checksums if name not in known]:
+        raise UsageError(
+            f"run {run} had another value in {', '.join(other)}, which was not saved in case it is a secret. Give that "
+            f"value, or an empty one to go without: {' '.join(f'{name}=...' for name in other)} supervisor retry {run}"
+        )
+    return {name: value for name, value in values.items() if value}
 
 
 def _passed_variables(resolved: ResolvedPolicy, environ: Mapping[str, str], project: Path) -> dict[str, str]:
@@ -212,6 +239,7 @@ def rebuild(folder: RunFolder, home: StateDir) -> Retry:
     argv, variables = secrets.restore(saved["argv"]).split("\0"), secrets.restore(saved["variables"])
     layers = _restore_layers(saved, argv[0], secrets, run)
     secrets.raise_if_missing(run)
+    variables |= _recall_unsaved(saved["unsaved"], run)
 
     # The agent gets the variables that it had, and no others. A choice of GPUs in this shell still applies.
     passed = _passed_variables(merge_saved_layers(layers), os.environ, project)

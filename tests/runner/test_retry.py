@@ -17,20 +17,22 @@ def test_retry_has_the_same_command_policy_and_variables_and_asks_for_secrets(pr
     script += "if [ -e seen.1 ]; then touch checkpoint; fi; touch seen.1"
     flags = ["--name", "tune", "--policy", "p.toml", "--env", "MY_TOKEN", "--env", "SEED=3", "--env", f"A_KEY={GIVEN}"]
     argv = ["sh", "-c", script, "sh", TOKEN, "--password", TYPED]
-    first = project.run(argv, *flags, env={"RATE": "0.1", "MY_TOKEN": TOKEN}, umask=0o027)
+    first = project.run(argv, *flags, env={"RATE": "0.1", "MODEL": "bert-base-uncased", "MY_TOKEN": TOKEN}, umask=0o027)
     assert first.outcome == "failed", first
     project.write("p.toml", '[[contract.check]]\nrun = "false"')
 
     refused = call(project, "retry", "tune")
     assert refused.code == 125 and 'MY_TOKEN, RETRY_SECRET_1 (which came after "--password"), A_KEY' in refused.err
     env = {"RATE": "9", "LATER": "1", "MY_TOKEN": TOKEN[::-1], "RETRY_SECRET_1": TYPED, "A_KEY": GIVEN}
+    assert "another value in MODEL" in call(project, "retry", "tune", env=env | {"MODEL": "gpt2"}).err
+    env["MODEL"] = "bert-base-uncased"
     second = project.cli("retry", "tune", env=env, cwd=project.outside)
     assert second.outcome == "passed" and "Its files differ now" in second.err, second
     seen = f"0.1 none 3 0027 {TOKEN[::-1]} {GIVEN} {IN_FILE} {TOKEN[::-1]} --password {TYPED}\n"
     assert (project.root / "seen").read_text() == seen
     assert (second.one("run.start")["name"], second.one("run.start")["retry_of"]) == ("tune", first.id)
     stored = b"".join(path.read_bytes() for path in project.state.glob("requests/*"))
-    assert b"checkpoint" in stored
+    assert b"checkpoint" in stored and b"bert" not in stored
     assert not [secret for secret in (TOKEN, TOKEN[::-1], TYPED, IN_FILE, GIVEN) if secret.encode() in stored]
 
     saved = project.state / "requests" / second.id
