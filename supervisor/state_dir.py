@@ -56,6 +56,11 @@ class RunFolder:
         """The file that describes a job that has not started. It is outside the run's folder, which may not exist."""
         return self.path.parent.parent / PENDING / self.path.name
 
+    @property
+    def request(self) -> Path:
+        """The file from which `retry` starts the run again. It is no part of the record, which may be shared."""
+        return self.path.parent.parent / "requests" / self.path.name
+
 
 @dataclass(frozen=True)
 class StateDir:
@@ -68,6 +73,7 @@ class StateDir:
     undos = _Child("undo")
     pending = _Child(PENDING)
     slurm = _Child(SLURM)
+    order = _Child("order")  # The runs in the order of their submission.
     notify_configs = _Child("notify")  # The notification settings of each unsealed run.
     key = _Child("key.pem")
 

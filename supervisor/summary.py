@@ -87,7 +87,12 @@ def describe_agent_ending(facts: Facts) -> str | None:
 
 def heading_parts(facts: Facts) -> list[str]:
     """Return what follows the outcome and the run's id on the first line."""
-    return [text.duration(facts.seconds), *filter(None, [describe_agent_ending(facts), describe_holds(facts)])]
+    time = text.duration(facts.seconds) if facts.began or facts.end else "not running yet"
+    return [time, *filter(None, [describe_agent_ending(facts), describe_holds(facts), _name(facts)])]
+
+
+def _name(facts: Facts) -> str:
+    return text.printable(name_text(facts.start.data.name or ""))
 
 
 def agent_reason_rows(facts: Facts, judgement: Judgement) -> Iterator[Row]:
@@ -131,7 +136,7 @@ def _command_rows(facts: Facts) -> Iterator[Row]:
     start = facts.start
     yield "command", text.shorten(text.command_line(map(from_name, start.data.argv)), 3 * LINE_WIDTH)
     where = f"{name_text(start.data.workspace)} on {name_text(start.data.host)}"
-    yield "started", f"{start.time[:19].replace('T', ' ')} UTC in {where}"
+    yield "started" if facts.began else "opened", f"{(facts.began or start.time)[:19].replace('T', ' ')} UTC in {where}"
 
 
 def _finding_rows(facts: Facts, severity: str) -> Iterator[Row]:
@@ -506,18 +511,27 @@ def queued_rows(pending: PendingJob) -> Iterator[Row]:
 def _wait_rows(facts: Facts) -> Iterator[Row]:
     """Say what a run waited for before it started."""
     if queued := facts.start.data.queued:
-        waited = parse_timestamp(facts.start.time) - parse_timestamp(queued.since)
-        yield "queued", f"for {text.duration(waited)} before that"
+        if facts.began:
+            waited = parse_timestamp(facts.began) - parse_timestamp(queued.since)
+            yield "queued", f"for {text.duration(waited)} before that"
         if queued.job:
             yield "slurm", f"job {name_text(queued.job)} on {name_text(queued.node or '')}"
+    elif facts.began and (waited := parse_timestamp(facts.began) - parse_timestamp(facts.start.time)) >= 1:
+        yield "waited", f"for {text.duration(waited)} before that"
     if not (facts.holds or facts.before) and (wants := requested_holds(facts.start.data.policy["hold"])):
         yield "wants", ", ".join(wants)
     yield from _after_and_world_rows(facts)
 
 
 def _after_and_world_rows(facts: Facts) -> Iterator[Row]:
-    if after := facts.start.data.after:
-        yield "after", after
+    start = facts.start.data
+    named = {
+        "name": start.name,
+        "group": start.group,
+        "retry of": start.retry_of,
+        "after": ", ".join(start.predecessors),
+    }
+    yield from ((label, name_text(value)) for label, value in named.items() if value)
     declared, live = facts.start.data.policy.get("world"), facts.sandbox and facts.sandbox.data.world
     yield "world", f"declared: {name_text(declared or 'none')}; live: {name_text(live or '-')}"
 

@@ -20,6 +20,7 @@ from supervisor.recording.output import OutputLog
 from supervisor.recording.recorder import Recorder
 from supervisor.recording.trace import TracingObserver
 from supervisor.runner.request import Request, prepare
+from supervisor.runner.submission import Submission
 from supervisor.settings import load_settings
 from supervisor.store.writer import StoreWriter
 
@@ -63,7 +64,7 @@ class EventsTarget(Target):
 
     @cached_property
     def _request(self) -> Request:
-        return prepare(["true"], str(self.sample.work), [], {}, load_settings())
+        return prepare(Submission(["true"], str(self.sample.work)), load_settings())
 
     def seeds(self) -> Iterator[bytes]:
         yield b"\0".join(

@@ -24,6 +24,7 @@ from ..gitignore import IgnoreRules, Patterns, exact_pattern
 from ..journal.values import Json, format_timestamp
 from ..recording import git
 from ..runner.request import prepare
+from ..runner.submission import Submission
 from ..settings import Settings
 from ..tree.disk import FileReplaced, SafeDisk, read_version
 from ..tree.tree import Tree, Version
@@ -38,7 +39,7 @@ class Snapshots:
         if not os.path.isdir(os.path.expanduser(root)):
             raise UsageError(f"--root: {root} is not a folder. Name the project's own.")
         options = {"contract": [] if contract is None else [contract]}
-        self._request = request = prepare(["sh"], root, [], options, settings)
+        self._request = request = prepare(Submission(["sh"], root, options=options), settings)
         self.root, self.out = request.workspace, Path(os.path.abspath(os.path.expanduser(out)))
         if self.root.is_relative_to(real_path(self.out)):
             raise UsageError(f"--out: {out} holds the whole tree. Name a folder for the snapshots alone.")

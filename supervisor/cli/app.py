@@ -17,7 +17,7 @@ from .common import write
 # Heading in --help -> command -> the module that defines it.
 HELP_SECTIONS = {
     "Set up": {"init": "setup", "doctor": "setup", "completion": "completion"},
-    "Run": {"run": "run", "check": "run"},
+    "Run": {"run": "run", "retry": "run", "check": "run"},
     "Queue for the night": {"ps": "jobs", "wait": "jobs", "stop": "jobs", "daemon": "daemon", "dashboard": "daemon"},
     "Share a machine": {"hold": "holds", "holds": "holds"},
     "See what happened": {"show": "show", "report": "show", "diff": "show", "logs": "show", "replay": "replay"},

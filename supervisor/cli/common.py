@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Texts = list[str] | None
 RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help='An id, the start of one, "last", or the path of a run, export or receipt.')
+    str, typer.Argument(metavar="RUN", help='A name, an id, its start or end, "last", or the path of a record.')
 ]
 CommandArgument = Annotated[Texts, typer.Argument(metavar="-- COMMAND...", help="The command and its arguments.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]

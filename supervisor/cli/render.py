@@ -98,7 +98,7 @@ class TimelineOptions:
 class TimelinePrinter:
     def __init__(self, folder: RunFolder, facts: Facts, options: TimelineOptions) -> None:
         self._folder, self._facts, self._options = folder, facts, options
-        self._start_time = parse_timestamp(facts.start.time)
+        self._start_time = parse_timestamp(facts.began or facts.last.time)
         self._digits = max(4, len(str(facts.last.seq)))
         self._width = max(shutil.get_terminal_size().columns, 60) if os.isatty(1) else 200
         self._commands = self._shown = self._requests = 0
@@ -161,7 +161,7 @@ class TimelinePrinter:
     def _as_json(self, step: Step) -> Json:
         content = "\n".join(self._output_excerpt(step, FAILURE_LINES)) if step.kind == "output" else step.label
         fields = {"seq": step.seq, "kind": step.kind, "depth": step.depth, "failed": step.failed}
-        fields |= {"text": to_journal_value(content), "after": round(step.time - self._start_time, 3)}
+        fields |= {"text": to_journal_value(content), "after": round(max(step.time - self._start_time, 0), 3)}
         return fields | dict(to_journal_value(step.details))
 
     def _format_steps(self, steps: list[Step], in_failure: bool) -> Iterator[str]:

@@ -50,7 +50,15 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
         state = state_of(folder, facts)
         if json:
             return write_json(run_json(facts, state, folder))
-        return write(format_summary(facts, state, folder, fd=1, in_full=True) + "\n")
+        write(format_summary(facts, state, folder, fd=1, in_full=True) + "\n")
+        return write_rows(_wait_rows(folder) if state == "waiting" else [])
+
+
+def _wait_rows(folder: RunFolder) -> list[tuple[str, str]]:
+    from ..daemon.control import explain_wait
+
+    reason = explain_wait(folder, StateDir(folder.path.parent.parent))
+    return [("waits", f"for {reason}")] if reason else []
 
 
 def _show_queued(queued: "PendingJob", folder: RunFolder, json: bool) -> None:
@@ -63,7 +71,7 @@ def _show_queued(queued: "PendingJob", folder: RunFolder, json: bool) -> None:
     else:
         waited = text.duration(time.time() - parse_timestamp(queued.since))
         write(f"{colourize('QUEUED', 'bold', 1)}  {queued.run}   {waited}\n")
-        write_rows(queued_rows(queued))
+        write_rows([*_wait_rows(folder), *queued_rows(queued)])
     warn_if_jobs_cannot_start(StateDir(folder.path.parent.parent), [queued.run])
 
 

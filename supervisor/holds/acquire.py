@@ -18,8 +18,9 @@ from pathlib import Path
 from .. import text
 from ..errors import HoldBusy, UsageError
 from ..journal.values import format_timestamp
-from ..procfs import ancestors, start_ticks
+from ..procfs import start_ticks
 from . import nvml, queue
+from .detached import attached_ancestors
 from .lockfile import HolderLabel, ResourceLock, create_lock_folder, lock_folder_error, lock_path
 from .nvml import Gpu
 from .queue import Waiter
@@ -44,7 +45,7 @@ def _inherited_resources(
         declared = []
     if declared and "SUPERVISOR_RUN" in environ:
         return declared
-    ancestor_pids = set(ancestors(os.getpid()))
+    ancestor_pids = set(attached_ancestors())
     states = [inspector.lock_state(resource) for resource in dict.fromkeys([*declared, *candidates])]
     return [state.resource for state in states if state.state != UNDECIDED and _is_held_by(state.label, ancestor_pids)]
 

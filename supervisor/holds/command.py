@@ -18,6 +18,7 @@ from collections.abc import Mapping, Sequence
 from .. import text
 from ..console import notice
 from ..errors import UsageError
+from .detached import attached_descendants
 
 PR_SET_CHILD_SUBREAPER = 36
 MAX_LOCKS = 250
@@ -149,6 +150,8 @@ def _children_exit_within(seconds: float) -> bool:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
             return True
+        if not attached_descendants():
+            return True
         if time.monotonic() >= deadline:
             return False
         time.sleep(0.005)
@@ -171,8 +174,9 @@ def _signal_descendants(*numbers: int) -> list[str]:
     import psutil
 
     names = []
-    for process in psutil.Process().children(recursive=True):
+    for pid in attached_descendants():
         with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
             names.append(process.name())
             for number in numbers:
                 process.send_signal(number)

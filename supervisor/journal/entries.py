@@ -37,6 +37,7 @@ class QueueOrigin(Struct):
     since: str
     job: Name | UnsetType = UNSET  # Slurm's number for the job.
     node: Name | UnsetType = UNSET
+    priority: int | UnsetType = UNSET
 
 
 class RunStart(EntryData):
@@ -60,6 +61,12 @@ class RunStart(EntryData):
     queued: QueueOrigin | UnsetType = UNSET
     name: Name | UnsetType = UNSET
     group: Name | UnsetType = UNSET
+    after_all: list[str] | UnsetType = UNSET  # If it had to follow several runs. `after` is then the first.
+    retry_of: str | UnsetType = UNSET
+
+    @property
+    def predecessors(self) -> list[str]:
+        return self.after_all or ([self.after] if self.after else [])
 
 
 class DeclaredHoldout(Struct):

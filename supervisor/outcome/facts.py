@@ -168,9 +168,19 @@ class Facts:
         return ContractDeclare(checks=[], metrics=[], protect=[], scope=[], artifacts=[], inputs=[])
 
     @property
+    def began(self) -> str | None:
+        """When the run stopped waiting for its holds and for other runs, or None if it has not."""
+        if self.holds:
+            return self.holds[0].time
+        hold = self.start.data.policy.get("hold", {})
+        if self.start.data.after or any(hold.get(key) for key in ("gpus", "gpu", "gpu_memory", "resources")):
+            return self.before.time if self.before else None
+        return self.start.time
+
+    @property
     def seconds(self) -> float:
-        """The time from the journal's first entry to its last."""
-        return parse_timestamp(self.last.time) - parse_timestamp(self.start.time)
+        """The time for which the run has run, up to the journal's last entry. Waiting does not count."""
+        return max(0.0, parse_timestamp(self.last.time) - parse_timestamp(self.began or self.last.time))
 
     @property
     def cut_short(self) -> bool:

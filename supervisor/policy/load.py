@@ -325,6 +325,11 @@ def _user_settings(layers: Sequence[PolicyLayer]) -> UserSettings:
     return UserSettings(merged)
 
 
+def merge_saved_layers(layers: Sequence[PolicyLayer]) -> ResolvedPolicy:
+    """Merge the layers that `resolve_policy` once returned, without reading any file."""
+    return ResolvedPolicy(_merge_layers(list(layers), _user_settings(layers)), list(layers), [])
+
+
 def _merge_layers(layers: list[PolicyLayer], user: UserSettings) -> Policy:
     """Merge the layers into one policy, and give each check a unique name."""
     merged: Values = {}

@@ -53,7 +53,7 @@ def prune(home: StateDir, limits: RetentionLimits, *, records: bool, dry_run: bo
         needed = collector.with_chunks(collector.pinned)
         folders = _list_folders_newest_first(home)
         running = {folder for _, folder in folders if _may_be_running(folder)}
-        followed = {start.data.after for start in list_unfinished(home)}
+        followed = {run for start in list_unfinished(home) for run in start.data.predecessors}
         for folder in running:
             needed |= _needed_objects(folder, collector, store)
         size, count, to_prune = sum(collector.sizes[digest] for digest in needed), 0, []
@@ -143,6 +143,7 @@ def _prune_folder(folder: RunFolder, remove_record: bool) -> None:
     for name in filter(OUTPUT_FILE_NAME.fullmatch, os.listdir(folder.path)):
         (folder.path / name).unlink()
     if remove_record:
+        folder.request.unlink(missing_ok=True)
         folder.journal.unlink(missing_ok=True)
         shutil.rmtree(folder.path)
     else:

@@ -28,6 +28,8 @@ from ..recording.recorder import Recorder
 from ..replay.secrets import SecretNotingWriter
 from ..runs.liveness import LivenessMark, with_this_process
 from .request import Request
+from .retry import save_request
+from .submission import Submission
 from .terminal import Signals
 
 STOP_REASONS: dict[type, str] = {
@@ -78,9 +80,13 @@ class Run:
 
     def _write_opening_entries(self) -> None:
         request, mask = self.request, self.request.environment.mask
-        start = start_entry(self.id, request.argv, request.project, request.policy, mask, request.queued, request.after)
+        start = start_entry(
+            self.id, request.argv, request.project, request.policy, mask, request.queued, request.submission
+        )
         start.format, start.base = request.format, unset_if_none(request.base)
         start.own_output = to_journal_value(_own_output_files(request.workspace))
+        if not (request.queued or request.base):  # A job's was saved when it was queued.
+            save_request(start, request.submission, request.resolved, os.environ, mask, request.home)
         self.journal.append(start)
         self.journal.append(contract_entry(request.policy, mask))
         self.journal.sync()
@@ -174,7 +180,7 @@ def start_entry(
     policy: Policy,
     mask: SecretMask,
     queued: QueueOrigin | None,
-    after: str | None,
+    submission: Submission,
 ) -> RunStart:
     """Build the `run.start` entry of a run that this process would start now."""
     start = RunStart(
@@ -187,7 +193,11 @@ def start_entry(
         version=VERSION,
         own_output=[],
         queued=unset_if_none(queued),
-        after=unset_if_none(after),
+        after=unset_if_none(next(iter(submission.after), None)),
+        after_all=unset_if_none(list(submission.after) if len(submission.after) > 1 else None),
+        name=unset_if_none(submission.name and mask.without_words().mask_nested(submission.name)),
+        group=unset_if_none(submission.group and mask.without_words().mask_nested(submission.group)),
+        retry_of=unset_if_none(submission.retry_of),
     )
     return with_this_process(start)
 

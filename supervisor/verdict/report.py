@@ -16,6 +16,7 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
     return predicate(facts, judge(facts) if facts.end else None) | {
         **({"journal": {"head": None, "entries": 0}} if state == "queued" else {}),
         "state": state,
+        **{key: value for key, value in facts.start.raw.items() if key in ("name", "group")},
         "declared_world": facts.start.data.policy.get("world"),
         "path": to_journal_value(folder.source or folder.path),
         "changes": to_journal_value(group_changes_by_kind(facts.changes)),

@@ -60,7 +60,7 @@ def describe_briefly(facts: Facts, state: str) -> Json:
         "command": one_line(text.command_line(map(from_name, start.argv[: limits.MAX_PAGE_LINE_CHARACTERS]))),
         "workspace": one_line(start.workspace),
         "host": one_line(start.host),
-        "started": facts.start.time,
+        "started": facts.began or facts.start.time,
         "seconds": round(facts.seconds, 3),
         "ended": facts.agent and one_line(facts.agent.data.ended),
         "ending": describe_agent_ending(facts),
@@ -242,6 +242,7 @@ class RunList:
 def _list_item(row: Json) -> Json:
     return {
         **{key: row[key] for key in ("run", "state", "outcome", "seconds")},
+        "name": one_line(row["name"] or ""),
         "command": one_line(row["command"], 300),
         "workspace": one_line(row["workspace"]),
         "started": row["started"] or row["submitted"],
@@ -255,9 +256,7 @@ def _list_item(row: Json) -> Json:
 
 
 def _explain_wait(row: Json) -> str:
-    wants = [f"run {row['after']}"] * bool(row["after"] and row["state"] == "queued") + row["wants"]
-    where = "" if row["on"] in (None, "daemon") else f" on {row['on']}"
-    return one_line(f"It waits for {text.join_first(wants) or 'its turn'}{where}.")
+    return one_line(f"It waits for {row['waits_for'] or 'its turn'}.", MAX_WHY_CHARACTERS)
 
 
 def _choose_group(row: Json, run: Json) -> str:

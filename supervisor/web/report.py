@@ -83,7 +83,7 @@ def build_report(folder: RunFolder, home: StateDir) -> Json:
         "models": run_json(facts, state, folder)["models"],
         "usage": _usage_series(reader.samples, facts),
         "output": output.last_lines(limits.MAX_PAGE_OUTPUT_LINES),
-        "timeline": _timeline(timeline, parse_timestamp(facts.start.time), output),
+        "timeline": _timeline(timeline, parse_timestamp(facts.began or facts.last.time), output),
     }
 
 
@@ -200,7 +200,7 @@ class OutputTail:
 
 def _usage_series(samples: list[Entry[UsageSample]], facts: Facts) -> list[Json]:
     """Return a series for each measured quantity. Its `points` are pairs of seconds since the start and a value."""
-    start_time = parse_timestamp(facts.start.time)
+    start_time = parse_timestamp(facts.began or facts.start.time)
     gpus = {name_text(hold.data.resource): hold.data.gpu.index for hold in facts.holds if hold.data.gpu}
     by_name: dict[str, Json] = {}
     for sample in samples:
@@ -240,7 +240,7 @@ def _timeline(steps: list[Step], start_time: float, output: OutputTail) -> Json:
         taken: list[Json] = []
         budget = limits.MAX_PAGE_STEP_CHARACTERS // 2
         for step in candidates:
-            after = round(step.time - start_time, 1)
+            after = round(max(step.time - start_time, 0), 1)
             row: Json = _timeline_row(step, output) | {"after": after, "minor": id(step) not in notable}
             if (budget := budget - len(row["text"]) - len(row["note"])) < 0 or len(taken) == limits.MAX_PAGE_STEPS // 2:
                 break
@@ -383,7 +383,7 @@ def _attempts(facts: Facts) -> Iterator[Json]:
             yield {
                 "attempt": number,
                 "seq": agent.seq,
-                "after": round(parse_timestamp(agent.time) - parse_timestamp(facts.start.time), 1),
+                "after": round(parse_timestamp(agent.time) - parse_timestamp(facts.began or agent.time), 1),
                 "ended": one_line(agent.data.ended),
                 "status": one_line(describe_exit(agent.data)),
                 "checks": [

@@ -13,6 +13,7 @@ from supervisor.policy.environment import SandboxEnvironment
 from supervisor.policy.load import resolve_policy
 from supervisor.replay.model_calls import read_calls
 from supervisor.runner.job import create_job
+from supervisor.runner.submission import Submission
 from supervisor.state_dir import StateDir
 from supervisor.store.reader import Store
 from support.inprocess import call
@@ -211,11 +212,10 @@ def test_a_queued_job_keeps_the_models_key_and_its_address(project, monkeypatch)
         monkeypatch.setenv(name, value)
     _, policy = project.policy('record.models = true\n[[model]]\napi = "anthropic"\nkey = "REAL"')
     job = create_job(
-        ["agent"],
+        Submission(["agent"]),
         project.root,
         resolve_policy(project.root, "agent", [policy], {}),
         StateDir(project.state),
-        on="daemon",
     )
     (upstream,) = SandboxEnvironment(job.resolved, job.environment).upstreams
     assert (upstream.url, [*upstream.keys.values()]) == ("https://relay.example", [KEY])

@@ -8,6 +8,7 @@ from supervisor.policy.environment import SandboxEnvironment
 from supervisor.policy.load import resolve_policy
 from supervisor.policy.secrets import SecretMask, find_secret
 from supervisor.runner.job import Job, create_job
+from supervisor.runner.submission import Submission
 from supervisor.state_dir import StateDir
 
 TOKEN = "made-up-0123456789abcdef"
@@ -110,7 +111,7 @@ def test_strict_passes_only_listed_variables(resolve):
 def test_job_keeps_the_variables_that_pass_and_one_of_the_last_release_keeps_its_list(project, resolve, monkeypatch):
     monkeypatch.setenv("LEARNING_RATE", "0.5")
     monkeypatch.setenv("MY_TOKEN", TOKEN)
-    job = create_job(["true"], project.root, resolve(), StateDir(project.state), on="daemon")
+    job = create_job(Submission(["true"]), project.root, resolve(), StateDir(project.state))
     assert TOKEN.encode() not in job.encode()
     assert SandboxEnvironment(job.resolved, job.environment).for_agent()["LEARNING_RATE"] == "0.5"
     stored = json.loads(job.encode())

@@ -179,7 +179,7 @@ SEPARATE_PROJECT = """
 import dataclasses, pathlib, sys
 from supervisor.runner import request, run
 from supervisor.settings import load_settings
-prepared = request.prepare(["touch", "made"], None, [], {}, load_settings())
+prepared = request.prepare(request.Submission(["touch", "made"]), load_settings())
 run.supervise(dataclasses.replace(prepared, project=pathlib.Path(sys.argv[1])))
 """
 

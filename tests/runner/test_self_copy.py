@@ -49,7 +49,7 @@ from supervisor.runner import request, run, self_copy
 from supervisor.settings import load_settings
 settings = load_settings()
 before = set(sys.modules)
-names = list(self_copy._late_imports(request.prepare(["true"], None, [], {}, settings)))
+names = list(self_copy._late_imports(request.prepare(request.Submission(["true"]), settings)))
 by_this_policy = set(sys.modules) - before
 for name in names:
     __import__(name)
