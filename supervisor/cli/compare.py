@@ -129,7 +129,7 @@ def _read_runs(names: list[str], group: str | None, home: StateDir) -> list[Comp
     """Read the runs to compare, oldest first. One that the user did not name is left out if it cannot be read."""
     named = [lookup.find_run(name, home) for name in names]
     found = [_read_run(folder, home) for folder in named]
-    for folder in _find_group(group, home) if group is not None else () if names else _find_latest(home):
+    for folder in lookup.find_group(group, home) if group is not None else () if names else _find_latest(home):
         try:
             found.append(_read_run(folder, home))
         except SupervisorError as error:
@@ -143,14 +143,6 @@ def _read_runs(names: list[str], group: str | None, home: StateDir) -> list[Comp
 def _read_starts(home: StateDir) -> dict[RunFolder, RunStart]:
     folders = map(home.run, sorted({*home.pending_ids(), *home.run_ids()}, reverse=True))
     return {folder: start.data for folder in folders if (start := lookup.read_start(folder))}
-
-
-def _find_group(group: str, home: StateDir) -> list[RunFolder]:
-    groups = {folder: name_text(start.group) for folder, start in _read_starts(home).items() if start.group}
-    if group not in groups.values():
-        hint = text.did_you_mean(group, groups.values()) or ". Put runs in one with: supervisor run --group GROUP"
-        raise UsageError(f'there is no group "{group}"{hint}')
-    return [folder for folder, name in groups.items() if name == group]
 
 
 def _find_latest(home: StateDir) -> list[RunFolder]:
