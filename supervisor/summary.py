@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
 from . import text
-from .change_rows import unrecorded_rows
 from .contract.results import ALLOW_WITH
 from .errors import VerificationError
 from .journal.entries import CheckResult, GuardDenied, MetricResult, NetworkRequest, ProblemDetail, TestCounts
 from .journal.values import Json, Name, from_name, name_text, parse_timestamp
+from .outcome.changes import unrecorded_rows
 from .outcome.ending import command_noun, error_lines
 from .outcome.facts import Facts, group_changes_by_kind
 from .outcome.metrics import metric_values
@@ -128,6 +128,7 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *(_denial_rows(facts, judgement) if judgement else ()),
         *_change_rows(facts),
         *unrecorded_rows(facts),
+        *_copy_rows(facts),
         *_network_rows(facts),
         *_model_rows(facts),
         *_claim_rows(facts, judgement),
@@ -231,6 +232,11 @@ def _change_rows(facts: Facts) -> Iterator[Row]:
             )
         else:
             yield "changes", "none" if complete else "none seen"
+
+
+def _copy_rows(facts: Facts) -> Iterator[Row]:
+    if copy := facts.start.data.copy:
+        yield "copy", name_text(copy)
 
 
 def _evidence_rows(facts: Facts) -> Iterator[Row]:

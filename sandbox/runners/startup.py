@@ -32,6 +32,8 @@ def setting(name: str) -> list[str]:
 def start() -> None:
     """Install the probe's import hooks as Python starts, then load the user's own sitecustomize."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != FOLDER]
+    if setting("original"):  # A private copy has a probe of its own, which only redirects.
+        sys.path[:] = [entry for entry in sys.path if not os.path.isdir(os.path.join(entry, __package__))]
     IMPORT_HOOKS.update((entry.partition(":")[0], _install_probe) for entry in setting("runner"))
     sys.meta_path.insert(0, _HookFinder())
     from . import bytecode, imports

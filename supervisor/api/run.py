@@ -19,7 +19,7 @@ from ..install import python_command
 from ..outcome.rules import judge
 from ..policy.schema import FlaggedKey, flagged_keys
 from ..policy.types import PathText, Texts
-from ..runner.request import build_request, prepare, read_policy
+from ..runner.request import build_request, prepare, read_policy, with_private_copy
 from ..runner.retry import rebuild
 from ..runner.run import judge_working_tree, supervise
 from ..runner.session import Run
@@ -39,6 +39,11 @@ GIT_MODES = {"file": 0o644, "exec": 0o755, "link": 0o777}
 
 def dispatch(submission: Submission, settings: Settings) -> Run | str:
     """Carry out a run in this process and return it sealed, or submit it to Slurm or the daemon and return its id."""
+    with with_private_copy(submission, settings) as prepared:
+        return _start(prepared, settings)
+
+
+def _start(submission: Submission, settings: Settings) -> Run | str:
     if submission.on == "slurm":
         from ..runner.slurm.jobs import submit as submit_to_slurm
 
@@ -98,6 +103,7 @@ def run(
     name: str | None = None,
     group: str | None = None,
     priority: int = 0,
+    copy: bool = False,
     **options: Any,
 ) -> Result:
     """Run an agent under guard, as `supervisor run` does. Each keyword is a flag, and `workspace` is `-C`.
@@ -124,6 +130,7 @@ def run(
         name=name,
         group=group,
         priority=priority,
+        copy=copy,
         detach=detach,
         on=on,
     )

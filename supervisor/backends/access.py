@@ -45,7 +45,7 @@ class Confinement:
     git_state_folder: Path | None = None  # A read-only git folder in which the tracer writes the index and HEAD.
     outer_git: Path | None = None  # The git folder of a worktree or a subfolder, which lies outside the workspace.
     copy: CopyView | None = None  # If set, the sandboxes see this copy at `workspace`.
-    stands_for: Path | None = None  # Only from `on_host`: the path at which the sandboxes see `workspace`.
+    stands_for: Path | None = None  # Only from `on_host`: the folder of which `workspace` is a copy.
     devices: tuple[Path, ...] = ()
     own_network: bool = False
     container: Bubblewrap | DockerImage | None = None
@@ -93,7 +93,7 @@ class Confinement:
 
     def on_host(self) -> "Confinement":
         """Return this with the host's paths, for code that looks at a copy's files from outside."""
-        if self.copy is None or not self.copy.is_mounted:
+        if self.copy is None:
             return self
         return replace(
             self,
@@ -103,7 +103,7 @@ class Confinement:
             readable=(*self.readable, *(mount.source for mount in self.copy.outer_mounts if mount.source)),
             outer_git=self.copy.git_folder,
             copy=None,
-            stands_for=self.workspace,
+            stands_for=self.copy.original,
         )
 
     def can_overlay(self, folders: Sequence[Path], upper_in: Path | None = None) -> bool:

@@ -155,7 +155,7 @@ class Backend:
     def _confinement_for(self, command: SandboxCommand) -> Confinement:
         old = self.confinement
         if command.read_only:
-            return replace(old if old.bubblewrap else old.on_host(), container=old.bubblewrap)
+            return replace(old if old.bubblewrap or not old.container else old.on_host(), container=old.bubblewrap)
         writable, readable = (*old.writable, *self.private.writable), (*old.readable, *self.private.readable)
         plan = self.private.home.plan if self.private.home else old.home
         typed = [path for path in plan.readable[len(old.home.readable) :] if not is_within(path, old.denied)]

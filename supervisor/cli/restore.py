@@ -46,6 +46,11 @@ def restore(
     with common.open_run_and_store(run) as (home, folder, facts, store):
         if state_of(folder, facts) in ("running", "waiting") and not dry_run:
             raise UsageError(f"run {facts.run} is still going. Stop it first, or build a copy with replay --to.")
+        if facts.start.data.copy:
+            raise UsageError(
+                f"run {facts.run} worked in a private copy, so it has not changed the workspace. "
+                f"To drop its work: supervisor discard {facts.run}"
+            )
         if facts.base:
             raise UsageError(f"{facts.run} is a check: no agent ran, so it has nothing to undo. Use git to go back.")
         is_trusted = is_own_run(folder, home)
@@ -93,7 +98,7 @@ class ChangeReport:
     """The part of a transaction that is worth telling: no caches, no folders around files, and git in few words."""
 
     def __init__(self, changes: "Transaction", conflicts: Mapping[bytes, str]) -> None:
-        from ..change_rows import describe_git_move
+        from ..outcome.changes import describe_git_move
         from ..tree.git_folder import STASH_REF, split_git_path
         from ..tree.workspace import is_cache, real_parents
 

@@ -48,6 +48,7 @@ def run(
     *,
     name: Annotated[str | None, option("NAME", "A name for the run, which works wherever its id does.")] = None,
     group: Annotated[str | None, option("GROUP", "The group, such as a sweep, that the run belongs to.")] = None,
+    copy: Annotated[bool, typer.Option("--copy", help="Work in a private copy, and leave the folder alone.")] = False,
     detach: DetachOption = False,
     after: AfterOption = None,
     priority: PriorityOption = None,
@@ -83,6 +84,7 @@ def run(
         priority=priority or 0,
         detach=detach,
         on=on,
+        copy=copy,
     )
     return _start(submission, command_settings())
 

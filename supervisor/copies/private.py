@@ -46,6 +46,7 @@ class CopyRecord(msgspec.Struct):
     checkout: Name  # The top of the repository.
     shown: list[tuple[Name, Name]]  # Each path in the copy, and its source.
     links: list[Name]  # Symlinks that need another target if the copy has another path.
+    runs: list[str] = []  # Those that have worked in it, the first one first.
 
 
 @dataclass
@@ -230,10 +231,13 @@ class PrivateCopy:
         )
 
     @contextlib.contextmanager
-    def attach(self, view: CopyView) -> Iterator[None]:
+    def attach(self, view: CopyView, run: str) -> Iterator[None]:
         """Lock the copy, and prepare it for sandboxes that see it this way."""
         with self.locked():
-            view.shown = self.view().shown  # An earlier run may have changed it since the request was built.
+            self.record = self.open(self.root).record  # Another run may have changed it since the request was built.
+            self.record.runs.append(run)
+            view.shown.clear()
+            view.shown.update(self.view().shown)
             for path, (source,) in list(view.shown.items()):
                 self._prepare_shown(view, path, source)
             view.on_change()

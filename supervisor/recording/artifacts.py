@@ -111,6 +111,8 @@ def _find_problem(pattern: str, policy: Policy, confinement: Confinement) -> str
     workspace, (prefix, wildcards) = confinement.workspace, split_pattern(pattern)
     name, start = search_start(pattern, confinement)
     path = real_path(start)
+    if (copy := confinement.copy) and copy.original and is_within(path, copy.redirected_from):
+        path = workspace / path.relative_to(copy.original)  # It is shown through a link.
     is_folder = bool(wildcards) or pattern.endswith("/") or os.path.isdir(path)
 
     def hint(target: Path) -> str:
@@ -231,7 +233,7 @@ class OutputTracker:
             name, path, linked, parts = pending.popleft()
             # Below a readable folder, only a link or a hidden path can be unreadable.
             if (linked or not searched or path in hidden) and not may_read(path, self._confinement):
-                if linked:
+                if linked and not is_within(path, filter(None, [self._confinement.stands_for])):
                     refused.append(name)
                 continue
             try:

@@ -42,6 +42,10 @@ def is_in_workspace(path: bytes) -> bool:
     return path[:1] not in (b"", b"/")
 
 
+def _is_folder(status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
 @dataclass(slots=True)
 class Touch:
     step: int  # The journal's length when the run first changed the path.
@@ -146,13 +150,18 @@ class Touches:
         for position, (path, status) in enumerate(zip(paths, statuses, strict=True)):
             if not is_in_workspace(path) or (action == b"link" and (position == 0 or status)):
                 continue
-            self._touch(path, status, action)
+            self._touch(path, status, action, gets_folder=any(map(_is_folder, statuses)))
             if action == b"rename" and status and stat.S_ISDIR(status.st_mode):
                 other = paths[1 - position]
                 for child, found in self._disk.below(path):
                     self._touch(child, found, action)
                     if other and position == 0:
-                        self._touch(moved := other + child[len(path) :], self._disk.status_or_none(moved), action)
+                        self._touch(
+                            moved := other + child[len(path) :],
+                            self._disk.status_or_none(moved),
+                            action,
+                            gets_folder=_is_folder(found),
+                        )
                         self._links.add_name(moved, found)
         if len(paths) == 2 and paths[1]:
             (self._written.add if paths[0] in self._written and action == b"rename" else self._written.discard)(
@@ -201,7 +210,15 @@ class Touches:
             for child, _ in self._disk.below(paths[1]):
                 self._touch(child, None, action, is_late=True)
 
-    def _touch(self, path: bytes, status: os.stat_result | None, action: bytes, *, is_late: bool = False) -> None:
+    def _touch(
+        self,
+        path: bytes,
+        status: os.stat_result | None,
+        action: bytes,
+        *,
+        is_late: bool = False,
+        gets_folder: bool = False,
+    ) -> None:
         """Make a path active, and keep its state if this is the run's first change to it."""
         stamp, touch = Stamp.of(status), self._touches.get(path)
         is_folder = action == b"mkdir" or bool(stamp and stamp.is_folder)
@@ -218,7 +235,7 @@ class Touches:
             self.git.before_change(*git)
         elif status and not touch.is_kept and not self._is_protected(path):
             self._keep(path, status, touch, action, is_recorded)
-        if not (is_recorded and self._is_traced):
+        if gets_folder or not (is_recorded and self._is_traced):
             touch.stamp, touch.active_since, touch.is_journalled = stamp, time.monotonic(), False
             self._active.add(path)
 

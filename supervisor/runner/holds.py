@@ -79,7 +79,7 @@ def track_neighbours(run: Run) -> Iterator[None]:
     Each run keeps a locked file, to which later runs append their ids.
     """
     folder = run.request.home.path / "sharing"
-    prefix = sha256(os.fsencode(run.request.workspace)).hexdigest()[:16]
+    prefix = sha256(os.fsencode(run.request.confinement.own_folder)).hexdigest()[:16]
     ours = folder / f"{prefix}.{run.id}"
     folder.mkdir(exist_ok=True)
     with create_atomically(ours, 0o600) as fd:

@@ -7,6 +7,7 @@ import stat
 import time
 from collections.abc import Iterator
 from hashlib import sha256
+from pathlib import Path
 
 from msgspec import structs
 
@@ -16,6 +17,7 @@ from ..errors import Altered, RecordingFailed, SupervisorError
 from ..fs import atomic_writer
 from ..journal.entries import EntryData, FileChange, RecordGap, RunStop, TreeSnapshot
 from ..journal.reader import JournalReader
+from ..journal.values import name_text
 from ..journal.writer import SYNC_SECONDS, Journal
 from ..outcome.facts import MALFORMED, Facts, gather_facts
 from ..procfs import boot_id
@@ -166,7 +168,7 @@ def _scan_after_crash(folder: RunFolder, facts: Facts, home: StateDir, stack: co
     recorded, died = RecordingSettings(facts), folder.journal.stat().st_mtime_ns + MAX_UNSYNCED_NS
     try:
         tree = History(folder, stack.enter_context(contextlib.closing(Store(home.store)))).tree_at(None)
-        disk = stack.enter_context(contextlib.closing(SafeDisk(recorded.workspace)))
+        disk = stack.enter_context(contextlib.closing(_open_disk(facts, recorded.workspace)))
         store = stack.enter_context(contextlib.closing(StoreWriter(home.store, recorded.budget)))
         index = TreeIndex(disk, recorded.make_ignore_rules(), store, recorded.inputs, recorded.keep)
         with contextlib.closing(ProgressBar(f"reading the workspace of run {facts.run}")) as progress:
@@ -188,6 +190,14 @@ def _scan_after_crash(folder: RunFolder, facts: Facts, home: StateDir, stack: co
         return [_failed_scan_entry("the reading was stopped")]
     except (OSError, SupervisorError) as error:
         return [_failed_scan_entry(f"{error.strerror}: {error.filename}" if isinstance(error, OSError) else str(error))]
+
+
+def _open_disk(facts: Facts, workspace: Path) -> SafeDisk:
+    if copy := facts.start.data.copy:
+        from ..copies.private import PrivateCopy
+
+        return PrivateCopy.open(Path(name_text(copy))).open_disk()
+    return SafeDisk(workspace)
 
 
 def _changes_since(tree: Tree, index: TreeIndex, died: int) -> Iterator[FileChange]:

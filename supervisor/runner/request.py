@@ -1,16 +1,19 @@
 """Builds a run's request from its command, flags and policy, and refuses whatever can be found wrong in advance."""
 
+import contextlib
 import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import notify, text
 from ..backends.access import Confinement, plan_confinement
 from ..backends.launcher import Backend, SandboxCommand
+from ..console import notice
 from ..contract.contract import validate
 from ..errors import UsageError
 from ..fs import real_path
@@ -29,6 +32,9 @@ from ..state_dir import StateDir
 from ..verdict.sign import load_signing_key
 from ..verdict.timestamp import check_url
 from .submission import Submission
+
+if TYPE_CHECKING:
+    from ..copies.private import PrivateCopy
 
 
 class SchedulerHooks:
@@ -60,7 +66,7 @@ class Request:
     argv: Sequence[str]
     program: str
     project: Path  # The identity: the path in the journal, and the key of private folders and of `last`.
-    workspace: Path  # The folder in which the agent and the checks work. So far it is always the project's own.
+    workspace: Path  # The path at which the agent and the checks work. Only a copy that is not mounted has another.
     resolved: ResolvedPolicy
     environment: SandboxEnvironment
     confinement: Confinement
@@ -68,6 +74,7 @@ class Request:
     lock_folder: Path
     hold_request: HoldRequest
     submission: Submission
+    copy: "PrivateCopy | None" = None
     base: str | None = None  # With no agent: the commit that the working tree is judged against.
     run: str | None = None  # A job's id is chosen in advance.
     queued: QueueOrigin | None = None  # For a job: what started it, and since when it had waited.
@@ -147,10 +154,59 @@ def build_request(submission: Submission, project: Path, resolved: ResolvedPolic
         sys.path[:] = [entry for entry in sys.path if not confinement.can_write(Path(entry))]
     environment = SandboxEnvironment(resolved, os.environ, workspace)
     search_path = environment.for_agent().get("PATH", os.defpath)
-    program = argv[0] if resolved.policy.sandbox.image else find_program(argv[0], workspace, search_path)
+    copy = None
+    if submission.copy_root:
+        from ..copies.private import PrivateCopy
+
+        copy = PrivateCopy.open(Path(submission.copy_root))
+        confinement = copy.confine(confinement)
+    start = copy.root if copy and "/" in argv[0] else workspace
+    program = argv[0] if resolved.policy.sandbox.image else find_program(argv[0], start, search_path)
     return Request(
-        argv, program, project, workspace, resolved, environment, confinement, settings, lock_folder, holds, submission
+        argv,
+        program,
+        project,
+        confinement.workspace,
+        resolved,
+        environment,
+        confinement,
+        settings,
+        lock_folder,
+        holds,
+        submission,
+        copy,
     )
+
+
+@contextlib.contextmanager
+def with_private_copy(submission: Submission, settings: Settings) -> Iterator[Submission]:
+    """Make the copy that a submission asks for, unless it has one. It is removed again if no run comes of it."""
+    if not submission.copy and not submission.copy_root:
+        yield submission
+        return
+    from ..copies.private import PrivateCopy
+
+    if submission.copy_root and os.path.isdir(submission.copy_root):
+        yield submission
+        return
+    if submission.copy_root:
+        notice(f"the private copy of run {submission.retry_of} is gone, so this run starts from the workspace")
+    if not submission.copy:
+        yield replace(submission, copy_root=None)
+        return
+    project, resolved = read_policy(submission)
+    sandbox = resolved.policy.sandbox.model_copy(
+        update={"image": None, "backend": "workspace", "waive": ("code", "hide")}
+    )
+    resolved = replace(resolved, policy=resolved.policy.model_copy(update={"sandbox": sandbox}))
+    confinement = plan_confinement(resolved, project, settings.home, choose_lock_folder(settings.lock_dir))
+    copy = PrivateCopy.create(confinement, home := StateDir(settings.home))
+    try:
+        yield replace(submission, copy_root=str(copy.root))
+    except BaseException:
+        if not PrivateCopy.open(copy.root).record.runs:
+            copy.remove(home)
+        raise
 
 
 def missing_gpu_notices(request: Request) -> list[str]:

@@ -26,6 +26,7 @@ def supervise(request: Request) -> Run:
     def steps(run: Run) -> None:
         audit = TranscriptAudit(run)
         wait_for_predecessor(run)
+        run.attach_copy()
         run.recorder.scan_before_holds()
         with take_holds(run) as held, track_neighbours(run), watch_hook_settings(run):
             contract = Contract(create_backend(run, held), run.recorder, request.environment, run.folder.path)
@@ -49,6 +50,7 @@ def judge_working_tree(request: Request, starting_tree: Callable[[Run], Mapping[
     """Judge the workspace as if an agent had made it from another tree. Return the sealed run."""
 
     def steps(run: Run) -> None:
+        run.attach_copy()
         with take_holds(run) as held, track_neighbours(run), watch_hook_settings(run):
             contract = Contract(create_backend(run, held), run.recorder, request.environment, run.folder.path)
             run.recorder.snapshot_before(contract.backend, lambda: starting_tree(run))

@@ -52,6 +52,7 @@ class Run:
         self.signals = Signals()
         self.output_pumps: list[OutputForwarder] = []
         self.agent_ran = False
+        self._copy_in_use = contextlib.ExitStack()
         self.typed_paths: tuple[Path, ...] = ()  # Of the agent and the checks. A rerun needs them too.
         self.limit_reached: LimitReached | None = None
         self.model_budget: ModelBudget | None = None
@@ -90,12 +91,19 @@ class Run:
             self.id, request.argv, request.project, request.policy, mask, request.queued, request.submission
         )
         start.format, start.base = request.format, unset_if_none(request.base)
-        start.own_output = to_journal_value(_own_output_files(request.workspace))
+        start.own_output = [] if request.copy else to_journal_value(_own_output_files(request.workspace))
+        if request.workspace != request.project:
+            start.worked_in = to_journal_value(request.workspace)
         if not (request.queued or request.base):  # A job's was saved when it was queued.
             save_request(start, request.submission, request.resolved, os.environ, mask, request.home)
         self.journal.append(start)
         self.journal.append(contract_entry(request.policy, mask))
         self.journal.sync()
+
+    def attach_copy(self) -> None:
+        """Take the run's private copy, if it has one, until its journal is finished."""
+        if (copy := self.request.copy) and (view := self.request.confinement.copy):
+            self._copy_in_use.enter_context(copy.attach(view, self.id))
 
     def log(self, event: str, level: str = "info", **fields: object) -> None:
         """Write an event with this run's id to the log, if that is on. A closed log must not end the run."""
@@ -133,6 +141,7 @@ class Run:
             lost = self.journal.resume_after_failure()
             self.journal.append(RecordGap(what="entries", why=f"{failure}; {lost} were lost"))
             error = failure
+        self._copy_in_use.close()  # Before the verdict, after which the copy may be applied.
         self.journal.release_reserve()  # Only now, so that the writes above cannot use the space kept for the seal.
         if error is not None:
             self.journal.append(self._stop_entry(error))
@@ -205,6 +214,7 @@ def start_entry(
         name=unset_if_none(submission.name and mask.without_words().mask_nested(submission.name)),
         group=unset_if_none(submission.group and mask.without_words().mask_nested(submission.group)),
         retry_of=unset_if_none(submission.retry_of),
+        copy=unset_if_none(to_journal_value(submission.copy_root)),
     )
     return with_this_process(start)
 

@@ -32,6 +32,8 @@ class Submission:
     detach: bool = False
     on: str | None = None
     retry_of: str | None = None
+    copy: bool = False
+    copy_root: str | None = None  # The private copy, once it has been made.
 
     def validate(self) -> None:
         """Raise UsageError for what is wrong on any host and under any policy."""

@@ -27,7 +27,10 @@ class TranscriptAudit:
         request, configured = run.request, run.request.policy.agent.transcript
         # Where `agent.transcript` may be. Resolved now, since the agent could put a link on the way.
         starts = [Path(), request.workspace] if configured else []
-        self._candidates = [Path(os.path.realpath(start / os.path.expanduser(configured or ""))) for start in starts]
+        self._candidates = [
+            request.confinement.to_host(Path(os.path.realpath(start / os.path.expanduser(configured or ""))))
+            for start in starts
+        ]
         self._found: Path | None = None
         self._expected = bool(configured) or any(folder.transcripts for folder in request.policy.sandbox.private)
         self._rules = None

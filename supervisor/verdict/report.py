@@ -2,6 +2,7 @@
 
 from ..errors import VerificationError
 from ..journal.values import Json, to_journal_value
+from ..outcome.changes import changes_json
 from ..outcome.facts import Facts, group_changes_by_kind
 from ..outcome.metrics import metrics_json
 from ..outcome.rules import judge
@@ -21,6 +22,8 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
         "declared_world": facts.start.data.policy.get("world"),
         "path": to_journal_value(folder.source or folder.path),
         "changes": to_journal_value(group_changes_by_kind(facts.changes)),
+        **changes_json(facts),
+        "copy": facts.start.data.copy or None,
         "metrics": metrics_json(facts),
         "attempts": facts.attempt if facts.sandbox else 0,
         "network": {"reached": dict(facts.totals.reached), "refused": dict(facts.totals.refused)},

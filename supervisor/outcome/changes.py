@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator
 
-from . import text
-from .journal.entries import GitChange, GitHistory
-from .journal.values import Json, from_name, name_text
-from .outcome.facts import Facts
-from .tree.git_folder import INDEX, STASH, STASH_REF, parse_items
-from .tree.workspace import OUTER_GIT
+from .. import text
+from ..journal.entries import GitChange, GitHistory
+from ..journal.values import Json, from_name, name_text
+from ..tree.git_folder import INDEX, STASH, STASH_REF, parse_items
+from ..tree.workspace import OUTER_GIT
+from .facts import Facts
 
 MAX_GIT_PHRASES = 6
 REF_KINDS = {b"refs/heads/": "branch", b"refs/tags/": "tag", b"refs/remotes/": "remote branch"}
