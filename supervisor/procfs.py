@@ -64,15 +64,6 @@ def process_link(pid: int, name: str) -> bytes:
     return b""
 
 
-def open_paths(pid: int) -> Iterator[bytes]:
-    """Yield the paths that a process has open or mapped. Raises OSError if it has exited or may not be inspected."""
-    for fd in os.listdir(b"/proc/%d/fd" % pid):
-        with suppress(FileNotFoundError):
-            yield os.readlink(b"/proc/%d/fd/%s" % (pid, fd))
-    with open(f"/proc/{pid}/maps", "rb") as maps:
-        yield from (line.split(None, 5)[-1].rstrip(b"\n") for line in maps)
-
-
 def listening_ports(pid: int | str) -> set[int]:
     """Return the TCP ports that are listened on in a process's network namespace. `pid` may be "self"."""
     ports = set()
@@ -125,6 +116,9 @@ class ProcessStats:
 
     def __len__(self) -> int:
         return len(self._pids)
+
+    def __contains__(self, pid: int) -> bool:
+        return pid in self._pids
 
     def processes(self) -> list[ProcessInfo]:
         """List the live processes, parents first. A fork of the tracer is left out until it executes the command."""

@@ -42,6 +42,7 @@ class SandboxCommand:
     temp_variables: Mapping[str, str] = field(default_factory=dict)  # Values are relative to the temp folder.
     temp_files: Mapping[str, bytes] = field(default_factory=dict)
     monitors: Sequence[resource_limits.LimitMonitor] = ()  # In addition to the default monitors.
+    temp_link: Path | None = None  # If set, the temp folders outlast the sandbox, and this link leads to them.
     trace: bool = False
     read_only: bool = False  # For supervisor's own commands, such as git. They never run in an image.
     terminal: int | None = None
@@ -117,6 +118,8 @@ class Backend:
                 mentioned = [*command.argv, command.program, *command.env.values()]
                 layout = SandboxLayout(confinement, scratch.path, command.read_only, mentioned, install.sandbox_in_use)
                 layout.create()
+                if command.temp_link:
+                    scratch.retain(command.temp_link)
                 stack.enter_context(layout.open_host_folders())
                 for name, content in command.temp_files.items():
                     (layout.temp / name).write_bytes(content)
@@ -143,7 +146,7 @@ class Backend:
             elif "writes" in sandbox.active_guards.unguarded:
                 raise GuardMissing("nothing on this host can confine supervisor's own git")
             if not command.read_only:
-                monitors = [*resource_limits.default_monitors(policy.limits), *command.monitors]
+                monitors = [*resource_limits.default_monitors(policy.limits, self.gpus), *command.monitors]
                 detect_surges = bool(policy.limits.processes and sandbox.why_untraced)
                 stack.enter_context(resource_limits.enforce_limits(sandbox, monitors, detect_surges=detect_surges))
             yield sandbox

@@ -18,6 +18,7 @@ from ..holds import nvml
 from ..limits import MIB
 from ..policy.schema import LimitsPolicy
 from ..procfs import IoTotals, ProcessStats, machine_memory, machine_tasks
+from ..threads import start_thread
 from .sandbox import Sandbox, process_limit_reached
 
 MIN_INTERVAL_SECONDS, MAX_INTERVAL_SECONDS = 0.2, 2.0
@@ -43,10 +44,10 @@ class LimitBreach(NamedTuple):
 LimitMonitor = Callable[[ProcessStats], LimitBreach | None]
 
 
-def default_monitors(limits: LimitsPolicy) -> list[LimitMonitor]:
+def default_monitors(limits: LimitsPolicy, gpus: Sequence[nvml.Gpu]) -> list[LimitMonitor]:
     """Return the process and memory monitors. They apply to checks too, because checks run the agent's code."""
     monitors = [_process_monitor(limits.processes)] if limits.processes else []
-    return [*monitors, _memory_monitor(limits.memory)] if limits.memory else monitors
+    return [*monitors, _memory_monitor(limits.memory, gpus)] if limits.memory else monitors
 
 
 def process_ceiling(processes: int) -> int:
@@ -63,19 +64,35 @@ def _process_monitor(maximum: int) -> LimitMonitor:
     return monitor
 
 
-def _memory_monitor(limit: int | str) -> LimitMonitor:
+def _memory_monitor(limit: int | str, gpus: Sequence[nvml.Gpu]) -> LimitMonitor:
     """Return a monitor that reports memory use above `limit`: bytes, or a percentage of the machine's."""
     maximum = limit if isinstance(limit, int) else int(machine_memory()[1] * float(limit.rstrip("%")) / 100)
+    unified = [gpu for gpu in gpus if nvml.shares_host_memory(gpu)]
+    available_at_start = machine_memory()[0] if unified else 0
 
     def monitor(stats: ProcessStats) -> LimitBreach | None:
+        on_gpus = _gpu_memory(unified, stats)
+        if on_gpus is None:  # The driver does not say, so count all else that the machine has lost.
+            on_gpus = max(0, available_at_start - machine_memory()[0] - stats.memory())
+        room = maximum - on_gpus
         # Measure twice: a shared page is counted more than once if processes start or exit during a sample.
-        if stats.memory_upper_bound() <= maximum or stats.memory() <= maximum or (used := stats.memory()) <= maximum:
+        if stats.memory_upper_bound() <= room or stats.memory() <= room or (used := stats.memory()) <= room:
             return None
         available, total = machine_memory()
-        why = f"it used {text.size(used)} of memory, and limits.memory is {text.size(maximum)}"
+        share = f" ({text.size(on_gpus)} of it through the GPU)" if on_gpus else ""
+        why = f"it used {text.size(used + on_gpus)} of memory{share}, and limits.memory is {text.size(maximum)}"
         return LimitBreach("memory", why, available < CRITICAL_MEMORY_SHARE * total)
 
     return monitor
+
+
+def _gpu_memory(gpus: Sequence[nvml.Gpu], stats: ProcessStats) -> int | None:
+    """Return the bytes that the processes have allocated on these GPUs, or None if the driver does not say."""
+    try:
+        sizes = [size for gpu in gpus for pid, size in nvml.compute_processes(gpu).items() if pid in stats]
+    except nvml.DriverError:
+        return None
+    return None if None in sizes else sum(filter(None, sizes))
 
 
 def disk_monitor(min_free: int, required: Sequence[Path], others: Sequence[Path]) -> LimitMonitor:
@@ -166,8 +183,7 @@ def enforce_limits(sandbox: Sandbox, monitors: Sequence[LimitMonitor], *, detect
                     sandbox.reach_limit(breach.limit, breach.why, at_once=breach.urgent)
             pause = min(max(MIN_INTERVAL_SECONDS, (time.thread_time() - began) / MAX_CPU_SHARE), MAX_INTERVAL_SECONDS)
 
-    thread = threading.Thread(target=watch, name="limits", daemon=True)
-    thread.start()
+    thread = start_thread("limits", watch)
     try:
         yield
     finally:

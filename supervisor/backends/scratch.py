@@ -13,6 +13,8 @@ from ..errors import UsageError
 
 MAX_TMPDIR_BYTES = 50  # A socket's whole path must fit in 108 bytes.
 ABANDONED_SECONDS = 60
+OWNER = "owner"  # In a retained folder, a link back to the link that retains it.
+KEPT = "kept"  # Holds ID/tmp for each run whose temp files are not, or not yet, in the state folder.
 
 
 def choose_scratch_root(is_outside: Callable[[Path], bool]) -> Path:
@@ -48,15 +50,30 @@ class Scratch:
         self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         locking.lock_if_supported(self._fd, shared=True)
 
+    def retain(self, link: Path) -> None:
+        """Create a link to the folder. While that exists, neither `close` nor a later run removes the folder."""
+        (self.path / OWNER).symlink_to(link.absolute())
+        link.symlink_to(self.path)
+
     def close(self) -> None:
-        remove_tree(self.path)
+        if not is_retained(self.path):
+            remove_tree(self.path)
         os.close(self._fd)
+
+
+def is_retained(path: Path) -> bool:
+    """Return whether a temp folder still has the link that `Scratch.retain` made."""
+    try:
+        return os.readlink(os.readlink(path / OWNER)) == str(path)
+    except OSError:
+        return False
 
 
 def _remove_abandoned(root: Path) -> None:
     for path in root.iterdir():
         with contextlib.suppress(OSError):
-            if time.time() - path.lstat().st_ctime > ABANDONED_SECONDS:
+            is_old = time.time() - path.lstat().st_ctime > ABANDONED_SECONDS
+            if is_old and path.name != KEPT and not is_retained(path):
                 fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
                 try:
                     if locking.try_lock_once(fd):

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..errors import RecordingFailed
 from ..fs import sync_folder, write_all
 from ..locking import is_locked, lock_if_supported
+from ..threads import start_thread
 from . import chain
 from .entries import EntryData, encode_data
 from .reader import JournalReader
@@ -49,8 +50,7 @@ class Journal:
         self._fd = os.open(path, os.O_RDWR | os.O_APPEND | (0 if resume else os.O_CREAT | os.O_EXCL), 0o600)
         lock_if_supported(self._fd)
         sync_folder(path.parent)
-        self._syncer = threading.Thread(target=self._sync_periodically, name="journal", daemon=True)
-        self._syncer.start()
+        self._syncer = start_thread("journal", self._sync_periodically)
 
     def append(self, data: EntryData, observed: int | None = None) -> int:
         """Add an entry, and return its step. `observed` is when it happened, in nanoseconds, if that was earlier."""

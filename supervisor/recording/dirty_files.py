@@ -1,67 +1,69 @@
 """Track the files that may differ from the journal, and decide when to read each."""
 
 import contextlib
+import errno
 import os
 import stat
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Container, Generator, Iterable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from .. import limits
+from ..threads import start_thread, try_start_thread
 from ..tree import disk
 from ..tree.disk import FileReplaced, ReadResult, SafeDisk, read_version, stat_signature
 from ..tree.index import Change, TreeIndex
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+from .inotify import Inotify
+from .open_files import OpenFiles
 
 OPEN_FILE_SECONDS = 0.4  # Between readings of a file that is still open.
-LARGE_FILE_SECONDS = 1.0  # Between readings of a file above 1 MiB.
+OPENING_SECONDS = 0.02  # An `open` has returned once its file has existed for this long.
 SETTLED_SECONDS = 2.0  # A file above `record.keep` is hashed once it has not changed for this long.
 HINT_SECONDS = 0.15  # A change that the watcher found waits this long for the tracer to name its command.
 RECHECK_BYTES = 32 * limits.MIB  # While hashing, check this often that the file has not changed.
+# Large files that change only in part, such as logs, are read again at this rate, all together: 1% of a core.
+REREAD_BYTES_PER_SECOND = 4 * limits.MIB
+# A search for open files that takes longer than this is followed by a pause, as a multiple of its duration.
+QUICK_SEARCH_SECONDS, SEARCH_PAUSE_FACTOR = 0.003, 20
 
 # The minimum seconds between scans, and the pause as a multiple of a scan's duration.
 FAST_SCAN_PACE = (0.25, 10)
 SLOW_SCAN_PACE = (30.0, 200)
-MAX_WATCH_FAILURES = 3
 
 
 class BackgroundHasher:
-    """Hashes files above `record.keep` in a thread, so that a large checkpoint never stalls the agent."""
+    """Hashes files above `record.keep` in a thread, one at a time, so that a checkpoint never stalls the agent."""
 
     def __init__(self, workspace: SafeDisk) -> None:
         self._disk = workspace
-        self._jobs: dict[bytes, tuple[bytes, Future[ReadResult]]] = {}
+        self._results: dict[bytes, tuple[bytes, ReadResult | OSError]] = {}
+        self._thread: threading.Thread | None = None
         self._closed = False
 
-    @cached_property
-    def _pool(self) -> "ThreadPoolExecutor":
-        from concurrent.futures import ThreadPoolExecutor
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
-        return ThreadPoolExecutor(1, "hasher")
+    def start(self, path: bytes, status: os.stat_result) -> bool:
+        """Start hashing a file in this state. Return False if that must be tried again later."""
+        if self.is_busy or path in self._results:
+            return False
+        self._thread = try_start_thread("hasher", lambda: self._hash_unless_changed(path, status))
+        return self._thread is not None
 
-    def result(self, path: bytes, status: os.stat_result) -> ReadResult | None:
-        """Return the hash of the file in this state if it is ready. If not, start computing it and return None."""
-        signature = stat_signature(status)
-        started_for, job = self._jobs.get(path, (None, None))
-        if job is None or started_for != signature:
-            self._jobs[path] = signature, self._pool.submit(self._hash_unless_changed, path, status, signature)
+    def pop_result(self, path: bytes, status: os.stat_result) -> ReadResult | None:
+        """Return the hash of the file in this state, if it is ready. Raises OSError if the file could not be read."""
+        signature, result = self._results.pop(path, (None, None))
+        if signature != stat_signature(status):
             return None
-        if not job.done():
-            return None
-        del self._jobs[path]
-        try:
-            return job.result()
-        except FileReplaced:
-            return None
+        if isinstance(result, OSError):
+            raise result
+        return result
 
-    def _hash_unless_changed(self, path: bytes, status: os.stat_result, signature: bytes) -> ReadResult:
-        unchecked = 0
+    def _hash_unless_changed(self, path: bytes, status: os.stat_result) -> None:
+        signature, unchecked = stat_signature(status), 0
 
         def on_progress(count: int) -> None:
             nonlocal unchecked
@@ -71,18 +73,23 @@ class BackgroundHasher:
                 if self._closed or now is None or stat_signature(now) != signature:
                     raise FileReplaced
 
-        return read_version(self._disk, path, status, None, on_progress)
+        try:
+            self._results[path] = signature, read_version(self._disk, path, status, None, on_progress)
+        except FileReplaced:
+            pass
+        except OSError as error:
+            self._results[path] = signature, error
 
     def finish(self, check_cancelled: Callable[[], None]) -> None:
-        """Wait for the jobs that have been started."""
-        while not all(job.done() for _, job in self._jobs.values()):
+        """Wait for the file that is being hashed."""
+        while self.is_busy:
             check_cancelled()
             time.sleep(0.01)
 
     def close(self) -> None:
         self._closed = True
-        if "_pool" in vars(self):
-            self._pool.shutdown(cancel_futures=True)
+        if self._thread:
+            self._thread.join()
 
 
 @dataclass(slots=True)
@@ -91,99 +98,181 @@ class DirtyFile:
 
     command: int | None
     due: float = 0.0
-    is_open: bool = False  # It had a writer when last checked.
+    is_open: bool = False  # The agent may still write to it, as far as was last known.
     was_read_while_open: bool = False  # So the reading may be from the middle of a write.
     opening: bool = False  # Its `open` may not have returned, so having no writer proves nothing.
     mapped: bool = False
-    closed: bool = False  # It has no writer, on a file system without leases to show that.
+    inode: int = 0  # Of the file that the command wrote. 0 until it has been seen.
+    closed_as: tuple[int, ...] = ()  # Its `_content_status` when it was found closed. Any later change is from outside.
     last_signature: bytes = b""
     unchanged_since: float = 0.0
+    waiting_since: float = 0.0  # For its `open` to return, or for its turn as a large file.
+
+
+def _content_status(status: os.stat_result) -> tuple[int, ...]:
+    """Return what an edit changes. The ctime is left out, since a new hard link changes that too."""
+    return status.st_size, status.st_mtime_ns, status.st_mode
 
 
 class DirtyFiles:
-    """The paths that may differ from the journal. A path stays here until its last writer has gone.
+    """The paths that may differ from the journal. A path stays here until the agent has closed it, and it is read.
 
     A file up to 1 MiB is read at each command's start and end, before it is lost, and soon after it changes. One up to
-    `record.keep` is read before it is lost, and otherwise at most once a second. A larger one is hashed in the
-    background, once it has stopped changing.
+    `record.keep` is read before it is lost, and when it has been written anew. A larger one is hashed in the
+    background, once it has stopped changing. Large files that change only in part take turns, at a low rate.
     """
 
-    def __init__(self, index: TreeIndex, record: Callable[[list[Change], int | None], None]) -> None:
+    def __init__(self, index: TreeIndex, record: Callable[[list[Change], int | None], None], tracer: int) -> None:
         self.paths: dict[bytes, DirtyFile] = {}
         self._index = index
         self._record = record
         self._hasher = BackgroundHasher(index.disk)
-        self._large_read_at: dict[bytes, float] = {}
+        self._open_files = OpenFiles(tracer)
+        self._closed: dict[int, tuple[bytes, int]] = {}  # By inode, the path and command of each file found closed.
+        self._search_again = self._finished = False
+        self._next_search = 0.0
+        self._rewritten: set[bytes] = set()  # Large files whose old content is gone.
+        self._next_reread = {"stored": 0.0, "hashed": 0.0}
 
     def add(self, path: bytes, command: int | None) -> DirtyFile:
         """Mark a path as dirty. `command` is its writer, or None if that is unknown."""
         dirty = self.paths.get(path)
         if dirty is None:
             dirty = self.paths[path] = DirtyFile(command, 0 if command else time.monotonic() + HINT_SECONDS)
+            self._search_again |= command is None and bool(self._closed)
         elif command is not None:
-            dirty.command, dirty.due, dirty.closed = command, 0, False
+            dirty.command, dirty.due, dirty.inode, dirty.closed_as = command, 0, 0, ()
         return dirty
 
     def read_due(self, in_use: Container[bytes]) -> None:
-        """Read the files whose time has come, except those that a system call is changing."""
+        """Read the files that were just closed or whose time has come, except those that a system call is changing."""
         now = time.monotonic()
+        others_are_closed = self._find_open_files(now, self._search_again)
         for path, dirty in list(self.paths.items()):
-            if dirty.due <= now and path not in in_use:
-                self._try_read(path, dirty, now, urgent=False)
+            just_closed = others_are_closed and dirty.is_open and dirty.inode not in self._open_files.inodes
+            if (dirty.due <= now or just_closed) and path not in in_use:
+                self._try_read(path, dirty, now, others_are_closed, urgent=False)
 
     def read_all(self, in_use: Container[bytes]) -> int:
         """Read all files that can be read now, as a command starts or ends. Return how many remain unread."""
         now, pending = time.monotonic(), 0
+        others_are_closed = self._find_open_files(now, False)
         for path, dirty in list(self.paths.items()):
             # If only the watcher has seen a new file, its `open` may not have returned yet.
             too_soon = dirty.command is None and dirty.due > now and path not in self._index.tree.files
-            pending += path in in_use or too_soon or not self._try_read(path, dirty, now, urgent=True)
+            can_read = path not in in_use and not too_soon
+            pending += not (can_read and self._try_read(path, dirty, now, others_are_closed, urgent=True))
         return pending
 
     def read_before_loss(self, path: bytes, status: os.stat_result) -> bool:
         """Record a file's version before it is destroyed. Return False if it is unread, and too large to wait for."""
+        if status.st_size > limits.MAX_FULL_HISTORY_FILE_BYTES:
+            self._rewritten.add(path)
+        return self._read_now(path, status)
+
+    def read_before_open(self, path: bytes, status: os.stat_result, command: int | None) -> None:
+        """Record a file that a command is about to write in place, so that no earlier change is credited to it."""
+        author = self._author(self.paths.get(path), status)
+        if status.st_size <= limits.MAX_FULL_HISTORY_FILE_BYTES:
+            if author is None or author != command:
+                self._read_now(path, status)
+        elif author is None and not self._index.looks_unchanged(path, status):
+            self._read_now(path, status)
+
+    def _read_now(self, path: bytes, status: os.stat_result) -> bool:
         dirty = self.paths.get(path)
         if self._index.is_unchanged(path, status) and not (dirty and dirty.mapped):
             return True
         if status.st_size > self._index.max_stored_bytes and status.st_size > limits.MAX_FULL_HISTORY_FILE_BYTES:
             return self._index.looks_unchanged(path, status)
-        self._record(self._index.update(path, status), dirty.command if dirty else None)
+        self._record(self._index.update(path, status), self._author(dirty, status))
         return True
 
-    def _try_read(self, path: bytes, dirty: DirtyFile, now: float, *, urgent: bool) -> bool:
+    def _author(self, dirty: DirtyFile | None, status: os.stat_result | None) -> int | None:
+        """Return the command behind a file's present state, or None if it changed in a way that the agent did not.
+
+        The tracer reports each open, rename and removal first, and `add` then forgets what is compared here.
+        """
+        if dirty is None:
+            return None
+        replaced = dirty.inode and (status is None or status.st_ino != dirty.inode)
+        if replaced or (dirty.closed_as and status and _content_status(status) != dirty.closed_as):
+            dirty.command, dirty.inode, dirty.closed_as = None, 0, ()
+            dirty.is_open = dirty.mapped = False
+        return dirty.command
+
+    def _find_open_files(self, now: float, again: bool) -> bool:
+        """Update the list of the agent's open files if needed. Return whether all that it lacks are surely closed.
+
+        Call this before reading: the agent cannot open a file again without waiting for us, so that reading is final.
+        """
+        if self._finished or now < self._next_search:
+            return self._finished
+        began, written = time.thread_time(), []
+        for path, dirty in self.paths.items():
+            if dirty.opening:
+                self._check_opening(path, dirty, now)
+            if dirty.command and not dirty.closed_as:
+                written.append(dirty)
+        complete = True
+        if again or not all(self._open_files.is_still_open(dirty.inode) for dirty in written):
+            self._search_again &= not again
+            complete = self._open_files.scan(mappings=again or any(dirty.mapped for dirty in written))
+            self._reopen_missed_files()
+        if (cost := time.thread_time() - began) > QUICK_SEARCH_SECONDS:
+            self._next_search = now + SEARCH_PAUSE_FACTOR * cost
+        return complete
+
+    def _check_opening(self, path: bytes, dirty: DirtyFile, now: float) -> None:
+        with contextlib.suppress(OSError):
+            if status := self._index.disk.status(path):
+                dirty.waiting_since = dirty.waiting_since or now
+                dirty.opening = not status.st_size and now - dirty.waiting_since < OPENING_SECONDS
+
+    def _reopen_missed_files(self) -> None:
+        """Track the files that only seemed closed, for example while their descriptor was sent through a socket."""
+        for inode in [inode for inode in self._open_files.inodes if inode in self._closed]:
+            path, command = self._closed.pop(inode)
+            known = self.paths.get(path)
+            with contextlib.suppress(OSError):
+                status = None if known and known.command and not known.closed_as else self._index.disk.status(path)
+                if status and status.st_ino == inode:
+                    dirty = self.add(path, command)
+                    dirty.is_open, dirty.inode = True, inode
+                    dirty.mapped = "map_files" in self._open_files.inodes[inode]
+
+    def _note_closed(self, path: bytes, command: int, status: os.stat_result) -> None:
+        self._closed[status.st_ino] = path, command
+        self._search_again = True
+
+    def _try_read(self, path: bytes, dirty: DirtyFile, now: float, others_are_closed: bool, *, urgent: bool) -> bool:
         """Read a path unless it is better to wait. Return whether the journal is now up to date for it."""
-        index = self._index
+        index, open_inodes = self._index, () if self._finished else self._open_files.inodes
         # By far the most common: a small file, written and closed.
-        may_be_finished = dirty.command and not (dirty.opening or dirty.is_open)
-        if may_be_finished and (reading := disk.read_if_no_writer(index.disk, path, index.store_for)):
-            self._record(index.apply_read(path, reading), dirty.command)
+        command = dirty.command if others_are_closed and not (dirty.opening or dirty.inode) else None
+        if command and (reading := disk.read_small_file(index.disk, path, index.store_for, unless=open_inodes)):
+            self._record(index.apply_read(path, reading), command)
+            self._note_closed(path, command, reading.status)
             del self.paths[path]
             return True
         try:
-            if dirty.opening:
-                status = index.stat_file(path)
-                dirty.opening = status is None or not status.st_size
-                if status is None:
-                    self._record(index.update(path, None), dirty.command)
-                    return True
-            if urgent and dirty.is_open and not dirty.mapped:
-                status = index.stat_file(path)
-                if status and index.is_unchanged(path, status):
-                    return True
-            # Check for writers first: with none left, the next reading is final. Take a lease only if the writer is
-            # traced, since only then does it wait for us before it opens the file again.
-            was_open = dirty.is_open
-            can_lease = bool(dirty.command) and not dirty.closed
-            dirty.is_open = dirty.opening or (can_lease and disk.may_have_writer(index.disk, path))
-            status = index.stat_file(path)
-            dirty.due = now + OPEN_FILE_SECONDS
+            status, was_open = index.stat_file(path), dirty.is_open
+            dirty.is_open = dirty.opening
+            if (command := self._author(dirty, status)) and status and not dirty.closed_as:
+                dirty.inode = status.st_ino
+                dirty.is_open |= not others_are_closed or status.st_ino in open_inodes
+                if not dirty.is_open:
+                    dirty.closed_as = _content_status(status)
+                    self._note_closed(path, command, status)
+            if not urgent or not was_open:
+                dirty.due = now + OPEN_FILE_SECONDS
             if status is None or stat.S_ISLNK(status.st_mode):
-                dirty.is_open = False
+                dirty.is_open = dirty.opening and status is None
                 changes = index.update(path, status)
             elif index.is_unchanged(path, status) and not self._may_differ_with_same_status(dirty, status):
                 changes = []
             elif status.st_size <= limits.MAX_FULL_HISTORY_FILE_BYTES:
-                if dirty.is_open and not was_open and not urgent:
+                if others_are_closed and dirty.is_open and not was_open and not urgent:
                     return False  # Most writers finish in a moment, and a half-written file is not worth recording.
                 changes = index.update(path, status)
             elif (larger := self._read_large(path, status, dirty, now)) is not None:
@@ -209,28 +298,49 @@ class DirtyFiles:
 
     def _read_large(self, path: bytes, status: os.stat_result, dirty: DirtyFile, now: float) -> list[Change] | None:
         """Read a file above 1 MiB and return its changes, or return None if it must wait."""
-        if status.st_size <= self._index.max_stored_bytes:
-            dirty.due = self._large_read_at.get(path, 0.0) + LARGE_FILE_SECONDS
-            if now < dirty.due:
+        dirty.due, dirty.waiting_since = now + 0.05, dirty.waiting_since or now
+        old = self._index.tree.files.get(path)
+        # Reading a file that was written anew costs about as much as writing it did. Reading a log again does not.
+        is_new = old is None or status.st_size >= 2 * old.size or path in self._rewritten
+        if status.st_size > self._index.max_stored_bytes:
+            return self._hash_in_background(path, status, dirty, now, is_new)
+        if not self._finished and (dirty.is_open or not is_new):
+            pause = max(1.0, status.st_size / REREAD_BYTES_PER_SECOND)
+            if now < self._next_reread["stored"] or (dirty.is_open and now < dirty.waiting_since + pause):
                 return None
-            changes = self._index.update(path, status)
-            self._large_read_at[path] = time.monotonic()
-            return changes
+            self._end_turn("stored", path, status, now)
+        self._rewritten.discard(path)
+        return self._index.update(path, status)
 
+    def _hash_in_background(
+        self, path: bytes, status: os.stat_result, dirty: DirtyFile, now: float, is_new: bool
+    ) -> list[Change] | None:
+        if reading := self._hasher.pop_result(path, status):
+            self._rewritten.discard(path)
+            return self._index.apply_read(path, reading)
         if dirty.last_signature != stat_signature(status):
             dirty.last_signature, dirty.unchanged_since = stat_signature(status), now
         # Writes to a mapped file may not change its times, so wait until its last writer has gone.
         settled = now - dirty.unchanged_since >= SETTLED_SECONDS and not (dirty.mapped and dirty.is_open)
-        finished = bool(dirty.command) and not dirty.is_open and now > dirty.unchanged_since
-        dirty.due = now + 0.05
-        reading = self._hasher.result(path, status) if settled or finished else None
-        return self._index.apply_read(path, reading) if reading else None
+        closed = bool(dirty.closed_as) and now > dirty.unchanged_since
+        has_turn = is_new or now >= self._next_reread["hashed"]
+        if (settled or closed) and has_turn and not self._finished and self._hasher.start(path, status) and not is_new:
+            self._end_turn("hashed", path, status, now)
+        return None
+
+    def _end_turn(self, kind: str, path: bytes, status: os.stat_result, now: float) -> None:
+        """Charge a reading to the rate that its kind of files share, and put the file behind the others."""
+        self._next_reread[kind] = now + status.st_size / REREAD_BYTES_PER_SECOND
+        dirty = self.paths[path] = self.paths.pop(path)
+        dirty.waiting_since = now
 
     def finish(self, check_cancelled: Callable[[], None]) -> dict[bytes, int | None]:
         """Read what is possible once all processes have ended. Return the writer of each file that remains unread."""
-        self._hasher.finish(check_cancelled)
+        self._finished = True
         for dirty in self.paths.values():
             dirty.opening = False
+        self.read_all(())  # Before the wait, during which a file could be edited from outside.
+        self._hasher.finish(check_cancelled)
         self.read_all(())
         for path in self.paths:
             self._index.invalidate(path)
@@ -253,13 +363,10 @@ class FileWatcher:
         self.hints: deque[bytes] = deque()
         self.error_message: str | None = None
         self._index = index
-        self._root = os.fsencode(index.disk.root) + b"/"
         self._folders = set(index.folders)
-        self._batches: Generator[Iterable[tuple[object, str]], None, None] | None = None
-        self._failures = 0
+        self._inotify: Inotify | None = None
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch_until_stopped, args=(delay,), name="watcher", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("watcher", lambda: self._watch_until_stopped(delay))
 
     def stop(self) -> None:
         self._stop.set()
@@ -273,69 +380,46 @@ class FileWatcher:
             outdated = self._scan()
             cost, scanned = time.thread_time() - began, time.monotonic()
             while not self._stop.is_set():
-                min_seconds, factor = FAST_SCAN_PACE if outdated or self._batches is None else SLOW_SCAN_PACE
+                min_seconds, factor = FAST_SCAN_PACE if outdated or self._inotify is None else SLOW_SCAN_PACE
                 if time.monotonic() - scanned > max(min_seconds, factor * cost):
                     break
                 outdated |= self._poll_events()
         self._stop_watching()
 
     def _start_watching(self) -> None:
-        """Watch the known folders for events, replacing the earlier watches, unless that has failed too often."""
-        self._stop_watching()
-        if self._failures >= MAX_WATCH_FAILURES:
+        """Watch the known folders for events, unless that has failed before."""
+        if self.error_message:
             return
         try:
-            from watchfiles import watch
-
-            # Not recursive: that would follow links out of the workspace, and enter ignored folders.
-            folders = [(self._root + folder).decode() for folder in self._folders]
-            batches = watch(
-                *folders,
-                recursive=False,
-                watch_filter=None,
-                # Each `next` returns at once, with the events so far.
-                debounce=1,
-                step=1,
-                rust_timeout=1,
-                yield_on_timeout=True,
-                # Set, so that the user's WATCHFILES_* variables have no effect.
-                debug=False,
-                force_polling=False,
-                ignore_permission_denied=False,
-            )
-            next(batches)  # This creates the watches. The scan that follows finds whatever it reports.
-            self._batches = batches
-        except (FileNotFoundError, PermissionError):
-            pass  # A folder was just removed or made unreadable. The scan that follows gives a new list.
-        except Exception as error:
-            self._record_failure_and_unwatch(error)
+            self._inotify = self._inotify or Inotify(os.fsencode(self._index.disk.root) + b"/")
+            for folder in self._folders:
+                try:
+                    self._inotify.watch(folder)
+                except OSError as error:
+                    # Otherwise the folder was just removed or cannot be reached, and is left to the scans.
+                    if error.errno in (errno.ENOSPC, errno.ENOMEM):
+                        raise
+        except OSError as error:
+            why = "fs.inotify.max_user_watches is too low" if error.errno == errno.ENOSPC else error.strerror
+            self.error_message = f"the file watcher failed ({why})"
+            self._stop_watching()
 
     def _stop_watching(self) -> None:
-        if self._batches is not None:
-            self._batches.close()
-            self._batches = None
-
-    def _record_failure_and_unwatch(self, error: Exception) -> None:
-        self._failures += 1
-        self.error_message = self.error_message or f"the file watcher failed ({type(error).__name__}: {error})"
-        self._stop_watching()
+        if self._inotify is not None:
+            self._inotify.close()
+            self._inotify = None
 
     def _poll_events(self) -> bool:
-        """Wait a moment, and turn new events into hints. Return whether the set of folders may have changed."""
-        if self._stop.wait(0.1) or self._batches is None:
+        """Wait a moment, and turn new events into hints. Return whether a scan is needed, as for a new folder."""
+        if self._stop.wait(0.1) or self._inotify is None:
             return False
-        try:
-            events = next(self._batches)
-        except Exception as error:
-            self._record_failure_and_unwatch(error)
-            return True
-        outdated = False
-        for name in {name for _, name in events}:
+        paths = set(self._inotify.changed_paths())
+        outdated = b"" in paths
+        for path in paths - {b""}:
             if self._stop.is_set():
                 break
-            path = name.encode().removeprefix(self._root)
             with contextlib.suppress(OSError):
-                status = None if path.startswith(b"/") else self._index.disk.status(path)
+                status = self._index.disk.status(path)
                 if status and stat.S_ISDIR(status.st_mode):
                     outdated |= not self._index.ignore_rules.ignores_folder(path)
                 elif path in self._folders:

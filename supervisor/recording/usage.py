@@ -13,6 +13,7 @@ from ..holds import nvml
 from ..journal.entries import CpuUsage, DiskUsage, GpuUsage, UsageSample
 from ..journal.writer import Journal
 from ..procfs import ProcessStats
+from ..threads import start_thread
 
 MIN_INTERVAL_SECONDS, MAX_INTERVAL_SECONDS = 1.0, 120.0
 INTERVAL_SHARE_OF_AGE = 0.1
@@ -24,7 +25,10 @@ def sample_interval(age: float) -> float:
 
 
 class UsageSampler:
-    """Takes samples in a thread, since the GPU driver and a large memory map can both be slow to read."""
+    """Takes samples in a thread, since the GPU driver and a large memory map can both be slow to read.
+
+    Create it before the agent starts, which may then use up the limit on threads.
+    """
 
     def __init__(self, journal: Journal, sandbox: Sandbox, workspace: Path, gpus: Sequence[nvml.Gpu]) -> None:
         self._journal = journal
@@ -34,8 +38,7 @@ class UsageSampler:
         self._started_at = self._sampled_at = time.monotonic()
         self._cpu = 0.0
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._sample_until_stopped, name="usage", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("usage", self._sample_until_stopped)
 
     def close(self) -> None:
         self._stop.set()

@@ -1,12 +1,10 @@
 """Read the recorded files of a workspace that an agent can write to. Never follow a link or block on a FIFO."""
 
 import errno
-import fcntl
 import os
-import signal
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -221,19 +219,18 @@ def _count_hole_bytes(fd: int, status: os.stat_result) -> int:
     return status.st_size - data
 
 
-def read_if_no_writer(
-    disk: SafeDisk, path: bytes, store: Callable[[bytes, int], StoreWriter | None]
+def read_small_file(
+    disk: SafeDisk, path: bytes, store: Callable[[bytes, int], StoreWriter | None], *, unless: Container[int]
 ) -> ReadResult | None:
-    """Read a small file that has no writer, with one open. Return None for any other: it needs `read_version`."""
+    """Read a small regular file with one open, `unless` its inode is listed. Return None if it was not read."""
     tick = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
     try:
         fd = disk.open(path)
     except OSError:
         return None
     try:
-        _take_read_lease(fd)
         status = os.fstat(fd)
-        if status.st_size > CHUNK_BYTES:
+        if status.st_size > CHUNK_BYTES or status.st_ino in unless or not stat.S_ISREG(status.st_mode):
             return None
         data = os.read(fd, status.st_size)
     except OSError:
@@ -243,25 +240,3 @@ def read_if_no_writer(
     writer = store(path, len(data))
     digest, stored = writer.put(data) if writer else (sha256(data).hexdigest(), False)
     return _file_result(digest, len(data), stored, status, tick)
-
-
-def _take_read_lease(fd: int) -> None:
-    """Take a read lease. Raises OSError unless this is a regular file that nobody has open or mapped for writing."""
-    # If a writer opens the file during the lease, the kernel sends SIGIO, which kills us. SIGURG is ignored.
-    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-
-
-def may_have_writer(disk: SafeDisk, path: bytes) -> bool:
-    """Return False only if the kernel confirms that nobody has the file open or mapped for writing."""
-    try:
-        fd = disk.open(path)
-    except OSError as error:
-        return error.errno not in NOT_FOUND_ERRNOS
-    try:
-        _take_read_lease(fd)
-    except OSError:
-        return True
-    finally:
-        os.close(fd)
-    return False

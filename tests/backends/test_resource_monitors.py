@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from supervisor.backends import resource_limits
+from supervisor.holds import nvml
 from supervisor.policy.schema import LimitsPolicy
-from supervisor.procfs import ProcessStats
+from supervisor.procfs import ProcessStats, descendants
 
 EXEC_SERVER = """import ctypes, mmap, os, socket, time
 os.fork() and os.wait()
@@ -43,8 +44,8 @@ def tree(tmp_path):
         os.killpg(root.pid, signal.SIGKILL)
 
 
-def exceeds_memory(stats, memory):
-    (monitor,) = resource_limits.default_monitors(LimitsPolicy(memory=memory))
+def exceeds_memory(stats, memory, gpus=()):
+    (monitor,) = resource_limits.default_monitors(LimitsPolicy(memory=memory), gpus)
     return monitor(stats) is not None
 
 
@@ -56,12 +57,28 @@ def test_surge_of_processes_triggers_an_early_sample(tree, monkeypatch):
         started=True, tracer=tree.root_pid, reach_limit=lambda limit, *_, **__: reached.append(limit)
     )
     with resource_limits.enforce_limits(
-        sandbox, resource_limits.default_monitors(LimitsPolicy(processes=3)), detect_surges=True
+        sandbox, resource_limits.default_monitors(LimitsPolicy(processes=3), ()), detect_surges=True
     ):
         # Repeat, because other processes on the machine may exit meanwhile and hide the surge.
         while not reached:
             assert len(tree.run_and_sample("for _ in range(10): os.fork() or time.sleep(600)\ntime.sleep(0.05)")) < 500
     assert reached[0] == "processes"
+
+
+def test_gpu_memory_counts_only_where_it_is_the_hosts(tree, monkeypatch):
+    stats = tree.run_and_sample("pass")
+    (job,) = descendants(tree.root_pid)
+    allocations = {job: 3 << 30, os.getpid(): 50 << 30}
+    monkeypatch.setattr(nvml, "compute_processes", lambda _: allocations)
+    spark, discrete = [nvml.Gpu(0, name="NVIDIA GB10")], [nvml.Gpu(0, name="NVIDIA H100")]
+    assert exceeds_memory(stats, "2GiB", spark)
+    assert not exceeds_memory(stats, "4GiB", spark)
+    assert not exceeds_memory(stats, "2GiB", discrete)
+
+    allocations[job] = None  # The driver gives no figure, and the machine loses 3 GiB.
+    available = iter([10 << 30])
+    monkeypatch.setattr(resource_limits, "machine_memory", lambda: (next(available, 7 << 30), 16 << 30))
+    assert exceeds_memory(stats, "2GiB", spark)
 
 
 def test_shared_pages_count_once(tree):
