@@ -147,7 +147,7 @@ class DirtyFiles:
     def read_due(self, in_use: Container[bytes]) -> None:
         """Read the files that were just closed or whose time has come, except those that a system call is changing."""
         now = time.monotonic()
-        others_are_closed = self._find_open_files(now, self._search_again)
+        others_are_closed = self._find_open_files(now, at_command=False)
         for path, dirty in list(self.paths.items()):
             just_closed = others_are_closed and dirty.is_open and dirty.inode not in self._open_files.inodes
             if (dirty.due <= now or just_closed) and path not in in_use:
@@ -156,7 +156,7 @@ class DirtyFiles:
     def read_all(self, in_use: Container[bytes]) -> int:
         """Read all files that can be read now, as a command starts or ends. Return how many remain unread."""
         now, pending = time.monotonic(), 0
-        others_are_closed = self._find_open_files(now, False)
+        others_are_closed = self._find_open_files(now, at_command=True)
         for path, dirty in list(self.paths.items()):
             # If only the watcher has seen a new file, its `open` may not have returned yet.
             too_soon = dirty.command is None and dirty.due > now and path not in self._index.tree.files
@@ -201,7 +201,7 @@ class DirtyFiles:
             dirty.is_open = dirty.mapped = False
         return dirty.command
 
-    def _find_open_files(self, now: float, again: bool) -> bool:
+    def _find_open_files(self, now: float, *, at_command: bool) -> bool:
         """Update the list of the agent's open files if needed. Return whether all that it lacks are surely closed.
 
         Call this before reading: the agent cannot open a file again without waiting for us, so that reading is final.
@@ -214,10 +214,12 @@ class DirtyFiles:
                 self._check_opening(path, dirty, now)
             if dirty.command and not dirty.closed_as:
                 written.append(dirty)
-        complete = True
+        # A second look, while no command waits for it, finds a file that only seemed closed.
+        complete, again = True, self._search_again and not at_command
         if again or not all(self._open_files.is_still_open(dirty.inode) for dirty in written):
             self._search_again &= not again
-            complete = self._open_files.scan(mappings=again or any(dirty.mapped for dirty in written))
+            mappings = again or any(dirty.mapped for dirty in written)
+            complete = self._open_files.scan(mappings=mappings, tracer_waits=at_command)
             self._reopen_missed_files()
         if (cost := time.thread_time() - began) > QUICK_SEARCH_SECONDS:
             self._next_search = now + SEARCH_PAUSE_FACTOR * cost

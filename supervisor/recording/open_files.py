@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterator
 
 from ..procfs import descendants
 
@@ -32,14 +31,15 @@ class OpenFiles:
                 return os.path.lexists(entry) if "map_files" in entry else _writable_inode(entry) == inode
         return False
 
-    def scan(self, *, mappings: bool) -> bool:
+    def scan(self, *, mappings: bool, tracer_waits: bool = False) -> bool:
         """Update `inodes`. Return False if it may be incomplete, because a process cannot be inspected."""
         self.inodes, complete = {}, bool(self._tracer)
+        resting = b"SDt" if tracer_waits else b"SD"  # Process states. Only the tracer can end a `t`.
         pending, seen = self._children_of_tracer(), set()
         while pending:
             seen.add(pid := pending.pop())
             try:
-                pending += self._scan_process(pid, mappings)
+                pending += self._scan_process(pid, mappings, resting)
             except GONE:
                 pass
             except OSError:
@@ -53,7 +53,7 @@ class OpenFiles:
             return []
         return _children(self._tracer, self._tracer) if self._lists_children else descendants(self._tracer)[::-1]
 
-    def _scan_process(self, pid: int, mappings: bool) -> list[int]:
+    def _scan_process(self, pid: int, mappings: bool, resting: bytes) -> list[int]:
         """Add a process's files, and return its children. They are listed last, as it may fork and then close."""
         fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         if not fields:
@@ -62,7 +62,7 @@ class OpenFiles:
         threads = [pid] if fields[17] == b"1" else [*map(int, os.listdir(f"/proc/{pid}/task"))]
         # A main thread that has exited shows no descriptors, but the other threads do.
         if task := next((tid for tid in threads if tid != pid or state != b"Z"), None):
-            for number in range(1 if state == b"S" else PASSES_IF_RUNNING):
+            for number in range(1 if state in resting else PASSES_IF_RUNNING):
                 if self._scan_descriptors(task) > MANY_DESCRIPTORS and number:
                     break
             for start, end, inode in SHARED_MAPPING.findall(_read(f"/proc/{task}/maps")) if mappings else ():
@@ -70,24 +70,25 @@ class OpenFiles:
         return [child for tid in threads for child in _children(pid, tid)] if self._lists_children else []
 
     def _scan_descriptors(self, task: int) -> int:
-        entries = list(_descriptors(task))
-        for entry in entries:
-            try:
-                if inode := _writable_inode(entry):
-                    self.inodes[inode] = entry
-            except GONE:
-                continue
-        return len(entries)
+        """Add the files that a task has open for writing, and return how many descriptors it has."""
+        folder = os.open(f"/proc/{task}/fd", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for name in (names := os.listdir(folder)):
+                try:
+                    if inode := _writable_inode(name, folder):
+                        self.inodes[inode] = f"/proc/{task}/fd/{name}"
+                except GONE:
+                    continue
+        finally:
+            os.close(folder)
+        return len(names)
 
 
-def _descriptors(task: int) -> Iterator[str]:
-    return (f"/proc/{task}/fd/{fd}" for fd in os.listdir(f"/proc/{task}/fd"))
-
-
-def _writable_inode(entry: str) -> int | None:
+def _writable_inode(entry: str, folder: int | None = None) -> int | None:
     """Return the inode of the regular file that a descriptor can write to. The link's own mode shows its access."""
-    if os.lstat(entry).st_mode & stat.S_IWUSR and stat.S_ISREG((status := os.stat(entry)).st_mode):
-        return status.st_ino
+    if os.lstat(entry, dir_fd=folder).st_mode & stat.S_IWUSR:
+        status = os.stat(entry, dir_fd=folder)
+        return status.st_ino if stat.S_ISREG(status.st_mode) else None
     return None
 
 
@@ -99,5 +100,8 @@ def _children(pid: int, tid: int) -> list[int]:
 
 
 def _read(path: str) -> bytes:
-    with open(path, "rb", 0) as file:
-        return file.readall()
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(fd, 1 << 16), b""))
+    finally:
+        os.close(fd)
