@@ -10,6 +10,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import queue
 import select
 import struct
 import threading
@@ -119,7 +120,20 @@ class SeccompListener:
         self._unanswered: dict[int, _EmulatedCall] = {}
         with contextlib.suppress(OSError):
             fcntl.ioctl(fd, NOTIF_SET_FLAGS, USER_NOTIF_FD_SYNC_WAKE_UP)
+        # Calls that may block, and have no thread because the job has reached its limit. A spare thread takes them.
+        self._backlog: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        threading.Thread(target=self._serve_backlog, daemon=True).start()
         threading.Thread(target=self._run, daemon=True).start()
+
+    def _serve_backlog(self) -> None:
+        while True:
+            self._backlog.get()()
+
+    def _start_in_thread(self, work: Callable[[], None]) -> None:
+        try:
+            threading.Thread(target=work, daemon=True).start()
+        except RuntimeError:
+            self._backlog.put(work)
 
     def is_blocked(self, tid: int) -> bool:
         """Return whether the task waits in an emulated call that would also block without the sandbox."""
@@ -148,6 +162,8 @@ class SeccompListener:
                 ready = poller.poll(SIGNAL_POLL_MILLISECONDS if self._unanswered else None)
                 if not ready:
                     self._interrupt_signalled_calls()
+                    with contextlib.suppress(queue.Empty):  # The spare thread may be blocked too.
+                        self._start_in_thread(self._backlog.get_nowait())
                     continue
                 if not ready[0][1] & select.POLLIN:
                     return
@@ -183,7 +199,7 @@ class SeccompListener:
                 self._unanswered[call.tid] = job
             stack.pop_all()
         if emulation[1]:
-            threading.Thread(target=self._emulate, args=(job, call, emulation[0]), daemon=True).start()
+            self._start_in_thread(lambda: self._emulate(job, call, emulation[0]))
         else:
             self._emulate(job, call, emulation[0])
 

@@ -126,6 +126,11 @@ MAX_AGENT_SETTINGS_BYTES = 64 * MIB
 MAX_GIT_SETTINGS_BYTES = 1 * MIB
 MAX_PROTECTED_MOUNTS = 500
 MAX_EVENT_BYTES = 16 * MIB
+MAX_THREAD_WAIT_SECONDS = 10
+MAX_SCRATCH_ENTRY_BYTES = 1 * MIB  # In the temp folder, a larger file or folder is kept whatever its name.
+MAX_SCRATCH_BYTES = 16 * MIB  # The same, for all of them together.
+MAX_NAMED_TEMP_FILES = 100
+MAX_HURRIED_COPY_SECONDS = 5  # To copy the temp files of a run that was stopped or killed.
 
 # Reports and the dashboard
 MAX_PAGE_STEPS = 250_000

@@ -45,6 +45,7 @@ class RunFolder:
     acceptance = _Child(ACCEPTANCE)
     stamp = _Child(STAMP)
     pruned = _Child(PRUNED)
+    tmp = _Child("tmp")  # What the agent left in its temp folders. It may be a link to ID/tmp on their disk.
 
     @property
     def slurm_ended_marker(self) -> Path:

@@ -115,6 +115,7 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *_attempt_rows(facts),
         *(_denial_rows(facts, judgement) if judgement else ()),
         *_change_rows(facts),
+        *_temp_rows(facts, folder),
         *_network_rows(facts),
         *_model_rows(facts),
         *_claim_rows(facts, judgement),
@@ -183,6 +184,20 @@ def _change_rows(facts: Facts) -> Iterator[Row]:
             yield "changes", "; ".join([*parts, "nothing else"] if complete and len(facts.changes) <= 3 else parts)
         else:
             yield "changes", "none" if complete else "none seen"
+
+
+def _temp_rows(facts: Facts, folder: RunFolder) -> Iterator[Row]:
+    if kept := facts.temp:
+        names = [name_text(file.path) for file in kept.largest[:3]]
+        listed = ", ".join(names) + f" and {kept.files - len(names):,} more" * (kept.files > len(names))
+        yield "tmp", f"left {text.count(kept.files, 'file')} ({text.size(kept.size)}) in /tmp or $TMPDIR: {listed}"
+        if not folder.tmp.exists():
+            yield "", f"no longer kept, or kept only on {name_text(facts.start.data.host)}"
+        elif kept.left_in:
+            yield "", f"kept in {name_text(kept.left_in)}, not in the state folder: {name_text(kept.why or '')}"
+            yield "", "copy what you need soon, since the system may clear that folder"
+        else:
+            yield "", f"kept in {text.path(folder.tmp)}"
 
 
 def _evidence_rows(facts: Facts) -> Iterator[Row]:

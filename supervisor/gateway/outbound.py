@@ -5,14 +5,13 @@ import base64
 import contextlib
 import os
 import socket
-import threading
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from .. import limits
+from .. import limits, threads
 from ..errors import UsageError
 from ..policy.hosts import LOCALHOST, Address, join_host_port, parse_address
 
@@ -68,7 +67,7 @@ async def resolve(host: str, port: int) -> list[Address]:
     return list(dict.fromkeys(address for *_, sockaddr in records if (address := parse_address(str(sockaddr[0])))))
 
 
-def _look_up(host: str, port: int) -> Awaitable[Any]:
+async def _look_up(host: str, port: int) -> Any:
     """Call `getaddrinfo` in a thread that Python does not wait for at exit. A DNS lookup can hang for minutes."""
     result = Future[Any]()
 
@@ -79,8 +78,9 @@ def _look_up(host: str, port: int) -> Awaitable[Any]:
             except Exception as error:
                 result.set_exception(error)
 
-    threading.Thread(target=run, name="lookup", daemon=True).start()
-    return asyncio.wrap_future(result)
+    while not threads.try_start_thread("lookup", run):
+        await asyncio.sleep(threads.RETRY_SECONDS)
+    return await asyncio.wrap_future(result)
 
 
 async def connect(addresses: Iterable[Address], port: int) -> Streams:

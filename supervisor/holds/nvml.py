@@ -111,6 +111,18 @@ def usage(gpu: Gpu) -> GpuLoadAndMemory:
     return GpuLoadAndMemory(load and load.gpu, memory and memory.used, memory and memory.total)
 
 
+def shares_host_memory(gpu: Gpu) -> bool:
+    """Return whether a GPU allocates from the host's memory, as a DGX Spark's does. No process's pages show that."""
+    if any(word in ("GB10", "Thor", "Orin") for word in gpu.name.split()):
+        return True
+    with contextlib.suppress(DriverError), _driver() as nvml:
+        try:
+            return not nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByIndex(gpu.index)).total
+        except nvml.NVMLError_NotSupported:
+            return True
+    return False
+
+
 def gpu_device_nodes(gpus: list[Gpu]) -> list[Path]:
     """Return the paths in /dev that CUDA opens to use these GPUs."""
     if not gpus:

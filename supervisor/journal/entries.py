@@ -410,6 +410,22 @@ class AgentExit(EntryData):
     logs: list[Name] = field(default_factory=list)  # Patterns of the files that are only the agent's logs.
 
 
+class TempFile(Struct):
+    path: Name  # Relative to the run's `tmp`.
+    size: int
+
+
+class TempKept(EntryData):
+    """What the agent left in /tmp and $TMPDIR, and was kept in the run's `tmp`."""
+
+    TYPE = "temp.kept"
+    files: int
+    size: int
+    largest: list[TempFile]
+    left_in: Name | None  # Where `tmp` leads, if the files could not be moved to the state folder.
+    why: Name | None
+
+
 class AttemptStart(EntryData):
     """The start of the second or a later attempt."""
 

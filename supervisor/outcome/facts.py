@@ -114,6 +114,7 @@ class Facts:
     releases: list[entries.HoldRelease] = field(default_factory=list)  # No outcome depends on this or the next two.
     neighbours: list[entries.RunNeighbours] = field(default_factory=list)
     denials: list[entries.GuardDenied] = field(default_factory=list)
+    temp: entries.TempKept | None = None
     stop: Entry[entries.RunStop] | None = None
     end: Entry[entries.RunEnd] | None = None
     commands: int = 0
@@ -230,6 +231,8 @@ class Facts:
                 self.gaps.append(entry)
             case entries.HoldRelease():
                 self.releases.append(data)
+            case entries.TempKept():
+                self.temp = data
             case entries.RunNeighbours():
                 self.neighbours.append(data)
             case entries.GuardDenied():

@@ -31,7 +31,7 @@ class Observer:
         self._sandbox = sandbox
         self._output = output
         self._index = recorder.index
-        self._dirty_files = DirtyFiles(self._index, recorder.record)
+        self._dirty_files = DirtyFiles(self._index, recorder.record, sandbox.tracer)
         self._watcher = FileWatcher(self._index, self.watcher_delay)
         self._paths_in_use: Container[bytes] = ()
         self._denials = DenialRecorder(recorder, sandbox.confinement)

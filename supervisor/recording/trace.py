@@ -3,16 +3,14 @@
 import contextlib
 import os
 import stat
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import limits
 from ..backends.sandbox import Event, Sandbox
 from ..journal.entries import FileRead
 from ..journal.values import to_name
-from ..procfs import open_paths
 from ..tree.disk import is_file_or_link
 from ..tree.index import parent_folders
 from .dirty_files import DirtyFile, DirtyFiles
@@ -22,8 +20,6 @@ from .recorder import Recorder
 
 # These leave nothing of the old content, so the file counts as written even if the new content is equal.
 REWRITING_KINDS = (b"replace", b"remove", b"rename")
-MAX_UNVERIFIED_OPEN_FILES = 64
-OPEN_FILES_SECONDS = 2.0  # Between checks of which files are really open.
 
 
 def _is_in_workspace(path: bytes) -> bool:
@@ -85,11 +81,8 @@ class WriteTracker:
         if status is None or not is_file_or_link(status):
             return
         if kind == b"open":
-            # Nothing is lost. Read it only so that another command's small change is not credited to this one.
-            dirty = self._dirty_files.paths.get(path)
-            if (dirty and dirty.command == command) or status.st_size > limits.MAX_FULL_HISTORY_FILE_BYTES:
-                return
-        if not self._dirty_files.read_before_loss(path, status) and lost:
+            self._dirty_files.read_before_open(path, status, command)
+        elif not self._dirty_files.read_before_loss(path, status) and lost:
             self._record_gap("version", "a file above record.keep was replaced or removed before it was hashed", path)
 
     def on_after_call(self, tid: bytes, succeeded: bool) -> None:
@@ -157,29 +150,12 @@ class WriteTracker:
         gone, changed = self._index.find_changed_paths()
         for path in (*gone, *(path for path, _ in changed)):
             known = self._dirty_files.paths.get(path)
-            if not (known and known.command):
-                self._dirty_files.add(path, self._opaque_command).due = 0
+            self._dirty_files.add(path, (known and known.command) or self._opaque_command).due = 0
 
     @property
     def has_writers(self) -> bool:
         dirty_files = self._dirty_files.paths.values()
         return bool(self._in_progress or self._opaque_command) or any(dirty.command for dirty in dirty_files)
-
-    def detect_closed_files(self, pids: Callable[[], Iterable[int]]) -> None:
-        """Ask the processes which files they have open. Without leases, as on NFS, every file seems to stay open."""
-        seem_open = {path: s for path, s in self._dirty_files.paths.items() if s.is_open and not s.closed}
-        if len(seem_open) <= MAX_UNVERIFIED_OPEN_FILES:
-            return
-        in_use: set[bytes] = set()
-        for pid in pids():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                try:
-                    in_use.update(open_paths(pid))
-                except PermissionError:
-                    return
-        root = os.fsencode(self._index.disk.root) + b"/"
-        for path, dirty in seem_open.items():
-            dirty.closed = root + path not in in_use
 
     def _status(self, path: bytes) -> os.stat_result | None:
         with contextlib.suppress(OSError):
@@ -257,7 +233,6 @@ class TracingObserver(Observer):
         self._paths_in_use = self._writes = WriteTracker(recorder, self._dirty_files)
         self._reads = ReadRecorder(recorder, self._dirty_files)
         self._debugger_reported = False
-        self._next_open_files = 0.0
 
     def handle(self, events: list[Event]) -> None:
         writes, step, answer = self._writes, self._step_by_id.get, self._sandbox.channel.answer
@@ -295,9 +270,6 @@ class TracingObserver(Observer):
                 answer(True)
             elif kind == b"debugger":
                 self._report_debugger(self._step_by_id[fields[0]])
-        if time.monotonic() > self._next_open_files:
-            writes.detect_closed_files(lambda: [process.pid for process in self._sandbox.processes()])
-            self._next_open_files = time.monotonic() + OPEN_FILES_SECONDS
         super().handle(events)
 
     def _on_exec(self, *fields: bytes) -> None:

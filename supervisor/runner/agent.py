@@ -36,6 +36,7 @@ from ..recording.usage import UsageSampler
 from ..summary import agent_reason_rows, describe_metric, path_rows
 from ..tree.index import TreeIndex, parent_folders
 from .session import Run
+from .temp_files import FEEDBACK_FILE, prepare_attempt
 from .terminal import Streams
 
 # The exit statuses of a program that Ctrl-C or Ctrl-\ has ended.
@@ -48,7 +49,6 @@ UNFIXABLE = {
 }
 MAX_NAMED_LINKS = 3
 CLOCK_TICK_NS = 20_000_000  # A file's times come from a coarser clock.
-FEEDBACK_FILE = "feedback.txt"
 TRUNCATION_NOTE = "\n[the rest was left out]\n"
 STATUS_PHRASES = {
     "failed": "failed",
@@ -171,9 +171,9 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
                 observer = stack.enter_context(closing(_start_recording(run, sandbox, output)))
                 if streams.terminal:
                     streams.terminal.start()
-                sandbox.start(request.policy.limits.timeout)
-                run.log("agent.started", attempt=attempt.number)
                 with closing(UsageSampler(run.journal, sandbox, request.workspace, backend.gpus)):
+                    sandbox.start(request.policy.limits.timeout)
+                    run.log("agent.started", attempt=attempt.number)
                     stopped = _event_loop(run, sandbox, observer, streams, output)
 
         if streams.terminal and streams.terminal.interrupted and sandbox.status in INTERRUPTED:
@@ -275,6 +275,7 @@ def _agent_command(run: Run, backend: Backend, streams: Streams, attempt: Attemp
         streams.stdio,
         temp_variables={"SUPERVISOR_FEEDBACK": FEEDBACK_FILE} if attempt.feedback else {},
         temp_files={FEEDBACK_FILE: attempt.feedback} if attempt.feedback else {},
+        temp_link=prepare_attempt(run.folder, attempt.number),
         monitors=monitors,
         trace=request.policy.record.recorder == "trace",
         terminal=terminal.slave if terminal else None,

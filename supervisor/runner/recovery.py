@@ -33,6 +33,7 @@ from ..tree.index import TreeIndex, parent_folders
 from ..tree.tree import Tree, file_change, same
 from ..verdict.sign import load_signing_key, seal_run, write_verdict
 from ..verdict.timestamp import anchor_if_configured
+from .temp_files import keep_temp_files
 
 # A writer died at most this long after its journal's modification time.
 MAX_UNSYNCED_NS = int((SYNC_SECONDS + 0.1) * 1e9)
@@ -87,6 +88,7 @@ def _seal(folder: RunFolder, home: StateDir) -> None:
     else:
         with contextlib.ExitStack() as stack:
             found = _scan_after_crash(folder, facts, home, stack) if facts.before and facts.sandbox else []
+            found += filter(None, [None if facts.temp else keep_temp_files(folder, lambda: True)])
             journal = stack.enter_context(contextlib.closing(Journal(folder.journal, lambda: None, resume=reader)))
             _append_closing_entries(folder, journal, facts, reader.whole_bytes, found)
             facts = seal_run(folder, journal, key)

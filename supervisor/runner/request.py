@@ -1,7 +1,6 @@
 """Builds a run's request from its command, flags and policy, and refuses whatever can be found wrong in advance."""
 
 import os
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -88,16 +87,7 @@ class Request:
             *self.confinement.notices,
             *self.environment.notices(),
             *agent_warnings(self.policy.agent, self.argv),
-            *self._temp_path_warnings(),
             *gateway_notices(self.resolved, self.environment.upstreams, self.workspace),
-        ]
-
-    def _temp_path_warnings(self) -> list[str]:
-        paths = [path for word in self.argv[1:] if re.fullmatch(r"/tmp/[^\s;]+", path := word.rpartition("=")[2])]
-        return [
-            f"the sandbox has a /tmp of its own, so {path} will be lost. To keep it, create it and add --allow-write."
-            for path in (paths if self.confinement.container else ())
-            if not os.path.exists(path) and not self.confinement.can_write(Path(path))
         ]
 
 

@@ -16,6 +16,7 @@ from .recovery import seal_dead_runs
 from .request import Request
 from .self_copy import survive_upgrades
 from .session import Run
+from .temp_files import record_temp_files
 from .transcripts import TranscriptAudit
 from .wait import wait_for_predecessor
 
@@ -85,6 +86,7 @@ def _run_and_seal(request: Request, steps: Callable[[Run], None]) -> Run:
     # 4. Seal the journal, and sign the verdict.
     with closing(run):
         run.requeue_if_stopped_early()
+        record_temp_files(run)  # The holds are free by now.
         run.finish_journal(error)
         run.facts = seal_run(run.folder, run.journal, key)
         delete_started_calls(run.folder.journal)

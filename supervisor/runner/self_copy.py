@@ -81,7 +81,7 @@ def _import_from_copy(copy: Path) -> Iterator[None]:
 def _late_imports(request: Request) -> Iterator[str]:
     """Yield the modules that a run imports only when it first needs them, and whose libraries the copy lacks."""
     policy = request.policy
-    yield from ("psutil", "watchfiles", "pathspec.patterns.gitignore.basic", "tree_sitter", "tree_sitter_bash")
+    yield from ("psutil", "pathspec.patterns.gitignore.basic", "tree_sitter", "tree_sitter_bash")
     if any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
         yield "pynvml"
     if policy.contract.check or policy.contract.metric:

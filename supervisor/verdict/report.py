@@ -1,6 +1,7 @@
 """A run as JSON."""
 
 from ..errors import VerificationError
+from ..journal.entries import dump
 from ..journal.values import Json, to_journal_value
 from ..outcome.facts import Facts, group_changes_by_kind
 from ..outcome.rules import judge
@@ -22,6 +23,7 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
         "attempts": facts.attempt if facts.sandbox else 0,
         "network": {"reached": dict(facts.totals.reached), "refused": dict(facts.totals.refused)},
         "models": facts.totals.models_json(models_recorded, facts.connections_unknown),
+        "tmp": facts.temp and dump(facts.temp) | {"path": to_journal_value(folder.tmp)},
         "acceptance": to_json(load_acceptance(folder)),
         "anchor": _stamp_json(folder),
         "findings": [finding.raw | {"seq": finding.seq} for finding in facts.findings],

@@ -129,8 +129,3 @@ def test_hooks_outside_the_projects_files_are_read_only(project, namespaces, hoo
     script = f"git init -q . && git init -q ../outside && git config core.hooksPath .git/own && mkdir -p {hooks}"
     assert project.execute("sh", "-c", script).code == 0
     assert refused(project, f"touch {hooks}/pre-commit", "--allow-write", "../outside/.git")
-
-
-def test_output_path_in_the_private_tmp_gives_a_warning(project, namespaces):
-    assert "/tmp/no-such-out will be lost" in project.run(["true", "--out=/tmp/no-such-out"]).err
-    assert "will be lost" not in project.run(["true", f"{project.root}/new"]).err

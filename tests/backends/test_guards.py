@@ -144,7 +144,7 @@ def test_workspace_or_grant_containing_supervisors_state_or_code_is_refused(proj
 
 
 def test_host_imports_nothing_from_the_workspace(project):
-    for module in ("typer", "psutil", "watchfiles"):
+    for module in ("typer", "psutil"):
         project.write(f"{module}.py", f"open('{project.outside}/{module}', 'w')")
     project.write("src/psutil.py", f"open('{project.outside}/src', 'w')")
     command = [sys.executable, "-m", "supervisor", "run", "--recorder", "sample", "--", "sleep", "0.5"]

@@ -144,5 +144,5 @@ def test_shell_parser_and_proxy_are_loaded_ahead_without_checks_or_models(projec
     if with_mounts == "namespaces":
         project.configure('network.mode = "allow-list"')
     done = project.execute(*python(LOADED))
-    expected = {"tree_sitter", "tree_sitter_bash", "watchfiles", "msgspec"}
+    expected = {"tree_sitter", "tree_sitter_bash", "msgspec"}
     assert expected | ({"h11"} if with_mounts == "namespaces" else set()) <= set(done.out.split()), done.err
