@@ -46,6 +46,7 @@ class RunFolder:
     stamp = _Child(STAMP)
     pruned = _Child(PRUNED)
     kept = _Child("kept")  # Large files that the run removed or overwrote. It may be a link to another disk.
+    tmp = _Child("tmp")  # What the agent left in its temp folders. It may be a link to ID/tmp on their disk.
 
     @property
     def slurm_ended_marker(self) -> Path:

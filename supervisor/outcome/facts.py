@@ -118,6 +118,7 @@ class Facts:
     git: list[entries.GitChange] = field(default_factory=list)
     git_history: dict[tuple[bytes, bytes], entries.GitHistory] = field(default_factory=dict)
     ignored: list[entries.ChangeCounts] = field(default_factory=list)
+    temp: entries.TempKept | None = None
     stop: Entry[entries.RunStop] | None = None
     end: Entry[entries.RunEnd] | None = None
     commands: int = 0
@@ -247,6 +248,8 @@ class Facts:
                 self.gaps.append(entry)
             case entries.HoldRelease():
                 self.releases.append(data)
+            case entries.TempKept():
+                self.temp = data
             case entries.RunNeighbours():
                 self.neighbours.append(data)
             case entries.GuardDenied():

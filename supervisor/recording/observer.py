@@ -12,7 +12,8 @@ from ..journal.entries import CommandExit, CommandStart, ExitStatus, unset_if_no
 from ..journal.values import to_name
 from ..procfs import process_link
 from .denials import DenialRecorder
-from .dirty_files import DirtyFiles, FileWatcher
+from .dirty_files import DirtyFiles
+from .watcher import FileWatcher
 from .output import OutputLog
 from .recorder import Recorder
 
@@ -32,7 +33,7 @@ class Observer:
         self._output = output
         self._index = recorder.index
         recorder.touches.on_start(sandbox)
-        self._dirty_files = DirtyFiles(self._index, recorder.record)
+        self._dirty_files = DirtyFiles(self._index, recorder.record, sandbox.tracer)
         self._watcher = FileWatcher(self._index, self.watcher_delay)
         self._paths_in_use: Container[bytes] = ()
         self._denials = DenialRecorder(recorder, sandbox.confinement)
