@@ -10,6 +10,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from .errors import UsageError
 
 PREFIX = "SUPERVISOR_"
+DESKTOP_PROGRAMS = (
+    "Xorg,X,Xwayland,gnome-*,kwin*,plasmashell,mutter*,sway,Hyprland,cosmic-*,xdg-desktop-portal*,"
+    "snapd-desktop-integration,nautilus,ptyxis,firefox,firefox-bin,chrome,chromium,nxnode.bin,rustdesk,sunshine"
+)
 Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.realpath(os.path.expanduser(path))))]
 Level = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda text: text.lower())]
 
@@ -27,7 +31,7 @@ class Settings(BaseModel):
 
     home: Folder = Path("~/.local/state/supervisor")
     lock_dir: Annotated[Folder, BeforeValidator(_require_absolute)] | None = None
-    gpu_ignore: str = "Xorg,X,Xwayland,gnome-shell,gnome-remote-desktop-daemon,kwin*,plasmashell,mutter*,sway,Hyprland"
+    gpu_ignore: str = DESKTOP_PROGRAMS
     landlock_abi: int | None = Field(default=None, ge=0)
     max_runs: int | None = Field(default=None, ge=1, le=10_000)
     dashboard: bool = True

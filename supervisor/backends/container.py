@@ -10,6 +10,7 @@ import ctypes  # noqa: F401  Loads the libraries that the keeper needs, so that 
 import os
 import re
 import socket
+import struct
 import sysconfig
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from .mounts import SandboxLayout
 HOST_MOUNT = "/.supervisor"
 LABEL = "supervisor.run"
 ABANDONED_SECONDS = 600
+IMEX_CHANNELS = "nvidia-caps-imex-channels"
 
 
 @contextlib.contextmanager
@@ -63,7 +65,7 @@ def run_in_container(
         container = api.create_container_from_config(config)["Id"]
         try:
             api.start(container)
-            _send_descriptors(server, startup, container, check_cancelled)
+            _send_descriptors(server, startup, container, check_cancelled, needs_gpus=bool(gpus))
         except BaseException:
             _remove(container)
             raise
@@ -86,8 +88,9 @@ def _host_config(
     volumes: list[dict[str, Any]], mounts: list[Mount], own_network: bool, gpus: Sequence[str], rootless: bool
 ) -> dict[str, Any]:
     """Return the container's Docker `HostConfig`: a read-only root, no capabilities, and only the given devices."""
-    # NVIDIA's runtime adds the GPUs' nodes, with the driver's libraries.
-    nodes = [str(m.path) for m in mounts if m.kind == "device" and not m.path.name.startswith(("nvidia", "dxg"))]
+    # NVIDIA's runtime adds the GPUs' nodes, with the driver's libraries, but not the channels that NCCL needs.
+    devices = [mount.path for mount in mounts if mount.kind == "device"]
+    nodes = [str(path) for path in devices if path.name == IMEX_CHANNELS or not path.name.startswith(("nvidia", "dxg"))]
     return {
         "Mounts": volumes,
         "AutoRemove": True,  # Even if supervisor is killed. No result is read from the engine.
@@ -101,8 +104,28 @@ def _host_config(
         "PidsLimit": limits.MAX_CONTAINER_PROCESSES,
         "ShmSize": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
         "Devices": [{"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rw"} for node in nodes],
-        "DeviceRequests": [{"Driver": "nvidia", "DeviceIDs": list(gpus), "Capabilities": [["gpu"]]}] if gpus else [],
+        "DeviceRequests": [gpu_request(gpus, docker_client().version())] if gpus else [],
     }
+
+
+def gpu_request(gpus: Sequence[str], version: dict[str, Any]) -> dict[str, Any]:
+    """Return the device request for these UUIDs that this engine obeys. Podman drops all but those for CDI."""
+    if any("podman" in component["Name"].lower() for component in version.get("Components") or ()):
+        return {"Driver": "cdi", "DeviceIDs": [f"nvidia.com/gpu={uuid}" for uuid in gpus]}
+    return {"Driver": "nvidia", "DeviceIDs": list(gpus), "Capabilities": [["gpu"]]}
+
+
+def require_gpu_nodes(pid: int) -> None:
+    """Raise UsageError if a container's process has none of the driver's nodes. Its job would run on the CPU."""
+    try:
+        nodes = os.listdir(f"/proc/{pid}/root/dev")
+    except OSError:
+        return
+    if "nvidiactl" not in nodes and "dxg" not in nodes:
+        raise UsageError(
+            "the container engine started the container without its GPUs. Install NVIDIA's container toolkit. With "
+            "Podman, upgrade it and run: sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
+        )
 
 
 def _docker_mount_spec(mount: Mount) -> dict[str, Any]:
@@ -126,7 +149,12 @@ def _find_python_files(code: Path) -> tuple[str, list[str], list[Path]]:
 
 
 def _send_descriptors(
-    server: socket.socket, startup: KeeperStartup, container: str, check_cancelled: Callable[[], None]
+    server: socket.socket,
+    startup: KeeperStartup,
+    container: str,
+    check_cancelled: Callable[[], None],
+    *,
+    needs_gpus: bool,
 ) -> None:
     """Wait for the container's keeper to connect, and send it the descriptors that it cannot inherit."""
     server.settimeout(0.2)
@@ -140,6 +168,8 @@ def _send_descriptors(
                 raise UsageError("the container ended at once. Is the image for this kind of processor?") from None
     numbers = [0, 1, 2, startup.control, *startup.other_fds]
     with keeper:
+        if needs_gpus:
+            require_gpu_nodes(struct.unpack("3i", keeper.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
         socket.send_fds(keeper, [" ".join(map(str, numbers)).encode()], [*startup.stdio, *numbers[3:]])
 
 

@@ -1,17 +1,21 @@
-"""The commands `hold` and `holds`."""
+"""The commands `hold`, `holds` and `usage`."""
 
 import os
 import signal
+import time
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from .. import text
+from .. import limits, text
 from ..console import notice
 from ..errors import UsageError
 from ..journal.values import Json
 from . import common
-from .common import CommandArgument, JsonOption, with_policy_flags, write_json, write_lines, write_table
+from .common import CommandArgument, JsonOption, option, with_policy_flags, write_json, write_lines, write_table
 from .main import exit_by_sigint
 
 
@@ -19,7 +23,7 @@ from .main import exit_by_sigint
 def hold(command: CommandArgument = None, **options: Any) -> int:
     """Wait your turn for GPUs or named resources, then run your own command with no sandbox.
 
-    Exits as the command does; 75 if a hold stayed busy.
+    Exits as the command does; 75 if a hold stayed busy, and 124 at its --timeout.
 
     \b
     Example:
@@ -28,8 +32,7 @@ def hold(command: CommandArgument = None, **options: Any) -> int:
     from ..holds.acquire import WaitOptions, acquire_resources
     from ..holds.command import UnguardedCommand
     from ..holds.lockfile import HolderLabel, choose_lock_folder
-    from ..holds.nvml import cuda_variables
-    from ..holds.request import resolve_hold_request
+    from ..holds.request import longest_hold, resolve_hold_request
     from ..policy.load import flag_layer
     from ..policy.schema import Policy
     from ..runner.request import find_program
@@ -37,30 +40,33 @@ def hold(command: CommandArgument = None, **options: Any) -> int:
     if not command or not command[0]:
         raise UsageError("there is no command to run. Put it after two dashes: supervisor hold --gpus 1 -- bash")
     config, policy = common.command_settings(), Policy.model_validate(flag_layer(options, Path()))
-    if not (policy.hold.gpus or policy.hold.gpu or policy.hold.resources):
+    if not (policy.hold.gpus or policy.hold.gpu or policy.hold.resources or policy.hold.gpu_memory):
         raise UsageError("there is nothing to hold. Add --gpus N, --gpu ID or --hold NAME.")
     program = find_program(command[0], Path.cwd(), os.environ.get("PATH", os.defpath))
     # Fork before the GPU driver is loaded, because the driver does not survive a fork.
-    child = UnguardedCommand(command, program, policy.limits.grace)
+    child = UnguardedCommand(command, program, policy.limits.grace, policy.limits.timeout)
     folder = choose_lock_folder(config.lock_dir)
     wanted = resolve_hold_request(policy.hold, folder, os.environ)
-    label = HolderLabel.for_this_process(policy.hold.holder, policy.hold.purpose or os.path.basename(command[0]), None)
+    purpose = policy.hold.purpose or os.path.basename(command[0])
+    label = HolderLabel.for_this_process(policy.hold.holder, purpose, None, longest_hold(policy))
     with acquire_resources(
         wanted, folder, config.gpu_ignore, label, WaitOptions(policy.hold.timeout, report=notice)
     ) as held:
-        variables = cuda_variables([card.index for card in held.gpus]) if held.gpus else {}
-        code = child.run(variables | held.variables, held.fds)
+        if held.watch:
+            held.watch.on_excess = child.stop_for
+        code = child.run(held.cuda_variables | held.variables, held.fds)
     if code == 128 + signal.SIGINT and child.interrupted:
         exit_by_sigint()
     return code
 
 
-COLUMNS = ("RESOURCE", "STATE", "HOLDER", "USER", "AGE", "LOAD", "MEMORY", "PURPOSE")
+COLUMNS = ("RESOURCE", "STATE", "HOLDER", "USER", "AGE", "ENDS BY", "LOAD", "MEMORY", "PURPOSE")
 STYLES = {"free": "green", "held": "yellow", "cannot-decide": "red"}
+MAX_QUEUED_LINES = 10
 
 
 def holds(json: JsonOption = False) -> None:
-    """Show who holds each GPU and resource, who uses one without a hold, and who is waiting.
+    """Show who holds each GPU and resource, until when, who uses one without a hold, and who is waiting.
 
     \b
     Example:
@@ -83,28 +89,59 @@ def holds(json: JsonOption = False) -> None:
 
 
 def _resource_name(row: Json) -> str:
-    return f"GPU {row['gpu']['index']}" if row["gpu"] else str(row["resource"])
+    if not (gpu := row["gpu"]):
+        return str(row["resource"])
+    return f"GPU {gpu['index']}" + ("" if gpu["slice"] is None else f":{gpu['slice']}")
+
+
+def _duration(seconds: float) -> str:
+    return text.duration(seconds).replace(".0", "")
+
+
+def _format_end(seconds_left: int) -> str:
+    """Format a hold's latest end in local time, with the day unless it is today."""
+    if not seconds_left:
+        return "now"
+    end = datetime.fromtimestamp(time.time() + seconds_left).astimezone()
+    day = "" if end.date() == datetime.now().astimezone().date() else f"{end:%b} {end.day} "
+    return f"{day}{end:%H:%M} (in {_duration(seconds_left)})"
+
+
+def _format_memory(used: int | None, total: int | None) -> str | None:
+    if not total:
+        return None
+    digits = 1 if total < 10 * limits.GIB else 0
+    return "/".join(f"{round(size / limits.GIB, digits):g}" for size in (used or 0, total)) + " GiB"
+
+
+def _holder_cells(row: Json, holder: Json) -> list[str | None]:
+    """Return the table's row for a resource's holder, or for the holder of one of its shares."""
+    gpu = row["gpu"] or {}
+    if row["shares"]:
+        state, memory = "shared", _format_memory(holder["memory_used"], holder["gpu_memory"])
+    else:
+        state = "in use" if row["outsiders"] and row["pid"] is None else row["state"].replace("-", " ")
+        memory = _format_memory(gpu.get("memory_used"), gpu.get("memory_total"))
+    idle = ", idle" + (f" {_duration(holder['idle_seconds'])}" if holder["idle_seconds"] else "")
+    return [
+        _resource_name(row),
+        state + (", stopped" if holder["stopped"] else idle if holder["idle"] else ""),
+        holder["holder"],
+        holder["user"],
+        None if holder["seconds"] is None else _duration(holder["seconds"]),
+        None if holder["seconds_left"] is None else _format_end(holder["seconds_left"]),
+        None if gpu.get("load") is None else f"{gpu['load']}%",
+        memory,
+        holder["purpose"],
+    ]
 
 
 def _print_table(rows: list[Json]) -> None:
-    table, colours = [], {}
-    for row in rows:
-        gpu = row["gpu"] or {}
-        memory = gpu.get("memory_total") and f"{gpu['memory_used'] / 2**30:.0f}/{gpu['memory_total'] / 2**30:.0f} GiB"
-        state = "in use" if row["outsiders"] and row["pid"] is None else row["state"].replace("-", " ")
-        cells = [
-            _resource_name(row),
-            state + (", stopped" if row["stopped"] else ", idle" if row["idle"] else ""),
-            row["holder"],
-            row["user"],
-            row["seconds"] is not None and text.duration(row["seconds"]).replace(".0", ""),
-            gpu.get("load") is not None and f"{gpu['load']}%",
-            memory,
-            row["purpose"],
-        ]
-        colours[cells[1]] = STYLES[row["state"]]
-        table.append([cell or "-" for cell in cells])
-    write_table(COLUMNS, table, colours.get, wrap=True)
+    table = [(row["state"], _holder_cells(row, holder)) for row in rows for holder in row["shares"] or [row]]
+    colours = {cells[1]: STYLES[state] for state, cells in table}
+    shown = [n for n, name in enumerate(COLUMNS) if name != "ENDS BY" or any(cells[n] for _, cells in table)]
+    lines = [[cells[n] or "-" for n in shown] for _, cells in table]
+    write_table([COLUMNS[n] for n in shown], lines, colours.get, wrap=True)
 
 
 def _note_lines(status: Json) -> Iterator[str]:
@@ -118,15 +155,97 @@ def _note_lines(status: Json) -> Iterator[str]:
     for row in status["resources"]:
         if row["why"]:
             yield f"{_resource_name(row)}: {row['why']}"
+        elif row["shares"]:
+            yield f"{_resource_name(row)}: {text.size(row['room'])} left to share"
         for outsider in row["outsiders"]:
             yield f"{_resource_name(row)}: in use, without a hold, by {OutsideProcess(**outsider)}"
 
 
+def _format_wants(waiter: Json, rows: list[Json]) -> str:
+    names = {row["resource"]: _resource_name(row) for row in rows}
+    gpus = {row["resource"] for row in rows if row["gpu"] and row["resource"]}
+    share = f"{text.size(waiter['gpu_memory'])} of " if waiter["gpu_memory"] else ""
+    wants = [share * (resource in gpus) + names.get(resource, resource) for resource in waiter["named"]]
+    if waiter["count"]:
+        wants.append(share + text.count(waiter["count"], "GPU"))
+        if gpus - {*waiter["among"], *waiter["named"]}:
+            wants[-1] += f" (it can use only {text.join_first([names.get(r, r) for r in waiter['among']], 8)})"
+    return ", ".join(wants)
+
+
 def _format_waiters(status: Json) -> Iterator[str]:
-    names = {row["resource"]: _resource_name(row) for row in status["resources"]}
+    """Yield a line for each waiter, and for the first queued jobs of each user."""
+    queued: Counter[str] = Counter()
     for position, waiter in enumerate(status["queue"], start=1):
-        wants = [names.get(resource, resource) for resource in waiter["named"]]
-        wants += [text.count(waiter["count"], "GPU")] if waiter["count"] else []
-        age = text.duration(waiter["seconds"] or 0)
-        details = f"user {waiter['user']}, {age}" + (", suspended" if waiter["suspended"] else "")
-        yield f'Waiting {position}: {waiter["holder"]} ({details}) for {", ".join(wants)}: "{waiter["purpose"]}"'
+        if is_queued := waiter["state"] == "queued":
+            queued[waiter["user"]] += 1
+            if queued[waiter["user"]] > MAX_QUEUED_LINES:
+                continue
+        details = [f"user {waiter['user']}", _duration(waiter["seconds"] or 0)]
+        details += [f"run {waiter['run']}"] if waiter["run"] else []
+        details += ["suspended"] if waiter["suspended"] else []
+        place, wants = "Queued" if is_queued else f"Waiting {position}", _format_wants(waiter, status["resources"])
+        yield f'{place}: {waiter["holder"]} ({", ".join(details)}) for {wants}: "{waiter["purpose"]}"'
+    for user, count in queued.items():
+        if count > MAX_QUEUED_LINES:
+            yield f"Queued: {count - MAX_QUEUED_LINES:,} more of user {user}; --json lists them"
+
+
+def usage(
+    since: Annotated[
+        str | None, option("WHEN", "Count from this long ago or this date, such as 7d or 2026-01-31.")
+    ] = None,
+    json: JsonOption = False,
+) -> None:
+    """Total the GPU hours, and the idle hours among them, of each user of this machine.
+
+    \b
+    Example:
+      supervisor usage --since 7d
+    """
+    from ..holds.ledger import usage_by_user
+    from ..holds.lockfile import choose_lock_folder
+    from ..journal.values import parse_timestamp
+
+    if "SUPERVISOR_RUN" in os.environ:
+        raise UsageError("the machine's use of GPUs cannot be seen from inside a run. Ask outside it.")
+    start = None if since is None else common.parse_flag(since, _parse_since, "--since")
+    report = usage_by_user(choose_lock_folder(common.command_settings().lock_dir), start)
+    if json:
+        write_json(report)
+        return
+    users = report["users"]
+    period = report["since"] and time.strftime(
+        " since %Y-%m-%d %H:%M", time.localtime(parse_timestamp(report["since"]))
+    )
+    if not users:
+        write_lines(f"Nobody has held a GPU{period or ' yet'}.")
+        return
+    totals = [(row["user"], row["gpu_hours"], row["idle_hours"]) for row in users]
+    totals += [("total", sum(row[1] for row in totals), sum(row[2] for row in totals))] * (len(users) > 1)
+    header = ("USER", "GPU HOURS", "IDLE HOURS", "IDLE")
+    rows = [[user, _hours(held), _hours(idle), f"{idle / held:.0%}" if held else "-"] for user, held, idle in totals]
+    write_table(header, rows, lambda _: None, right_aligned=header[1:])
+    write_lines("", f"Counted{period or ''}. A share or a MIG slice counts as its part of a card.")
+    for row in users:
+        if row["skipped"]:
+            damaged = text.count(row["skipped"], "damaged record")
+            write_lines(f"Not counted: {damaged} of user {row['user']}, in {report['folder']}.")
+
+
+def _hours(hours: float) -> str:
+    return "<0.01" if 0 < hours < 0.005 else f"{hours:,.2f}"
+
+
+def _parse_since(value: str) -> float:
+    """Return the time that a duration before now, or an ISO date, stands for. A date is in local time."""
+    from ..policy.types import parse_duration
+
+    with suppress(ValueError, OverflowError, OSError):
+        if "-" in value:
+            start = max(0.0, datetime.fromisoformat(value.strip().replace("Z", "+00:00")).timestamp())
+        else:
+            start = time.time() - parse_duration(value)
+        if start <= time.time():
+            return start
+    raise ValueError(f'"{value}" is not a time in the past. Write it like 12h, 7d or 2026-01-31')

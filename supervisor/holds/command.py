@@ -8,20 +8,28 @@ import contextlib
 import ctypes
 import errno
 import json
+import math
 import os
 import select
 import signal
 import socket
 import time
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from .. import text
 from ..console import notice
 from ..errors import UsageError
 
+if TYPE_CHECKING:
+    from .watch import Excess
+
 PR_SET_CHILD_SUBREAPER = 36
 MAX_LOCKS = 250
 LINGER_SECONDS = 0.25
+TIMED_OUT = 124
+END, KILL = b"end", b"kill"  # Requests to the keeper: to end all processes with a grace period, and without one.
+SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "csh", "tcsh")
 FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 
@@ -29,8 +37,9 @@ KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 class UnguardedCommand:
     """A command whose keeper process is already forked, and which starts when `run` is called."""
 
-    def __init__(self, argv: Sequence[str], program: str, grace: float) -> None:
+    def __init__(self, argv: Sequence[str], program: str, grace: float, timeout: float | None = None) -> None:
         self._name = argv[0]
+        self._exceeded = False
         self.interrupted = False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         _become_subreaper()
@@ -38,7 +47,7 @@ class UnguardedCommand:
         if os.fork() == 0:
             try:
                 self._channel.close()
-                _run_keeper(keeper_end, argv, program, grace)
+                _run_keeper(keeper_end, argv, program, grace, timeout)
             finally:
                 _end_descendants(0)
                 os._exit(0)
@@ -58,7 +67,16 @@ class UnguardedCommand:
             return 128 + signal.SIGKILL
         if not reply.isdigit():
             raise UsageError(f"cannot start {self._name}: {reply}")
-        return int(reply)
+        return int(reply) or (128 + signal.SIGTERM if self._exceeded else 0)  # It did not finish its work.
+
+    def stop_for(self, excess: "Excess") -> None:
+        """End the command because it uses more than its share of a GPU. Thread-safe."""
+        first, self._exceeded = not self._exceeded, True
+        if first:
+            notice(f"ending the command: {excess.why}.")
+        if first or excess.urgent:
+            with contextlib.suppress(OSError):
+                self._channel.send(KILL if excess.urgent else END, socket.MSG_DONTWAIT)
 
     def _forward_signal(self, number: int) -> None:
         self.interrupted |= number == signal.SIGINT
@@ -81,7 +99,7 @@ def _become_subreaper() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def _run_keeper(channel: socket.socket, argv: Sequence[str], program: str, grace: float) -> None:
+def _run_keeper(channel: socket.socket, argv: Sequence[str], program: str, grace: float, timeout: float | None) -> None:
     """In the keeper process, receive the locks, run the command, forward signals, end leftovers and send the status."""
     _become_subreaper()
     signals_to_reset = [*_signals_to_forward(), signal.SIGPIPE, signal.SIGXFSZ]
@@ -90,7 +108,7 @@ def _run_keeper(channel: socket.socket, argv: Sequence[str], program: str, grace
     wakeup_read, wakeup_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup_write, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    env = dict(os.environ)
+    env, parent = dict(os.environ), os.getppid()
 
     variables, locks, _, _ = socket.recv_fds(channel, 1 << 16, MAX_LOCKS)
     if not variables:
@@ -106,20 +124,79 @@ def _run_keeper(channel: socket.socket, argv: Sequence[str], program: str, grace
     # kernel would treat us as the job's shell, and send SIGHUP to its stopped processes when the command ends.
     os.setsid()
 
-    while (status := _reap().get(pid)) is None:
-        ready = select.select([channel.fileno(), wakeup_read], [], [])[0]
+    deadline, timed_out = time.monotonic() + (timeout or math.inf), False
+    ending: _Ending | None = None
+    while True:
+        exited = _reap()
+        if ending is None and (status := exited.get(pid)) is not None:
+            _end_descendants(grace, linger=LINGER_SECONDS)
+            break
+        if ending is None and timeout and time.monotonic() >= deadline:
+            notice(f"ending the command: it has run for {text.duration(timeout)}, which is its --timeout.")
+            ending, timed_out = _Ending(grace), True
+        if ending is not None and ending.advance(exited):
+            status = ending.exit_codes.get(pid, -signal.SIGKILL)
+            break
+        pause = 0.05 if ending else max(0, deadline - time.monotonic()) if timeout else None
+        ready = select.select([channel.fileno(), wakeup_read], [], [], pause)[0]
         if wakeup_read in ready:
             os.read(wakeup_read, 4096)
-        elif request := channel.recv(16):
-            os.kill(pid, int(request))
+        elif not ready:
+            continue
+        elif (request := channel.recv(16)) in (END, KILL):
+            ending = ending or _Ending(grace)
+            if request == KILL:
+                ending.deadline = 0
+        elif request:
+            if ending is None or pid not in ending.exit_codes:
+                os.kill(pid, int(request))
         else:
             _end_descendants(0)
             for lock in locks:
                 os.ftruncate(lock, 0)
             return
-    _end_descendants(grace, linger=LINGER_SECONDS)
-    channel.send(b"%d" % (status if status >= 0 else 128 - status))
-    channel.recv(1)  # Exit only after the parent has gone: exiting takes milliseconds, which would delay the handover.
+    for lock in locks:
+        os.close(lock)
+    channel.send(b"%d" % (TIMED_OUT if timed_out else status if status >= 0 else 128 - status))
+    if ending is not None and os.getppid() == parent:
+        os.kill(parent, signal.SIGCONT)  # If Ctrl-Z has suspended it, it would keep the hold.
+    while channel.recv(16):  # Exit only after the parent has gone: exiting takes milliseconds, and delays the handover.
+        pass
+
+
+class _Ending:
+    """Ends a running command in steps, so that a trainer can save a checkpoint while its workers still run.
+
+    SIGTERM goes first to each topmost process that is not a shell, and to the rest once those have exited.
+    SIGKILL follows when the grace period ends.
+    """
+
+    def __init__(self, grace: float) -> None:
+        import psutil
+
+        self.deadline = time.monotonic() + grace
+        self.exit_codes: dict[int, int] = {}
+        self._first: list[psutil.Process] | None = []
+        below = psutil.Process().children()
+        for process in below:
+            with contextlib.suppress(psutil.Error):
+                # A script's name is its file's, so a shell is known by its program.
+                if os.path.basename(process.exe()) in SHELLS:
+                    below += process.children()
+                else:
+                    process.terminate()
+                    self._first.append(process)
+        _signal_descendants(signal.SIGCONT)
+
+    def advance(self, exited: dict[int, int]) -> bool:
+        """Take the next step if it is due, and return whether every process has gone."""
+        self.exit_codes |= exited
+        if time.monotonic() >= self.deadline:
+            _signal_descendants(signal.SIGKILL)
+        elif self._first is not None and not any(process.is_running() for process in self._first):
+            self._first = None
+            _signal_descendants(signal.SIGTERM, signal.SIGHUP, signal.SIGCONT)  # An interactive shell ignores SIGTERM.
+        return not _has_children()
 
 
 def _spawn(program: str, argv: Sequence[str], env: dict[str, str], signals_to_reset: list[signal.Signals]) -> int:
@@ -141,13 +218,19 @@ def _reap() -> dict[int, int]:
     return exit_codes
 
 
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def _children_exit_within(seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while True:
         _reap()
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
+        if not _has_children():
             return True
         if time.monotonic() >= deadline:
             return False

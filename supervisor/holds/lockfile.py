@@ -7,6 +7,7 @@ says who holds it and why. Any user may have written that, so it is not trusted.
 import contextlib
 import errno
 import json
+import math
 import os
 import stat
 import time
@@ -19,11 +20,14 @@ from ..errors import UsageError
 from ..fs import create_atomically, real_path
 from ..journal.values import format_timestamp, parse_timestamp
 from ..locking import try_lock, unlock
-from ..procfs import boot_id, process_stat, start_ticks, user_name
+from ..procfs import ancestors, boot_id, process_stat, start_ticks, user_name
 
 PREFERRED_FOLDER = Path("/run/lock/supervisor")
 FALLBACK_FOLDER = Path("/var/tmp/supervisor-holds")
 NAME_MAX = 255
+OPTIONAL_KEYS = ("max_seconds", "idle_since", "sandbox_pid")
+MAX_PID = (1 << 31) - 1
+MAX_HOLD_SECONDS = 1 << 31
 
 
 def choose_lock_folder(setting: Path | None) -> Path:
@@ -76,6 +80,17 @@ def lock_path(folder: Path, resource: str) -> Path:
     return folder / name
 
 
+def bounded_int(value: object, maximum: int) -> int | None:
+    """Return an untrusted value if it is a whole number from 1 to `maximum`, else None."""
+    return value if type(value) is int and 0 < value <= maximum else None
+
+
+def _seconds_since(timestamp: str | None) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        return time.time() - parse_timestamp(timestamp or "")
+    return None
+
+
 @dataclass(frozen=True)
 class HolderLabel:
     """Who holds a resource or waits for it, and why."""
@@ -88,12 +103,17 @@ class HolderLabel:
     boot_id: str | None = None
     user: str | None = None
     run: str | None = None
+    max_seconds: int | None = None  # How long the hold can last, if it has a limit.
+    idle_since: str | None = None
+    sandbox_pid: int | None = None  # The processes below this one are the holder's too.
 
     @classmethod
-    def for_this_process(cls, holder: str | None, purpose: str, run: str | None) -> "HolderLabel":
+    def for_this_process(
+        cls, holder: str | None, purpose: str, run: str | None, max_seconds: float | None = None
+    ) -> "HolderLabel":
         pid, user = os.getpid(), user_name(os.geteuid())
-        now = format_timestamp(time.time_ns())
-        return cls(holder or user, purpose, pid, start_ticks(pid), now, boot_id(), user, run)
+        now, limit = format_timestamp(time.time_ns()), math.ceil(max_seconds) if max_seconds else None
+        return cls(holder or user, purpose, pid, start_ticks(pid), now, boot_id(), user, run, limit)
 
     @classmethod
     def parse(cls, content: bytes) -> "HolderLabel | None":
@@ -103,23 +123,38 @@ class HolderLabel:
             values = {field.name: data.get(field.name) for field in fields(cls)}
         except (ValueError, AttributeError, RecursionError):
             return None
-        pid = values.pop("pid")
-        texts = {
-            key: str(value)[: limits.MAX_LABEL_TEXT_CHARACTERS] for key, value in values.items() if value is not None
-        }
-        return cls(pid=pid if type(pid) is int and 0 < pid < 1 << 31 else None, **texts)
+        maxima = {"pid": MAX_PID, "sandbox_pid": MAX_PID, "max_seconds": MAX_HOLD_SECONDS}
+        for key, value in values.items():
+            if key in maxima:
+                values[key] = bounded_int(value, maxima[key])
+            elif value is not None:
+                values[key] = str(value)[: limits.MAX_LABEL_TEXT_CHARACTERS]
+        return cls(**values)
 
     def __getitem__(self, key: str) -> object:
         return vars(self)[key]
 
     def encode(self) -> bytes:
-        return json.dumps(vars(self)).encode() + b"\n"
+        values = {key: value for key, value in vars(self).items() if value is not None or key not in OPTIONAL_KEYS}
+        return json.dumps(values).encode() + b"\n"
 
     @property
     def age_seconds(self) -> float | None:
-        with contextlib.suppress(ValueError, OverflowError):
-            return time.time() - parse_timestamp(self.since or "")
-        return None
+        return _seconds_since(self.since)
+
+    @property
+    def idle_seconds(self) -> float | None:
+        return _seconds_since(self.idle_since)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """How long until a holder's time limits have run out, or None if it has none."""
+        age = self.age_seconds
+        return None if age is None or self.max_seconds is None else max(0, self.max_seconds - max(0, age))
+
+    def owns(self, pid: int) -> bool:
+        """Return whether a process is the holder, or one that it started."""
+        return not {self.pid, self.sandbox_pid}.isdisjoint((pid, *ancestors(pid)))
 
     @property
     def stopped(self) -> bool:
@@ -127,11 +162,13 @@ class HolderLabel:
         status = process_stat(self.pid) if self.pid else None
         return status is not None and status[19] == self.pid_started_at and status[0] in ("T", "t")
 
-    def describe(self) -> str:
+    def describe(self, *, holding: bool = True) -> str:
         facts = [
             self.user and f"user {self.user}",
             self.pid and f"pid {self.pid}",
             (age := self.age_seconds) is not None and text.duration(age),
+            holding and (left := self.seconds_left) and f"ends within {text.duration(left)}",
+            (idle := self.idle_seconds) and f"idle for {text.duration(idle)}",
             self.stopped and "stopped",
         ]
         details = ", ".join(str(fact) for fact in facts if fact)
@@ -156,7 +193,8 @@ def read_label(fd: int) -> bytes:
 def write_label(fd: int, label: HolderLabel) -> None:
     data = label.encode()
     # Truncate last: ext4 flushes a file that was emptied and written again when it is closed.
-    os.pwrite(fd, data, 0)
+    # The spaces cover the end of a longer label, so that a reader finds valid JSON meanwhile.
+    os.pwrite(fd, data.ljust(min(os.fstat(fd).st_size, limits.MAX_LABEL_BYTES)), 0)
     os.ftruncate(fd, len(data))
 
 
@@ -173,6 +211,10 @@ class ResourceLock:
                     pass
                 os.close(fd)
             self.fd = _open_lock_file(path)
+
+    @property
+    def fds(self) -> list[int]:
+        return [self.fd]
 
     def try_acquire(self) -> bool:
         self.held = try_lock(self.fd)

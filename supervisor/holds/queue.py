@@ -13,7 +13,7 @@ from pathlib import Path
 from .. import limits
 from ..fs import create_atomically
 from ..locking import is_locked, lock
-from .lockfile import HolderLabel, open_shared
+from .lockfile import HolderLabel, bounded_int, open_shared
 from .request import ResourceSpec
 
 TICKET_NAME = re.compile(r"[0-9]{20}-[0-9a-f]{8}\.wait")
@@ -90,7 +90,9 @@ def _read_ticket(path: Path) -> Waiter | None:
     data, label = json.loads(content), HolderLabel.parse(content) or HolderLabel()
     named, among, inherited = (tuple(map(str, data[key])) for key in ("named", "among", "inherited"))
     responsive = abs(time.monotonic_ns() - int(heartbeat)) < STALE_NS and not label.stopped
-    return Waiter(path.name, label, ResourceSpec(named, max(0, int(str(data["count"]))), among), inherited, responsive)
+    share = bounded_int(data.get("gpu_memory"), limits.MAX_SIZE_BYTES) or 0
+    spec = ResourceSpec(named, max(0, int(str(data["count"]))), among, share)
+    return Waiter(path.name, label, spec, inherited, responsive)
 
 
 def wake_next(folder: Path, resources: set[str]) -> None:

@@ -1,7 +1,7 @@
 """Fake GPUs behind the real NVML binding, and helpers that take and release holds."""
 
+import ctypes
 import shlex
-import shutil
 from pathlib import Path
 
 from .needs import compile_c, with_private_mounts
@@ -15,15 +15,33 @@ def uuid(index):
 
 
 class FakeGpus:
+    library = b""  # Compiled once.
+
     def __init__(self, project, count):
         self.project, self.count, self.folder = project, count, project.outside
-        library = compile_c(project, "libnvidia-ml.so.1", SOURCE, "-shared", "-fPIC", "-w")
-        shutil.copy(library, self.folder / "libcuda.so.1")
+        if not FakeGpus.library:
+            FakeGpus.library = Path(compile_c(project, "fake.so", SOURCE, "-shared", "-fPIC", "-w")).read_bytes()
+        for name in ("libnvidia-ml.so.1", "libcuda.so.1"):
+            project.write(self.folder / name, FakeGpus.library, 0o755)
         project.env |= {"LD_LIBRARY_PATH": str(self.folder), "FAKE_GPUS": str(self.folder)}
         self.set("count", count)
 
     def set(self, name, value):
-        self.project.write(self.folder / name, f"{value}\n")
+        self.project.write(self.folder / ".new", f"{value}\n").replace(self.folder / name)
+
+    def load_here(self, monkeypatch):
+        """Make this process use the fake driver and the project's lock folder, which saves starting supervisor."""
+        import pynvml
+
+        from supervisor.holds import nvml
+
+        monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(self.folder / "libnvidia-ml.so.1")))
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        monkeypatch.setattr(nvml, "_load_nvml", lambda: pynvml)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name in ("FAKE_GPUS", "SUPERVISOR_LOCK_DIR"):
+            monkeypatch.setenv(name, self.project.env[name])
+        return self
 
     def with_nodes(self, script):
         """Run a script where /dev has the driver's nodes. They are plain files, which the guards treat alike."""
