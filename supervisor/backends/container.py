@@ -13,7 +13,7 @@ import socket
 import struct
 import sysconfig
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ def run_in_container(
             "WorkingDir": "/",
             "Labels": {LABEL: startup.env["SUPERVISOR_RUN"]},
             "Healthcheck": {"Test": ["NONE"]},
-            "HostConfig": _host_config(volumes, mounts, own_network, gpus, rootless),
+            "HostConfig": _host_config(volumes, mounts, own_network, gpus, rootless, api.version() if gpus else {}),
         }
         container = api.create_container_from_config(config)["Id"]
         try:
@@ -85,7 +85,12 @@ def container_python_command() -> list[str]:
 
 
 def _host_config(
-    volumes: list[dict[str, Any]], mounts: list[Mount], own_network: bool, gpus: Sequence[str], rootless: bool
+    volumes: list[dict[str, Any]],
+    mounts: list[Mount],
+    own_network: bool,
+    gpus: Sequence[str],
+    rootless: bool,
+    version: Mapping[str, Any] = {},
 ) -> dict[str, Any]:
     """Return the container's Docker `HostConfig`: a read-only root, no capabilities, and only the given devices."""
     # NVIDIA's runtime adds the GPUs' nodes, with the driver's libraries, but not the channels that NCCL needs.
@@ -104,11 +109,11 @@ def _host_config(
         "PidsLimit": limits.MAX_CONTAINER_PROCESSES,
         "ShmSize": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
         "Devices": [{"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rw"} for node in nodes],
-        "DeviceRequests": [gpu_request(gpus, docker_client().version())] if gpus else [],
+        "DeviceRequests": [gpu_request(gpus, version)] if gpus else [],
     }
 
 
-def gpu_request(gpus: Sequence[str], version: dict[str, Any]) -> dict[str, Any]:
+def gpu_request(gpus: Sequence[str], version: Mapping[str, Any]) -> dict[str, Any]:
     """Return the device request for these UUIDs that this engine obeys. Podman drops all but those for CDI."""
     if any("podman" in component["Name"].lower() for component in version.get("Components") or ()):
         return {"Driver": "cdi", "DeviceIDs": [f"nvidia.com/gpu={uuid}" for uuid in gpus]}

@@ -63,9 +63,8 @@ def _is_held_by(label: HolderLabel | None, pids: set[int]) -> bool:
 
 def _check_inherited_shares(inspector: ResourceInspector, inherited: list[str], wanted: int) -> None:
     """Raise UsageError if a nested request needs more of a GPU than the share that it would inherit."""
-    ancestor_pids = set(ancestors(os.getpid()))
     for state in map(inspector.lock_state, inherited):
-        share = sum(share.memory for share in state.shares if _is_held_by(share.label, ancestor_pids))
+        share = sum(share.memory for share in state.shares if share.label.owns(os.getppid()))
         if share and not 0 < wanted <= share:
             raise UsageError(
                 f"this command runs under a hold on only {text.size(share)} of {state.gpu}, and cannot have more. "

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 from .. import text
 from ..console import notice
 from ..errors import UsageError
+from ..procfs import descendants
 
 if TYPE_CHECKING:
     from .watch import Excess
@@ -177,12 +178,14 @@ class _Ending:
         self.deadline = time.monotonic() + grace
         self.exit_codes: dict[int, int] = {}
         self._first: list[psutil.Process] | None = []
-        below = psutil.Process().children()
-        for process in below:
+        shells = {os.getpid()}
+        for pid in _descendants():
             with contextlib.suppress(psutil.Error):
+                if (process := psutil.Process(pid)).ppid() not in shells:
+                    continue
                 # A script's name is its file's, so a shell is known by its program.
                 if os.path.basename(process.exe()) in SHELLS:
-                    below += process.children()
+                    shells.add(pid)
                 else:
                     process.terminate()
                     self._first.append(process)
@@ -223,7 +226,12 @@ def _has_children() -> bool:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
-    return True
+    return bool(_descendants())
+
+
+def _descendants() -> list[int]:
+    """Return the processes that end with the hold, parents first."""
+    return descendants(os.getpid())
 
 
 def _children_exit_within(seconds: float) -> bool:
@@ -254,8 +262,9 @@ def _signal_descendants(*numbers: int) -> list[str]:
     import psutil
 
     names = []
-    for process in psutil.Process().children(recursive=True):
+    for pid in _descendants():
         with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
             names.append(process.name())
             for number in numbers:
                 process.send_signal(number)

@@ -11,6 +11,7 @@ import math
 import os
 import stat
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from urllib.parse import quote
@@ -174,6 +175,14 @@ class HolderLabel:
         details = ", ".join(str(fact) for fact in facts if fact)
         description = f"{self.holder or 'someone'}" + (f" ({details})" if details else "")
         return text.printable(description + (f': "{self.purpose}"' if self.purpose else ""))
+
+
+def owned_processes(
+    label: HolderLabel, all_labels: Sequence[HolderLabel], processes: Mapping[int, int | None]
+) -> dict[int, int | None]:
+    """Return the processes of one of a GPU's holders. A process below several holders belongs to the nearest."""
+    below = [other for other in all_labels if other.pid and other.pid != label.pid and label.owns(other.pid)]
+    return {pid: memory for pid, memory in processes.items() if label.owns(pid) and not any(o.owns(pid) for o in below)}
 
 
 def open_shared(path: Path, flags: int, kind: int = stat.S_IFREG) -> int:

@@ -99,7 +99,11 @@ def resolve_hold_request(hold: HoldPolicy, folder: Path, environ: Mapping[str, s
                 f"{gpu} has {text.size(gpu.memory) if gpu.memory else 'no known size'}" for gpu in visible
             )
             raise UsageError(f"cannot hold {text.size(share)} of {wanted}: {sizes}. Ask for less.")
-        raise UsageError(f"cannot hold {wanted}: {inventory}")
+        hint = " MIG slices are not mixed with whole cards unless you name them with --gpu."
+        raise UsageError(
+            f"cannot hold {wanted}: {inventory}"
+            + hint * (0 < count <= len(visible) and any(gpu.mig for gpu in visible))
+        )
     extra = count - len(chosen)
     named = (*dict.fromkeys(names), *(gpu.uuid for gpu in chosen))
     spec = ResourceSpec(named, extra, tuple(gpu.uuid for gpu in others) if extra else (), share)

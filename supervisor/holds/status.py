@@ -16,7 +16,7 @@ from ..locking import is_locked
 from ..procfs import user_name
 from . import nvml, queue
 from .backlog import QueuedRequest, queued_requests
-from .lockfile import HolderLabel, is_lock_name, lock_folder_error, lock_path, open_shared, read_label
+from .lockfile import HolderLabel, is_lock_name, lock_folder_error, lock_path, open_shared, owned_processes, read_label
 from .nvml import DriverError, Gpu
 from .request import ResourceSpec, matching_gpus
 from .shares import Share, read_shares
@@ -127,7 +127,7 @@ class ResourceInspector:
                     return current
                 return replace(current, state=UNDECIDED, why=str(error), refused=isinstance(error, nvml.Refused))
             computing = {}
-        owned = [{pid: memory for pid, memory in computing.items() if label.owns(pid)} for label in current.labels]
+        owned = [owned_processes(label, current.labels, computing) for label in current.labels]
         others = [_describe_process(pid, used) for pid, used in computing.items() if not any(pid in o for o in owned)]
         shares = tuple(
             replace(share, memory_used=sum(filter(None, own.values())) if own else None)

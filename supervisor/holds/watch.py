@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..journal.values import format_timestamp
 from . import nvml
 from .ledger import UsageWriter, ledger_folder
-from .lockfile import HolderLabel, ResourceLock
+from .lockfile import HolderLabel, ResourceLock, owned_processes
 from .nvml import DriverError, Gpu
 from .shares import ShareLock, read_shares
 
@@ -90,7 +90,8 @@ class GpuWatch:
         return None
 
     def _own_processes(self, gpu: Gpu) -> dict[int, int | None]:
-        return {pid: memory for pid, memory in nvml.compute_processes(gpu).items() if self._label.owns(pid)}
+        shares = read_shares(self._folder, gpu.uuid) if self.share else ()
+        return owned_processes(self._label, [share.label for share in shares], nvml.compute_processes(gpu))
 
     def _watch(self) -> None:
         while not self._stop.wait(SHARE_SAMPLE_SECONDS if self.share else SAMPLE_SECONDS):
@@ -109,7 +110,7 @@ class GpuWatch:
         if load == 0 or (load is not None and not self.share):
             return load == 0
         # The load may be a neighbour's, and a MIG slice reports none.
-        with suppress(DriverError):
+        with suppress(DriverError, OSError):
             return not self._own_processes(gpu)
         return False
 

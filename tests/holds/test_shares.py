@@ -171,9 +171,8 @@ def test_only_the_job_that_exceeds_its_share_is_stopped(project, rig, take):
     sleeps = [unique_sleep() for _ in range(3)]
     run = project.start(f"{sleeps[0]} & {sleeps[1]}", *share)
     hold = project.spawn("sh", "-c", "exec " + hold_line(*share, *sleeps[2].split()))
-    program = (
-        "import time, supervisor; supervisor.GpuHold(gpu=0, gpu_memory='8GiB').take(); print(flush=True); time.sleep(600)"
-    )
+    program = "import time, supervisor; supervisor.GpuHold(gpu=0, gpu_memory='8GiB').take()\n"
+    program += "print(flush=True); time.sleep(600)"
     script = project.spawn(*python(program))
     script.stdout.readline()
 
@@ -207,9 +206,24 @@ def test_excess_on_a_nearly_full_card_is_urgent_only_with_neighbours(project, ri
     assert [*seen, watch.find_excess().urgent] == [False, True, False]
 
 
+def test_job_below_a_holder_with_its_own_share_is_not_counted_against_that_holder(project, rig, take, monkeypatch):
+    """So is a queued job, if the daemon was started in a held shell."""
+    monkeypatch.setattr(GpuHold, "_stop_for", lambda *_: None)
+    shell, job = take(gpu=0, gpu_memory="1GiB"), take(gpu=0, gpu_memory="8GiB")
+    child = project.spawn("sleep", "600").pid
+    job._held.locks[uuid(0)].set_label(HolderLabel("job", pid=child))
+    rig.set("0.pids", child)
+    assert shell._held.watch.find_excess() is None
+    assert {share["pid"]: share["memory_used"] for share in rows(project)[0]["shares"]}[os.getpid()] is None
+    job.let_go()
+    assert shell._held.watch.find_excess().pids == [child]
+
+
 def test_nested_request_inherits_a_share_but_cannot_have_more(project, take):
     take(gpu=0, gpu_memory="8GiB")
-    script = "from supervisor import GpuHold\nHold(gpus=1, gpu_memory='8GiB').take(0)\ntry: GpuHold(gpus=1).take(0)\n"
+    script = (
+        "from supervisor import GpuHold\nGpuHold(gpus=1, gpu_memory='8GiB').take(0)\ntry: GpuHold(gpus=1).take(0)\n"
+    )
     script += "except Exception as error: print(error)"
     assert "only 8 GiB of GPU 0" in project.execute(*python(script)).out
 
