@@ -3,7 +3,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .api.asserts import Ran, Witness, assert_ran, witness
-    from .api.hold import Hold
+    from .api.hold import GpuHold, Hold
     from .api.run import Result, run
     from .api.verify import accept, verify
     from .contract.judges import Register, Ruling, Verdict, void_unless
@@ -22,6 +22,7 @@ __all__ = [
     "Acceptance",
     "Altered",
     "CannotDecide",
+    "GpuHold",
     "Hold",
     "Ran",
     "Register",

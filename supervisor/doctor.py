@@ -168,6 +168,8 @@ def _diagnose_gpus(backend: Backend | None, settings: Settings) -> Diagnosis:
     output = query_cuda_order(backend, SandboxEnvironment(backend.resolved, os.environ), lambda: None)
     seen = [line for line in output if line in by_uuid]
     found = f"cuInit in a sandbox finds {len(seen)} of {text.count(len(gpus), 'GPU')}"
+    if any(gpu.mig for gpu in gpus) and any(line.startswith("GPU-") for line in output):
+        return Diagnosis("gpus", OK, "cuInit works in a sandbox; CUDA does not list every MIG slice")
     if gpus and len(seen) == len(gpus):
         return Diagnosis("gpus", OK, found)
     fix = f"compare with {sys.executable} {install.SANDBOX}/gpus.py; if that fails too, try nvidia-modprobe -u -c=0"

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from . import text
 from .contract.results import ALLOW_WITH
 from .errors import VerificationError
-from .journal.entries import CheckResult, GuardDenied, MetricResult, NetworkRequest, ProblemDetail, TestCounts
+from .journal.entries import CheckResult, GuardDenied, HeldGpu, MetricResult, NetworkRequest, ProblemDetail, TestCounts
 from .journal.values import Json, Name, from_name, name_text, parse_timestamp
 from .outcome.facts import Facts, group_changes_by_kind
 from .outcome.rules import Judgement, judge
@@ -395,11 +395,18 @@ def _resource_name(resource: Name, index: int | None) -> str:
     return text.shorten(name_text(resource), 60) if index is None else f"GPU {index}"
 
 
+def _gpu_name(gpu: HeldGpu) -> str:
+    share = f"{text.size(gpu.share)} of " if gpu.share else ""
+    return f"{share}GPU {gpu.index}" + (f":{gpu.slice}" if isinstance(gpu.slice, int) else "")
+
+
 def describe_holds(facts: Facts) -> str | None:
     """Say what the run held and as whom, as in "GPU 0 held by nightly"."""
     if not facts.holds:
         return None
-    held = [_resource_name(hold.data.resource, hold.data.gpu.index if hold.data.gpu else None) for hold in facts.holds]
+    held = [
+        _gpu_name(hold.data.gpu) if hold.data.gpu else _resource_name(hold.data.resource, None) for hold in facts.holds
+    ]
     return text.printable(f"{text.join_first(held, 4)} held by {name_text(facts.holds[0].data.holder or '')}")
 
 
@@ -525,4 +532,6 @@ def _after_and_world_rows(facts: Facts) -> Iterator[Row]:
 def requested_holds(hold: Json) -> list[str]:
     """List the GPUs and resources that a policy's `hold` table asks for."""
     count = ["all GPUs" if hold["gpus"] == "all" else text.count(hold["gpus"], "GPU")] if hold["gpus"] else []
-    return [*count, *(f"GPU {name_text(id)}" for id in hold["gpu"]), *map(name_text, hold["resources"])]
+    share = f"{text.size(hold['gpu_memory'])} of " if hold.get("gpu_memory") else ""
+    gpus = [share + gpu for gpu in (*count, *(f"GPU {name_text(id)}" for id in hold["gpu"]))]
+    return [*gpus, *map(name_text, hold["resources"])]

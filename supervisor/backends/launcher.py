@@ -15,6 +15,7 @@ from ..console import log
 from ..errors import GuardMissing, UsageError
 from ..fs import is_within
 from ..holds.nvml import Gpu
+from ..holds.watch import GpuWatch
 from ..policy.hosts import AllowList
 from ..policy.load import ResolvedPolicy
 from . import guards, resource_limits
@@ -82,6 +83,7 @@ class Backend:
     private: PrivateDirs = field(default_factory=PrivateDirs)
     egress: EgressProvider | None = None
     refusals: Refusals = field(default_factory=dict)  # Of the commands that no observer watches, such as checks.
+    gpu_watch: GpuWatch | None = None
 
     def with_paths(
         self,
@@ -144,6 +146,7 @@ class Backend:
                 raise GuardMissing("nothing on this host can confine supervisor's own git")
             if not command.read_only:
                 monitors = [*resource_limits.default_monitors(policy.limits), *command.monitors]
+                monitors += [resource_limits.gpu_share_monitor(self.gpu_watch, sandbox)] if self.gpu_watch else []
                 detect_surges = bool(policy.limits.processes and sandbox.why_untraced)
                 stack.enter_context(resource_limits.enforce_limits(sandbox, monitors, detect_surges=detect_surges))
             yield sandbox

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from .. import text
 from ..holds import nvml
+from ..holds.watch import GpuWatch
 from ..limits import MIB
 from ..policy.schema import LimitsPolicy
 from ..procfs import IoTotals, ProcessStats, machine_memory, machine_tasks
@@ -74,6 +75,17 @@ def _memory_monitor(limit: int | str) -> LimitMonitor:
         available, total = machine_memory()
         why = f"it used {text.size(used)} of memory, and limits.memory is {text.size(maximum)}"
         return LimitBreach("memory", why, available < CRITICAL_MEMORY_SHARE * total)
+
+    return monitor
+
+
+def gpu_share_monitor(watch: GpuWatch, sandbox: Sandbox) -> LimitMonitor:
+    """Return a monitor that reports use of more GPU memory than the run's share, if it has one."""
+
+    def monitor(_: ProcessStats) -> LimitBreach | None:
+        watch.follow(sandbox.tracer)
+        excess = watch.find_excess()
+        return LimitBreach("gpu-memory", excess.why, excess.urgent) if excess else None
 
     return monitor
 

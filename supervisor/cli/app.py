@@ -19,7 +19,7 @@ HELP_SECTIONS = {
     "Set up": {"init": "setup", "doctor": "setup", "completion": "completion"},
     "Run": {"run": "run", "check": "run"},
     "Queue for the night": {"ps": "jobs", "wait": "jobs", "stop": "jobs", "daemon": "daemon", "dashboard": "daemon"},
-    "Share a machine": {"hold": "holds", "holds": "holds"},
+    "Share a machine": {"hold": "holds", "holds": "holds", "usage": "holds"},
     "See what happened": {"show": "show", "report": "show", "diff": "show", "logs": "show", "replay": "replay"},
     "Check an agent's word": {"audit": "audit", "lanes": "lanes", "callsites": "lanes", "snapshot": "snapshot"},
     "Go back": {"bisect": "replay", "restore": "replay"},

@@ -117,7 +117,7 @@ class Scheduler:
             raise UsageError(f"{limit:,} jobs are queued, which is the most. Let some end, or stop them.")
         hold = job.resolved.policy.hold
         variables = [job.environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", "SUPERVISOR_LOCK_DIR")]
-        request = json.dumps([hold.gpus, sorted(hold.gpu), sorted(hold.resources), variables])
+        request = json.dumps([hold.gpus, sorted(hold.gpu), sorted(hold.resources), variables, hold.gpu_memory])
         key = sha256(request.encode()).hexdigest()[:16] if hold.gpus or hold.gpu or hold.resources else ""
         self._queue.add(QueuedJob(job.run, job.after, key, hold.timeout is not None), encoded)
         log_event("info", "job.queued", run=job.run)

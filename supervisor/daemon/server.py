@@ -18,11 +18,13 @@ from pathlib import Path
 
 from .. import limits, text
 from ..errors import SupervisorError, UsageError
+from ..holds.lockfile import choose_lock_folder
 from ..install import VERSION
 from ..journal.values import Json
 from ..locking import try_lock
 from ..settings import Settings
 from ..state_dir import StateDir
+from .backlog import BacklogPublisher
 from .client import INFO_BYTES, LOCK_FILE, create_queue_folder, is_peer_our_user, read_info, short_socket_path
 from .control import list_runs
 from .scheduler import Scheduler, log_event
@@ -117,6 +119,7 @@ class Daemon:
         self._wakeup, self._is_stopping = asyncio.Event(), False
         self._clients, self._next_reconcile = 0, 0.0
         self._last_errors: dict[str, str] = {}
+        self._backlog = BacklogPublisher(self._home, choose_lock_folder(settings.lock_dir))
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -154,6 +157,8 @@ class Daemon:
         started, any_queued, any_starting = time.thread_time(), True, False
         with self._log_failure("dispatch.failed"):
             any_queued, any_starting = self._scheduler.dispatch()
+        with self._log_failure("backlog.failed"):
+            self._backlog.update()
         interval = min(max(POLL_SECONDS, (time.thread_time() - started) / MAX_CPU_SHARE), RECONCILE_SECONDS)
         return FAST_POLL_SECONDS if any_starting else interval if any_queued else RECONCILE_SECONDS
 

@@ -114,6 +114,8 @@ class ContractDeclare(EntryData):
 class HeldGpu(Struct):
     index: int
     name: Name | None
+    slice: int | UnsetType = UNSET  # Its index within the card, for a MIG slice.
+    share: int | UnsetType = UNSET  # The bytes held, if not the whole GPU.
 
 
 class GpuProcess(Struct):

@@ -33,6 +33,7 @@ from .types import (
     Flag,
     GpuCount,
     GpuIds,
+    GpuMemory,
     Label,
     Many,
     Memory,
@@ -422,6 +423,10 @@ class HoldPolicy(PolicyTable):
         "gpu", "ID", "Hold this GPU: nvidia-smi's index, or a UUID.", order=140, hold=True,
         python_type=int | str | Sequence[int | str],
     )] = ()
+    gpu_memory: Annotated[GpuMemory | None, Flag(
+        "gpu_memory", "SIZE", "Hold only this much of each GPU, such as 8GiB, and share the rest.", order=145,
+        hold=True, python_type=int | str | None,
+    )] = None
     resources: Annotated[Many[Label], RepoMaySet(tightening.no_devices, "the devices in {}"), Flag(
         "hold", "RESOURCE", "Hold a name, or a device such as /dev/ttyUSB0.", order=150, hold=True,
     )] = ()
@@ -440,6 +445,7 @@ class HoldPolicy(PolicyTable):
 class LimitsPolicy(PolicyTable):
     timeout: Annotated[TimeLimit | None, RepoMaySet(at_most()), Flag(
         "timeout", "DURATION", "End the agent after this long, such as 8h.", order=190, python_type=str | float | None,
+        hold="End the command, and so the hold, after this long, such as 2h.",
     )] = None
     idle: Annotated[TimeLimit | None, RepoMaySet(at_most())] = None
     memory: Annotated[Memory | None, RepoMaySet(at_most(measure=tightening.memory_bytes))] = None

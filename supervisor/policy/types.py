@@ -51,7 +51,7 @@ class Flag:
     help: str
     order: int = 1000  # The position in --help. By default it follows the numbered flags.
     check: bool | str = False  # Whether `supervisor check` has the flag too. A string is its help there.
-    hold: bool = False  # Whether `supervisor hold` has the flag too.
+    hold: bool | str = False  # The same for `supervisor hold`.
     python_type: Any = None  # The keyword's annotation, if not `Texts` for a list, `bool`, or `str | None`.
     convert_item: Callable[[str, Path], Any] | None = None  # Given one value of a repeated flag, and the workspace.
 
@@ -196,6 +196,12 @@ def _parse_gpu_count(value: object) -> int | str:
     return text if text == "all" else int(text)
 
 
+def _validate_gpu_memory(size: int) -> int:
+    if size < limits.MIB:
+        raise ValueError(f"{size} bytes are too little for any program. Give it a unit, as in 8GiB")
+    return size
+
+
 def _parse_gpu_ids(value: object) -> list[str]:
     return [
         id.strip() for item in (value if isinstance(value, list | tuple) else [value]) for id in str(item).split(",")
@@ -222,6 +228,7 @@ VariableName = Annotated[Text, AfterValidator(_validate_variable_name)]
 Regex = Annotated[Text, AfterValidator(_validate_regex)]
 DottedName = Annotated[Label, AfterValidator(_parse_dotted_name)]
 GpuCount = Annotated[int | Literal["all"], BeforeValidator(_parse_gpu_count)]
+GpuMemory = Annotated[Size, AfterValidator(_validate_gpu_memory)]
 GpuIds = Annotated[tuple[Text, ...], BeforeValidator(_parse_gpu_ids)]
 Many = Annotated[tuple[T, ...], BeforeValidator(_wrap_in_list)]
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
+from msgspec import UNSET
+
 from .. import install, text
 from ..backends import private_dirs
 from ..backends.git_paths import SIGNING_KEYS
@@ -17,7 +19,7 @@ from ..fs import create_atomically
 from ..holds import acquire, nvml
 from ..holds.acquire import HeldResources, WaitOptions, acquire_resources
 from ..holds.lockfile import HolderLabel
-from ..holds.status import FREE
+from ..holds.request import longest_hold
 from ..journal.entries import HeldGpu, HoldAcquire, HoldEvent, HoldRelease, Neighbour, RunNeighbours, load
 from ..locking import is_locked, lock_if_supported
 from ..policy.environment import SandboxEnvironment
@@ -35,7 +37,7 @@ def take_holds(run: Run) -> Iterator[HeldResources]:
     request, policy = run.request, run.request.policy.hold
     # Other users read the label, so by default it shows no more than the program's name.
     purpose = request.environment.mask.mask_nested(policy.purpose or os.path.basename(request.argv[0]))
-    label = HolderLabel.for_this_process(policy.holder, purpose, run.id)
+    label = HolderLabel.for_this_process(policy.holder, purpose, run.id, longest_hold(request.policy))
     wait = WaitOptions(policy.timeout, run.check_cancelled, notice, request.scheduler.may_take_holds)
     ignored = request.settings.gpu_ignore
     with acquire_resources(request.hold_request, request.lock_folder, ignored, label, wait) as held:
@@ -52,19 +54,14 @@ def take_holds(run: Run) -> Iterator[HeldResources]:
 def _record_holds(run: Run, event: type[HoldEvent], held: HeldResources) -> None:
     if not held.resources:
         return
-    neighbours = [
-        # On a resource that we hold, only processes outside the hold are worth recording.
-        load((replace(state, label=None) if state.resource in held.resources else state).as_neighbour(), Neighbour)
-        for state in held.inspector.all_states()
-        if (state.outsiders if state.resource in held.resources else state.state != FREE)
-    ]
+    neighbours = [load(state.as_neighbour(), Neighbour) for state in held.neighbours()]
     for resource in held.resources:
         gpu = held.inspector.gpus.get(resource)
         data = event(
             resource=resource,
             holder=held.label.holder,
             purpose=held.label.purpose,
-            gpu=HeldGpu(index=gpu.index, name=gpu.name) if gpu else None,
+            gpu=HeldGpu(gpu.index, gpu.name, gpu.mig.index if gpu.mig else UNSET, held.share or UNSET) if gpu else None,
             inherited=resource not in held.locks,
             neighbours=neighbours,
         )
@@ -112,7 +109,9 @@ def create_backend(run: Run, held: HeldResources) -> Backend:
     confinement = request.confinement.with_devices(acquire.device_nodes(held), every_gpu=every_gpu)
     backend = Backend(request.resolved, confinement, request.settings.landlock_abi, run.id, held.fds, tuple(held.gpus))
     variables = held.variables
-    if held.gpus and policy.sandbox.image:
+    if held.needs_uuids:
+        variables |= held.cuda_variables
+    elif held.gpus and policy.sandbox.image:
         in_order = sorted(held.gpus, key=lambda gpu: gpu.index)
         variables |= nvml.cuda_variables([in_order.index(gpu) for gpu in held.gpus])
     elif held.gpus:
@@ -133,7 +132,7 @@ def create_backend(run: Run, held: HeldResources) -> Backend:
     typed = [check["run"] for values in layers for check in values.get("contract", {}).get("check", ())]
     folders = private_dirs.prepare(policy.sandbox, confinement, request.home.path, request.project, "checks", typed)
     run.typed_paths = folders.home.plan.typed if folders.home else ()
-    backend = replace(backend, variables=variables, private=folders)
+    backend = replace(backend, variables=variables, private=folders, gpu_watch=held.watch)
     if policy.network.mode != "allow-list":
         return backend
     from ..gateway.server import Egress
