@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from .. import text
 from ..holds import nvml
+from ..holds.watch import GpuWatch
 from ..limits import MIB
 from ..policy.schema import LimitsPolicy
 from ..procfs import IoTotals, ProcessStats, machine_memory, machine_tasks
@@ -93,6 +94,17 @@ def _gpu_memory(gpus: Sequence[nvml.Gpu], stats: ProcessStats) -> int | None:
     except nvml.DriverError:
         return None
     return None if None in sizes else sum(filter(None, sizes))
+
+
+def gpu_share_monitor(watch: GpuWatch, sandbox: Sandbox) -> LimitMonitor:
+    """Return a monitor that reports use of more GPU memory than the run's share, if it has one."""
+
+    def monitor(_: ProcessStats) -> LimitBreach | None:
+        watch.follow(sandbox.tracer)
+        excess = watch.find_excess()
+        return LimitBreach("gpu-memory", excess.why, excess.urgent) if excess else None
+
+    return monitor
 
 
 def disk_monitor(min_free: int, required: Sequence[Path], others: Sequence[Path]) -> LimitMonitor:
