@@ -1,17 +1,15 @@
 """Track the files that may differ from the journal, and decide when to read each."""
 
 import contextlib
-import errno
 import os
 import stat
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from .. import limits
-from ..threads import start_thread, try_start_thread
+from ..threads import try_start_thread
 from ..tree import disk
 from ..tree.disk import FileReplaced, ReadResult, SafeDisk, read_version, stat_signature
 from ..tree.index import Change, TreeIndex
@@ -26,7 +24,6 @@ RECHECK_BYTES = 32 * limits.MIB  # While hashing, check this often that the file
 REREAD_BYTES_PER_SECOND = 4 * limits.MIB
 # A search for open files that takes longer than this is followed by a pause, as a multiple of its duration.
 QUICK_SEARCH_SECONDS, SEARCH_PAUSE_FACTOR = 0.003, 20
-
 
 
 class BackgroundHasher:
@@ -348,5 +345,3 @@ class DirtyFiles:
 
     def close(self) -> None:
         self._hasher.close()
-
-

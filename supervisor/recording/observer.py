@@ -13,9 +13,9 @@ from ..journal.values import to_name
 from ..procfs import process_link
 from .denials import DenialRecorder
 from .dirty_files import DirtyFiles
-from .watcher import FileWatcher
 from .output import OutputLog
 from .recorder import Recorder
+from .watcher import FileWatcher
 
 TICK_SECONDS = 0.02
 SAMPLE_SECONDS = 0.05

@@ -5,7 +5,6 @@ all that a check or a sampled agent changes. A path is *active* from a call that
 it open. It then has the stamp that the run left, and any later stamp is someone else's work.
 """
 
-import contextlib
 import os
 import stat
 import time
@@ -19,7 +18,6 @@ from ..fs import is_within
 from ..journal.entries import ChangeCounts, IgnoredChanges
 from ..journal.values import to_name
 from ..journal.writer import Journal
-from ..procfs import open_paths
 from ..store.writer import StoreWriter
 from ..tree.disk import is_file_or_link
 from ..tree.git_folder import LIST_FILES, PACKED_REFS, split_git_path, state_name
@@ -28,6 +26,7 @@ from ..tree.kept import LeftPath, describe, encode_left_paths
 from ..tree.workspace import OUTER_GIT, Stamp, WorkspaceDisk, is_cache
 from .git_changes import GitChanges
 from .hard_links import HardLinks
+from .open_files import OpenFiles
 from .originals import Originals
 
 IN_PLACE_ACTIONS = (b"open", b"replace", b"truncate")
@@ -273,24 +272,16 @@ class Touches:
                     self.git.after_change(*git)
 
     def _settle_closed(self, sandbox: Sandbox) -> None:
-        now, in_use = time.monotonic(), set[bytes]()
-        ages = {path: now - (self._touches[path].active_since or now) for path in self._active}
-        if max(ages.values()) < SETTLE_SECONDS:
-            return
+        now, done = time.monotonic(), {}
         # The stamps come first: a file that has changed and is not open afterwards has no call in progress.
-        done = [
-            path
-            for path, age in ages.items()
-            if age >= SETTLE_SECONDS
-            if age > MAX_CALL_SECONDS or Stamp.of(self._disk.status_or_none(path)) != self._touches[path].stamp
-        ]
-        for process in sandbox.processes() if done else ():
-            try:
-                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                    in_use.update(open_paths(process.pid))
-            except OSError:
-                return
-        self.settle(path for path in done if os.fsencode(self._disk.sandbox_path(path)) not in in_use)
+        for path in self._active:
+            if (age := now - (self._touches[path].active_since or now)) >= SETTLE_SECONDS:
+                status = self._disk.status_or_none(path)
+                if age > MAX_CALL_SECONDS or Stamp.of(status) != self._touches[path].stamp:
+                    done[path] = status and status.st_ino
+        open_files = OpenFiles(sandbox.tracer)
+        if done and open_files.scan(mappings=True):
+            self.settle(path for path, inode in done.items() if inode not in open_files.inodes)
 
     def author(self, path: bytes) -> str:
         """Say who made the change to a recorded file that was just read: `run`, `outside` or `mixed`."""

@@ -3,8 +3,8 @@
 import contextlib
 import os
 import stat
-import time
 import threading
+import time
 from collections import deque
 from collections.abc import Generator, Iterable
 
