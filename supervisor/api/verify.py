@@ -214,7 +214,9 @@ def _check_store(result: Verification, folder: RunFolder | None, home: StateDir)
             result.undecided.append("its contents are not in this machine's store. Ask for an export")
         elif check.lost:
             counts = f"read {check.read:,} of {text.count(check.objects, 'object')}"
-            raise Altered(f"the store is damaged: {counts}; there is no whole copy of {list_paths(check.lost)}")
+            others = "" if store.foreign else ". To see which other runs are affected: supervisor verify --all --deep"
+            lost = list_paths(check.lost)
+            raise Altered(f"the store is damaged: {counts}; there is no whole copy of {lost}{others}")
 
 
 def accept(run: StrPath = "last", *, note: str | None = None) -> Acceptance:

@@ -33,6 +33,7 @@ def verify(
     tsa_root: Annotated[str | None, option("PEM", "Demand a time stamp from an authority with this root.")] = None,
     anchored_within: Annotated[str | None, option("DURATION", "Demand it this soon after the run's end.")] = None,
     deep: Annotated[bool, typer.Option("--deep", help="Also read and hash all its contents in the store.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Check every run, and say which are damaged.")] = False,
     json: JsonOption = False,
 ) -> None:
     """Check the signature and the chain of a run, an export or a receipt, and derive its outcome again.
@@ -43,10 +44,15 @@ def verify(
     Examples:
       supervisor verify last --require passed
       supervisor verify run.zip --key nightly.pem --contract supervisor.toml --commit HEAD
+      supervisor verify --all --deep
     """
     from ..api.verify import VerifyOptions, check_record
 
     demands = VerifyOptions(key, require, contract, commit, repository, tsa_root, anchored_within, deep)
+    if everything:
+        if run != "last" or demands != VerifyOptions(key=key, deep=deep):
+            raise UsageError("--all checks every run, and takes only --deep, --key and --json.")
+        return _verify_all(key, deep=deep, json=json)
     try:
         examined = check_record(run, demands, common.command_settings())
     except (Altered, CannotDecide) as error:
@@ -65,7 +71,32 @@ def verify(
             write_paths("lacks", dict.fromkeys(found.uncommitted, "the agent wrote it"))
             write_paths("unjudged", dict.fromkeys(found.unrecorded, "") | dict.fromkeys(found.submodules, "submodule"))
             write_paths("beside", dict.fromkeys(found.beside, ""))
-    examined.raise_unless_met()
+    return examined.raise_unless_met()
+
+
+def _verify_all(key: str | None, *, deep: bool, json: bool) -> None:
+    from ..api.verify_all import check_state
+
+    home = StateDir(common.command_settings().home)
+    checked = check_state(home, key, deep=deep)
+    bad, unsealed = checked.with_status("altered", "undecided"), checked.with_status("unsealed")
+    status = "altered" if checked.with_status("altered") else "undecided" if bad else "authentic"
+    if json:
+        runs = [vars(check) for check in checked.runs]
+        common.write_journal_json({"status": status, "runs": runs, "damaged_packs": checked.damaged_packs})
+        return checked.raise_unless_whole()
+    sealed = len(checked.runs) - len(unsealed)
+    whole = f"{sealed - len(bad):,} of {text.count(sealed, 'record')} whole"
+    contents = ", with their stored contents" if deep else "; --deep also reads their stored contents"
+    write(f"{common.colourize(status.upper(), 'bold', 1)}  {whole}{contents}\n")
+    rows = [(check.status, f"{check.run}: {check.why}") for check in bad]
+    if unsealed:
+        rows.append(("unsealed", f"{text.join_first([check.run for check in unsealed])}: no verdict to check yet"))
+    unneeded = "" if bad else "; no run needs them"
+    for name, size in (checked.damaged_packs or {}).items():
+        rows.append(("pack", f"{text.count(size, 'byte')} of {home.store}/packs/{name} cannot be read{unneeded}"))
+    write_rows(rows)
+    return checked.raise_unless_whole()
 
 
 def _verification_json(examined: "Verification") -> dict[str, object]:

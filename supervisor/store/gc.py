@@ -5,24 +5,22 @@ A writer pins each existing object that it reuses, since no journal may name it 
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from ..errors import UsageError
 from ..fs import atomic_writer, write_all
 from ..locking import lock, lock_if_supported, try_lock_once, unlock
 from . import pack
-from .pack import PackIndex
-
-pins_by_store: dict[Path, "Pins"] = {}  # The pins of this process's writer for each store.
+from .index import PackIndex
+from .pack import PackEntry, PackReader
 
 
 class Pins:
     """The objects that one writer has pinned: a file of digests, named after its pack and locked while it lives."""
 
     def __init__(self, store: Path, pack: str) -> None:
-        self._store = store
         self._path = store / "pins" / pack
         self._path.parent.mkdir(exist_ok=True)
         self._store_lock = _open_store_lock(store)
@@ -33,7 +31,6 @@ class Pins:
                 break
             os.close(self._fd)
         self._failed = False
-        pins_by_store[store] = self
 
     def add(self, digests: bytes, exists: Callable[[], bool]) -> bool:
         """Pin objects, and return whether they exist and will be kept. During a prune, return False without waiting."""
@@ -55,8 +52,6 @@ class Pins:
         return not self._failed
 
     def close(self) -> None:
-        if pins_by_store.get(self._store) is self:
-            del pins_by_store[self._store]
         self._path.unlink(missing_ok=True)
         os.close(self._fd)
         os.close(self._store_lock)
@@ -93,14 +88,6 @@ def _collect_live_pins(store: Path) -> tuple[set[str], set[bytes]]:
     return packs, digests
 
 
-class PackEntry(NamedTuple):
-    """Where a record is in its pack."""
-
-    digest: bytes
-    offset: int
-    size: int
-
-
 class GarbageCollector:
     """Deletes the objects that nothing needs. Use it only inside `freeze_pins`."""
 
@@ -111,46 +98,59 @@ class GarbageCollector:
         self._live_packs, self.pinned = _collect_live_pins(folder)
         self.sizes: dict[bytes, int] = {}
         self._chunks: dict[bytes, bytes] = {}
-        self._packs = {path: self._scan_pack(path) for path in paths}
+        self._packs: dict[Path, list[PackEntry]] = {}
+        for path in paths:
+            with contextlib.suppress(OSError), PackReader(path) as reader:
+                entries = [entry for entry in reader.list_records() if self._add_entry(reader, entry)]
+                if entries or pack.MAGIC.startswith(os.pread(reader.fd, len(pack.MAGIC), 0)):
+                    self._packs[path] = entries  # Any other file is not ours to delete: it may be of a newer format.
 
-    def _scan_pack(self, path: Path) -> list[PackEntry]:
-        """List a pack's records, and remember the size and the chunks of each."""
-        entries = []
-        with open(path, "rb", 0) as file:
-            for digest, kind, offset, size in pack.headers(file.fileno()):
-                entries.append(PackEntry(digest, offset, size))
-                self.sizes[digest] = size
-                if kind == pack.CHUNKS and (record := pack.read_at(file.fileno(), offset)):
-                    self._chunks[digest] = record.payload
-        return entries
+    def _add_entry(self, reader: PackReader, entry: PackEntry) -> bool:
+        """Remember a record's size and chunks. Return False if it may be a list of chunks, and is damaged."""
+        length = entry.size - pack.HEADER.size
+        if entry.kind == pack.CHUNKS or (length % 32 == 0 and length != pack.CHUNK_BYTES):
+            if not (found := reader.read(entry.offset)):
+                return False
+            if entry.kind == pack.CHUNKS:
+                self._chunks[entry.digest] = self._chunks.get(entry.digest, b"") + found[0].payload
+        self.sizes[entry.digest] = entry.size
+        return True
 
     def with_chunks(self, digests: Iterable[bytes]) -> set[bytes]:
-        """Return these digests and those of their chunks, leaving out any that the store lacks."""
+        """Return these digests and those of their chunks, whether or not the store has them."""
         found = set(digests)
         for digest in found & self._chunks.keys():
             found.update(pack.chunk_digests(self._chunks[digest]))
-        return found & self.sizes.keys()
+        return found
 
     def sweep(self, needed: set[bytes], *, dry_run: bool) -> int:
         """Delete all but `needed`, and return the bytes freed. A pack goes only once its needed objects are copied."""
         freed = 0
         for temporary in () if dry_run else (self._folder / "packs").glob(".*.draft"):
             temporary.unlink()  # Left by a prune that was killed.
+        packs = {path: entries for path, entries in self._packs.items() if path.name not in self._live_packs}
+        chosen = _choose_among_copies(packs, needed)
+        keeping = {
+            path: [it for it in entries if it.digest in needed and chosen.get(it.digest, (path, it)) == (path, it)]
+            for path, entries in packs.items()
+        }
         with contextlib.closing(PackIndex(self._folder)) as index:
+            for path, kept in () if dry_run else keeping.items():
+                if moved := [(entry.digest, entry.offset) for entry in kept if entry.digest in chosen]:
+                    index.add(path.name, moved, None)
             # Start with the packs that need the least copying, since the disk may be full.
-            for path, entries in sorted(self._packs.items(), key=lambda item: _needed_bytes(item[1], needed)):
-                size, kept = path.stat().st_size, [entry for entry in entries if entry.digest in needed]
-                end = entries[-1].offset + entries[-1].size if entries else 0
-                # Past a damaged header there may be objects that the index can still find.
-                if path.name in self._live_packs or (kept and kept == entries) or index.indexed_bytes(path.name) > end:
+            for path, kept in sorted(keeping.items(), key=lambda item: _pack_bytes(item[1])):
+                size = path.stat().st_size
+                if kept and size == _pack_bytes(kept):
                     continue
                 if not dry_run:
                     if kept and not _copy_records(path, kept, index):
                         continue
                     path.unlink()
                     index.remove_pack(path.name)
-                freed += size - (len(pack.MAGIC) + _needed_bytes(kept, needed) if kept else 0)
+                freed += size - _pack_bytes(kept)
             if freed and not dry_run:
+                index.catch_up()
                 index.remove_stale_rows()
         for note in () if dry_run or self._live_packs else (self._folder / "secrets").glob("[0-9a-f]" * 64 + ".*"):
             if (digest := bytes.fromhex(note.name[:64])) in self.sizes and digest not in needed:
@@ -158,21 +158,34 @@ class GarbageCollector:
         return freed
 
 
-def _needed_bytes(entries: list[PackEntry], needed: set[bytes]) -> int:
-    return sum(entry.size for entry in entries if entry.digest in needed)
+def _pack_bytes(entries: list[PackEntry]) -> int:
+    return len(pack.MAGIC) + sum(entry.size for entry in entries) if entries else 0
+
+
+def _choose_among_copies(packs: dict[Path, list[PackEntry]], needed: set[bytes]) -> dict[bytes, tuple[Path, PackEntry]]:
+    """Pick an intact copy of each content that is stored more than once, as after damage or by runs side by side."""
+    copies = Counter(entry.digest for entries in packs.values() for entry in entries if entry.digest in needed)
+    chosen: dict[bytes, tuple[Path, PackEntry]] = {}
+    for path, entries in packs.items():
+        with PackReader(path) as reader:
+            for entry in entries:
+                wanted = copies[entry.digest] > 1 and entry.digest not in chosen and entry.kind != pack.CHUNKS
+                if wanted and reader.read(entry.offset):
+                    chosen[entry.digest] = path, entry
+    return chosen
 
 
 def _copy_records(path: Path, entries: list[PackEntry], index: PackIndex) -> bool:
     """Copy these records to a new pack. If one is damaged, return False, so that the pack is kept for repair."""
     new, offsets = path.with_name(f"{os.urandom(12).hex()}.pack"), []
-    with contextlib.suppress(EOFError), open(path, "rb", 0) as old:
+    with contextlib.suppress(EOFError), PackReader(path) as old:
         with atomic_writer(new, mode=0o600) as file:
             end = file.write(pack.MAGIC)
             for entry in entries:
-                if (record := pack.read_at(old.fileno(), entry.offset)) is None:
+                if (found := old.read(entry.offset)) is None:
                     raise EOFError
                 offsets.append((entry.digest, end))
-                end += file.write(pack.encode(*record))
+                end += file.write(pack.encode(*found[0]))
         index.add(new.name, offsets, end)
         return True
     return False

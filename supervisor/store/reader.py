@@ -1,21 +1,17 @@
 """Reading contents from the store, checked against their digests."""
 
 import contextlib
-import sqlite3
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
-import zstandard
-
 from .. import limits
 from ..errors import SupervisorError
-from ..fs import scan_folder
 from . import pack
-from .pack import PackIndex
-
-CHUNK_BYTES = 64 * 1024
+from .index import FoundRecord, PackIndex
+from .pack import CHUNK_BYTES as CHUNK_BYTES
 
 
 class ContentMissing(SupervisorError):
@@ -33,61 +29,67 @@ class Store:
         self.folder = folder
         self.foreign = foreign
         self._index = PackIndex(folder, foreign=foreign)
-        self._zstd = zstandard.ZstdDecompressor()
-        # Repairs to try, each once, when an object is not where the index says.
-        self._repairs = [self._index.catch_up, *(() if foreign else [self._index.rebuild_in_memory])]
-        self._packs_seen = self._list_packs()
+        self._packs_seen: list[str] | None = None  # When the index last caught up.
+        self._rebuilt = foreign
+        self._checked: dict[str, int] = {}  # The size of each object that passed `check`.
 
     def read(self, digest: str, max_bytes: int = limits.MAX_SIZE_BYTES) -> bytes:
         return b"".join(self.stream(digest, max_bytes))
 
     def stream(self, digest: str, max_bytes: int = limits.MAX_SIZE_BYTES) -> Iterator[bytes]:
-        """Yield an object's content in parts, up to `max_bytes`. Its digest is checked only after the last part."""
+        """Yield an object's content in parts, up to `max_bytes`. Each part is checked first, and the whole last."""
         hasher = sha256()
-        for part in self.records(digest):
-            if part.kind != pack.CHUNKS:
-                data = self._decompress(part)
-                if (max_bytes := max_bytes - len(data)) < 0:
+        for part in self._read_parts(digest):
+            if part.record.kind != pack.CHUNKS:
+                if (max_bytes := max_bytes - len(part.content)) < 0:
                     raise ContentDamaged(f"the store's copy of {digest} is larger than it may be")
-                hasher.update(data)
-                if not data:
+                hasher.update(part.content)
+                if not part.content:
                     break  # Only the empty object has an empty part. A forged list of millions would keep us busy.
-                yield data
+                yield part.content
         if hasher.hexdigest() != digest:
             raise ContentDamaged(f"the store's copy of {digest} is damaged")
 
+    def check(self, digest: str, max_bytes: int) -> None:
+        """Raise as `stream` would. An object that has passed is not read again, since many runs share it."""
+        if self._checked.get(digest, max_bytes + 1) > max_bytes:
+            self._checked[digest] = sum(map(len, self.stream(digest, max_bytes)))
+
     def records(self, digest: str) -> Iterator[pack.PackRecord]:
         """Yield an object's records as they are stored: its chunks, if it has any, and then its own."""
-        record = self._read_record(bytes.fromhex(digest))
-        if record.kind == pack.CHUNKS:
-            yield from map(self._read_record, pack.chunk_digests(record.payload))
-        yield record
+        return (part.record for part in self._read_parts(digest))
 
-    def _decompress(self, record: pack.PackRecord) -> bytes:
-        if record.kind != pack.ZSTD:
-            return record.payload
-        try:
-            return self._zstd.stream_reader(record.payload).read(CHUNK_BYTES)
-        except zstandard.ZstdError:
-            return b""
+    def _read_parts(self, digest: str) -> Iterator[FoundRecord]:
+        found = self._read_record(bytes.fromhex(digest))
+        if found.record.kind == pack.CHUNKS:
+            yield from map(self._read_record, pack.chunk_digests(found.record.payload))
+        yield found
 
-    def _read_record(self, digest: bytes) -> pack.PackRecord:
-        """Find and read one record, repairing the index if needed."""
-        while True:
-            if location := self._index.find(digest):
-                with contextlib.suppress(OSError), open(self.folder / "packs" / location[0], "rb", 0) as file:
-                    record = pack.read_at(file.fileno(), location[1])
-                    if record is not None and record.digest == digest:
-                        return record
-            if not self._repairs and (packs := self._list_packs()) != self._packs_seen:
-                self._packs_seen, self._repairs = packs, [self._index.catch_up]  # A prune has moved objects.
-            if not self._repairs:
+    def _read_record(self, digest: bytes) -> FoundRecord:
+        """Read an intact copy of one record, if any pack has one."""
+        while not (found := self._index.read(digest)):
+            if (packs := self._index.list_packs()) != self._packs_seen:  # If it changes again, a prune moved objects.
+                self._packs_seen = packs
+                self._index.catch_up()
+            elif not self._rebuilt:
+                self.check_packs(save_index=False)
+                if self._index.read(digest):
+                    self._index.save()
+            else:
                 raise ContentMissing(f"the store has no whole copy of {digest.hex()}")
-            with contextlib.suppress(sqlite3.DatabaseError):
-                self._repairs.pop(0)()
+        return found
 
-    def _list_packs(self) -> set[str]:
-        return {entry.name for entry in scan_folder(self.folder / "packs")}
+    def check_packs(self, *, save_index: bool = True) -> dict[str, int]:
+        """Read every record, and rebuild the index from the intact ones. Return each damaged pack's damaged bytes."""
+        self._rebuilt = True
+        damage = self._index.rebuild()
+        for name in {*damage, *self._index.damaged_packs}:
+            # A failing disk changes no file's times. This makes every scan cache that relies on the pack check it.
+            with contextlib.suppress(OSError):
+                os.utime(self.folder / "packs" / name)
+        if save_index:
+            self._index.save()
+        return damage
 
     def close(self) -> None:
         self._index.close()

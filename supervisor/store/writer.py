@@ -1,9 +1,14 @@
-"""Writing contents to the store, within one run's budget of bytes."""
+"""Writing contents to the store, within one run's budget of bytes.
 
+A copy that is already in the store is reused only if it was read back and found intact, by this writer or by an
+earlier one since whose reading the pack has not been written to. Otherwise the content is stored again.
+"""
+
+import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,8 +19,8 @@ from ..errors import RecordingFailed
 from ..fs import sync_folder, write_all
 from . import pack
 from .gc import Pins
-from .pack import PackIndex
-from .reader import CHUNK_BYTES
+from .index import PackIndex
+from .pack import CHUNK_BYTES
 
 if TYPE_CHECKING:
     from _hashlib import HASH
@@ -26,6 +31,7 @@ BUFFER_BYTES = 1024 * 1024
 MIN_COMPRESS_BYTES = 256
 BURST = 64  # New objects in a row.
 MAX_UNINDEXED = 100_000
+CATCH_UP_SECONDS = 5
 
 
 class HashedChunk(NamedTuple):
@@ -40,7 +46,8 @@ class StoreWriter:
     def __init__(self, folder: Path, budget: int) -> None:
         self.folder = folder
         self.over_budget = False
-        self._budget = budget
+        self.budget = budget  # What is left of it.
+        self.relied_on: dict[str, str] = {}  # The signature of each pack, from when what we need of it was intact.
         self._packs = folder / "packs"
         if not self._packs.is_dir():
             self._packs.mkdir(parents=True, exist_ok=True)
@@ -48,19 +55,26 @@ class StoreWriter:
             sync_folder(folder.parent)
         self._index = PackIndex(folder)
         self._compress = zstandard.ZstdCompressor(level=1).compress
+        self._caught_up = False
 
-        self._name = f"{os.urandom(12).hex()}.pack"
-        self._pins = Pins(folder, self._name)
+        self._files = contextlib.ExitStack()
         self._pinned: set[bytes] = set()
         self._new_in_a_row = 0
         # The first chunks of the latest objects. A log is read after every command, and only its end is hashed again.
         self._prefixes: deque[list[HashedChunk]] = deque(maxlen=MAX_CACHED_OBJECTS)
-        self._fd: int | None = None
         self._lock = threading.Lock()
-        self._buffer = bytearray(pack.MAGIC)
-        self._end = self._synced = len(pack.MAGIC)
         self._unindexed: dict[bytes, int] = {}
         self._failure: RecordingFailed | None = None
+        self._start_pack()
+
+    def _start_pack(self) -> None:
+        name = f"{os.urandom(12).hex()}.pack"
+        self._pins = self._files.enter_context(contextlib.closing(Pins(self.folder, name)))
+        with self._lock:
+            self._name = name
+            self._fd: int | None = None
+            self._buffer = bytearray(pack.MAGIC)
+            self._end = self._synced = len(pack.MAGIC)
 
     def put(self, data: bytes, *, always: bool = False) -> tuple[str, bool]:
         """Store `data`; return its digest and whether it was stored. `always` exempts our records from the budget."""
@@ -103,17 +117,49 @@ class StoreWriter:
                 return prefix
         return []
 
-    def _find_and_pin(self, digest: bytes) -> bool:
-        """Return whether the store has this object, and pin it if it is in an indexed pack."""
+    def reuse(self, digest: str) -> bool:
+        """Return whether the store has an intact copy of this object. If so, `prune` keeps it."""
+        return self._find_and_pin(bytes.fromhex(digest))
+
+    def reuse_unread(self, digests: Iterable[str], relied_on: Mapping[str, str]) -> bool:
+        """Reuse the objects of an earlier writer, given its `relied_on`. Return False if any of those packs changed."""
+        if not self._pins.add(bytes.fromhex("".join(digests)), lambda: self._are_unchanged(relied_on)):
+            return False
+        for name, signature in relied_on.items():
+            self.relied_on.setdefault(name, signature)
+        return True
+
+    def _are_unchanged(self, signatures: Mapping[str, str]) -> bool:
+        try:
+            return all(pack.signature(os.stat(f"{self._packs}/{name}")) == old for name, old in signatures.items())
+        except OSError:
+            return False
+
+    def _find_and_pin(self, digest: bytes, *, is_chunk: bool = False) -> bool:
+        """Return whether the store has an intact copy of this object, with all its chunks, and pin it."""
         if digest in self._unindexed or digest in self._pinned:
             return True
-        location = self._index.find(digest)
-        if location is None or not self._pins.add(digest, lambda: os.path.exists(f"{self._packs}/{location[0]}")):
+        found = self._index.read(digest)
+        if found is None:
             return False
+        if found.record.kind == pack.CHUNKS and found.record.payload:
+            chunks = pack.chunk_digests(found.record.payload)
+            if is_chunk or not all(self._find_and_pin(chunk, is_chunk=True) for chunk in chunks):
+                return False
+        if not self._pins.add(digest, lambda: os.path.exists(f"{self._packs}/{found.pack}")):
+            return False
+        if found.pack != self._name:
+            self.relied_on.setdefault(found.pack, pack.signature(found.status))
         if len(self._pinned) >= MAX_UNINDEXED:
             self._pinned.clear()
         self._pinned.add(digest)
         return True
+
+    def catch_up(self) -> None:
+        """Learn of the packs that the index lacks, as after its loss, so that their contents are not stored again."""
+        if not self._caught_up:
+            self._caught_up = True
+            self._index.catch_up(live=False, seconds=CATCH_UP_SECONDS)
 
     def _put_blob(self, digest: bytes, data: bytes, always: bool) -> bool:
         """Store one chunk or small object unless it is there already. Return False if it exceeds the budget."""
@@ -121,15 +167,17 @@ class StoreWriter:
         in_burst = len(data) < MIN_COMPRESS_BYTES and self._new_in_a_row > BURST and self._new_in_a_row % BURST
         if digest in self._unindexed:
             return True
-        if not in_burst and self._find_and_pin(digest):
+        if self._end + len(data) > CHUNK_BYTES:
+            self.catch_up()  # Not sooner: it looks at every pack, and most runs store little.
+        if not in_burst and self._find_and_pin(digest, is_chunk=True):
             self._new_in_a_row = 0
             return True
         self._new_in_a_row += 1
         if not always:
-            if len(data) > self._budget:
+            if len(data) > self.budget:
                 self.over_budget = True
                 return False
-            self._budget -= len(data)
+            self.budget -= len(data)
         if len(data) >= MIN_COMPRESS_BYTES and len(packed := self._compress(data)) < len(data):
             self._buffer_record(digest, pack.ZSTD, packed)
         else:
@@ -154,8 +202,13 @@ class StoreWriter:
         try:
             if self._fd is None:
                 self._fd = os.open(self._packs / self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+                self._files.callback(os.close, self._fd)
                 sync_folder(self._packs)
+            # If someone else has written to our pack, its signature stays behind, so that later runs check it.
+            untouched = self.relied_on.get(self._name) in (None, pack.signature(os.fstat(self._fd)))
             write_all(self._fd, self._buffer)
+            if untouched:
+                self.relied_on[self._name] = pack.signature(os.fstat(self._fd))
         except OSError as error:
             raise self._record_failure(error) from None
         self._buffer = bytearray()
@@ -175,7 +228,9 @@ class StoreWriter:
             os.fdatasync(fd)
         except OSError as error:
             raise self._record_failure(error) from None
-        self._synced = max(self._synced, end)
+        with self._lock:
+            if fd == self._fd:
+                self._synced = max(self._synced, end)
 
     def publish(self) -> None:
         """Sync our objects and add them to the index, so that other runs can reuse them."""
@@ -184,9 +239,13 @@ class StoreWriter:
             self._index.add(self._name, self._unindexed.items(), self._end)
             self._unindexed = {}
 
+    def finish_pack(self) -> None:
+        """Publish, and continue in a new pack. A run that relies on a pack that still grows has to read it back."""
+        self.publish()
+        if self._fd is not None:
+            self._start_pack()
+
     def close(self) -> None:
         """Release the files without syncing or indexing. Call `publish` first."""
         self._index.close()
-        self._pins.close()
-        if self._fd is not None:
-            os.close(self._fd)
+        self._files.close()

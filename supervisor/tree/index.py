@@ -1,50 +1,24 @@
 """The index of a workspace's file versions. It is cached between runs, so an unchanged file is hashed only once."""
 
-import contextlib
 import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from hashlib import sha256
-from pathlib import Path
-
-import orjson
-import zstandard
 
 from .. import limits
 from ..errors import UsageError
-from ..fs import write_file
 from ..gitignore import IgnoreRules, Patterns
-from ..journal.values import from_name, to_name
-from ..store.gc import pins_by_store
 from ..store.writer import StoreWriter
 from .disk import FileReplaced, OnProgress, ReadResult, SafeDisk, is_file_or_link, read_version, stat_signature
+from .priority import Priorities
+from .scan_cache import ScanCache
 from .tree import Tree, Version, same
 
 READ_ATTEMPTS = 3
+LARGE_SCAN_BYTES = limits.MIB
 Change = tuple[bytes, Version | None, Version | None]  # The path, its old version and its new version.
 ProgressCallback = Callable[[int, int, int, int], None]  # Files done, all files, bytes done, all bytes. May raise.
-ScanCache = dict[bytes, tuple[bytes, Version]]  # The signature and the version of each path.
-
-
-def _cache_path(store: Path, workspace: Path) -> Path:
-    # The key includes the host, because inode numbers and clocks differ between hosts.
-    key = sha256(os.fsencode(f"{os.uname().nodename}\0{workspace}")).hexdigest()[:32]
-    return store / "scans" / f"{key}.1.zst"
-
-
-def _load_cache(store: Path, workspace: Path) -> ScanCache:
-    """Load the last scan, or nothing if it is missing or damaged. If a pack is gone, leave out the stored versions."""
-    try:
-        packs, rows = orjson.loads(zstandard.decompress(_cache_path(store, workspace).read_bytes()))
-        known = {from_name(name): (signature.encode(), Version(*rest)) for name, signature, *rest in rows}
-        stored = bytes.fromhex("".join(version.sha256 for _, version in known.values() if version.stored))
-        pins = pins_by_store.get(store)
-        if pins and pins.add(stored, lambda: set(packs) <= set(os.listdir(store / "packs"))):
-            return known
-        return {path: entry for path, entry in known.items() if not entry[1].stored}
-    except (OSError, ValueError, TypeError, zstandard.ZstdError):
-        return {}
+Candidate = tuple[bytes, os.stat_result]
 
 
 class TreeIndex:
@@ -62,7 +36,11 @@ class TreeIndex:
         self._signatures: dict[bytes, bytes] = {}
         self._unverified: set[bytes] = set()  # Paths that may have changed although their signature has not.
         self._hard_links: dict[int, set[bytes]] = {}  # The paths of each inode that has several.
+        self._priorities = Priorities(disk, store.budget)
+        self._excess: set[bytes] = set()  # The files of the first scan for which the budget has no room.
+        self._cache = ScanCache(store, disk.root)
         self._cache_outdated = False
+        self._to_read_back: dict[bytes, Version] = {}  # Cached as stored, but the store has yet to vouch for them.
 
     def looks_unchanged(self, path: bytes, status: os.stat_result | None) -> bool:
         """Whether the status matches the indexed signature. Unlike `is_unchanged`, this trusts an unverified path."""
@@ -83,7 +61,9 @@ class TreeIndex:
 
     def store_for(self, path: bytes, size: int) -> StoreWriter | None:
         """Return the store if this file's content should be saved, or None if it should only be hashed."""
-        return self._store if self.should_store(path, size) else None
+        if not self.should_store(path, size):
+            return None
+        return self._store if self._priorities.fits(path, size, self._store.budget) else None
 
     def stat_file(self, path: bytes) -> os.stat_result | None:
         """Return the status of the file or link at a path, if any. On OSError, mark the path unreadable and raise."""
@@ -101,7 +81,7 @@ class TreeIndex:
                 if status is None:
                     return self._remove(path)
                 try:
-                    store = self.store_for(path, status.st_size)
+                    store = None if self._stays_unstored(path, status) else self.store_for(path, status.st_size)
                     return self.apply_read(path, read_version(self.disk, path, status, store, on_progress))
                 except FileReplaced:
                     status = self.stat_file(path)
@@ -109,6 +89,13 @@ class TreeIndex:
         except OSError as error:
             self.mark_unreadable(path, error)
             return []
+
+    def _stays_unstored(self, path: bytes, status: os.stat_result) -> bool:
+        """Whether the budget had no room for this file at the start, and it has not changed since."""
+        known = self.tree.files.get(path)
+        if path not in self._excess or known is None:
+            return path in self._excess
+        return not known.stored and self.looks_unchanged(path, status)
 
     def mark_unreadable(self, path: bytes, error: OSError) -> None:
         self.unreadable[path] = str(error.strerror)
@@ -123,6 +110,10 @@ class TreeIndex:
         before = self.tree.files.get(path)
         if same(before, version):
             return []
+        if not version.stored and self.should_store(path, version.size):
+            # A copy that the store has already costs nothing, as of a file that was renamed.
+            version = version._replace(stored=self._store.reuse(version.sha256))
+            self._store.over_budget |= not version.stored
         changes = [] if before else [change for old in self._conflicting_files(path) for change in self._remove(old)]
         self.tree.set(path, version)
         return [*changes, (path, before, version)]
@@ -143,6 +134,7 @@ class TreeIndex:
 
     def _remove(self, path: bytes) -> list[Change]:
         self._signatures.pop(path, None)
+        self._excess.discard(path)
         self._unverified.discard(path)
         self.unreadable.pop(path, None)
         before = self.tree.files.get(path)
@@ -152,10 +144,9 @@ class TreeIndex:
         self.tree.set(path, None)
         return [(path, before, None)]
 
-    def find_changed_paths(self, *, at_start: bool = False) -> tuple[list[bytes], list[tuple[bytes, os.stat_result]]]:
+    def find_changed_paths(self, *, at_start: bool = False) -> tuple[list[bytes], list[Candidate]]:
         """Walk the whole workspace. Return the paths that were removed, and those that may have changed."""
         first_scan = at_start and not self.tree.files
-        cache = _load_cache(self._store.folder, self.disk.root) if first_scan else {}
         self.unreadable, self.folders = {}, {b""}
         file_count = 0
         unseen, candidates, known = set(self.tree.files), [], self._signatures
@@ -169,12 +160,10 @@ class TreeIndex:
                 unseen.discard(path)
                 if first_scan and (file_count := file_count + 1) == limits.MAX_FILES_IN_TREE // 10:
                     self._check_file_count()
-                current = stat_signature(status)
-                if known.get(path) == current and path not in self._unverified:
-                    continue
-                cached = cache.get(path)
-                if not (cached and cached[0] == current and self._use_cached(path, status, *cached)):
+                if path not in known or known[path] != stat_signature(status) or path in self._unverified:
                     candidates.append((path, status))
+        if first_scan:
+            candidates = self._plan_first_scan(candidates)
         return sorted(unseen), sorted(candidates, key=lambda entry: entry[0])
 
     def _check_file_count(self) -> None:
@@ -189,14 +178,31 @@ class TreeIndex:
                     f"{largest}/. List what the agent will not change under record.ignore, or work in a smaller folder."
                 )
 
-    def _use_cached(self, path: bytes, status: os.stat_result, current: bytes, version: Version) -> bool:
-        """Index a version from the cache and return True, unless its content must be stored and is not."""
-        needs_copy = self.should_store(path, version.size)
-        if needs_copy and not version.stored:
-            return False
-        self._set_signature(path, status, current)
-        self.tree.set(path, version if needs_copy else version._replace(stored=False))
-        return True
+    def _plan_first_scan(self, files: list[Candidate]) -> list[Candidate]:
+        """Share out the budget, and index what the cache can answer for. Return the files that are left to read."""
+        sizes = {path: status.st_size for path, status in files if self.should_store(path, status.st_size)}
+        self._excess = self._priorities.find_excess(sizes, self._store.budget)
+        (cache, vouched), unread = self._cache.load(), []
+        if not vouched and (cache or self._excess):
+            self._store.catch_up()
+        for path, status in files:
+            signature, version = cache.get(path, (b"", None))
+            if version is None or signature != stat_signature(status):
+                unread.append((path, status))
+            elif path not in sizes or (not version.stored and path in self._excess):
+                self._use_cached(path, status, signature, version._replace(stored=False))
+                self._store.over_budget |= path in sizes
+            elif version.stored and vouched:
+                self._use_cached(path, status, signature, version)
+            else:
+                unread.append((path, status))
+                if version.stored:
+                    self._to_read_back[path] = version
+        return unread
+
+    def _use_cached(self, path: bytes, status: os.stat_result, signature: bytes, version: Version) -> None:
+        self._set_signature(path, status, signature)
+        self.tree.set(path, version)
 
     def scan(self, progress: ProgressCallback, *, at_start: bool = False) -> Iterator[Change]:
         """Bring the whole tree up to date with the disk, and yield each change."""
@@ -212,9 +218,17 @@ class TreeIndex:
 
         for path, status in candidates:
             before = done
-            yield from self.update(path, status, on_progress)
+            if (cached := self._to_read_back.pop(path, None)) and self._store.reuse(cached.sha256):
+                self._use_cached(path, status, stat_signature(status), cached)
+                self._cache_outdated = True
+            else:
+                yield from self.update(path, status, on_progress)
             files += 1
             on_progress(before + status.st_size - done)
+        if at_start and total > LARGE_SCAN_BYTES:
+            # Now, so that a run which starts beside this one, or after it was killed, does not repeat the work.
+            self._store.finish_pack()
+            self.save_cache()
 
     def reset_to(self, files: Mapping[bytes, Version]) -> None:
         """Make `files` the last known state, whatever is on the disk."""
@@ -227,15 +241,10 @@ class TreeIndex:
 
     def save_cache(self) -> None:
         """Save the index for later runs. Call this only after the store has been synced to disk."""
-        if not self._cache_outdated:
-            return
-        verified = self._signatures.keys() - self._unverified
-        rows = [(to_name(path), self._signatures[path].decode(), *self.tree.files[path]) for path in verified]
-        cache = _cache_path(self._store.folder, self.disk.root)
-        with contextlib.suppress(OSError):  # The cache only saves time, so a failure is harmless.
-            cache.parent.mkdir(exist_ok=True)
-            data = orjson.dumps([os.listdir(self._store.folder / "packs"), rows])
-            write_file(cache, zstandard.ZstdCompressor(level=1, write_checksum=True).compress(data))
+        if self._cache_outdated:
+            verified = self._signatures.keys() - self._unverified
+            self._cache.save({path: (self._signatures[path], self.tree.files[path]) for path in verified})
+            self._cache_outdated = False
 
 
 def parent_folders(path: bytes) -> Iterator[bytes]:
