@@ -115,7 +115,7 @@ def verify_run(
             raise Altered(f"the verdict does not follow from its journal; it differs in {text.join_first(differing)}")
 
         # 5. The output files in the folder match their digests in the journal.
-        _check_output(folder, facts)
+        check_output(folder, facts)
         parse_timestamp(facts.last.time)
     except MALFORMED:
         raise Altered("the verdict does not follow from its journal, which lacks what a run records") from None
@@ -239,8 +239,9 @@ def _verify_saved_acceptance(folder: RunFolder, verdict: bytes, trusted: Ed25519
         raise Altered(f"{error}. To go on without it, remove {folder.acceptance}") from None
 
 
-def _check_output(folder: RunFolder, facts: Facts) -> None:
-    parts = (part for output in _output_digests(facts) if output for part in output.parts)
+def check_output(folder: RunFolder, facts: Facts, log: str = "") -> None:
+    """Raise unless a run's output files, or only the parts of one `log`, match their digests in the journal."""
+    parts = (part for output in _output_digests(facts) if output for part in output.parts if part.name.startswith(log))
     for name, digest in dict.fromkeys((part.name, part.sha256) for part in parts):
         try:
             content = read_file(folder.path / Path(name).name, limits.MAX_OUTPUT_PART_BYTES)
