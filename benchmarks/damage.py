@@ -50,7 +50,8 @@ UNFINISHED_KINDS = {
     "other": "**/*",  # Whatever no pattern above matches.
 }
 READ_BY_A_RUN = ("pack", "index", "scan cache", "key", "private home's label", "private home's list")
-AGENT = "echo edited; echo more >> a.py; yes $(seq 300) | head -99 > long.txt; rm gone.txt; ln -s a.py link; echo echo new > check.sh"
+AGENT = """echo edited; echo more >> a.py; yes $(seq 300) | head -99 > long.txt
+rm gone.txt; ln -s a.py link; echo echo new > check.sh"""
 TIMEOUT_SECONDS = 60
 
 

@@ -84,11 +84,8 @@ def test_content_folders_are_counted_and_removed_but_no_link_to_elsewhere_is_fol
     assert (done["pruned"], 50_000 <= done["freed"] < 55_000, saved.exists()) == ([OLDER], True, True)
     assert not (project.outside / OLDER).exists() and not any(path.is_symlink() for path in (runs / OLDER).iterdir())
     assert call(project, "prune", "--keep", "0", "--json").json["freed"] > 30_000
-    assert (os.path.lexists(runs / NEWER / "tmp"), mine.read_text(), mine.stat().st_mode & 0o777) == (
-        False,
-        "mine",
-        0o400,
-    )
+    assert not os.path.lexists(runs / NEWER / "tmp")
+    assert (mine.read_text(), mine.stat().st_mode & 0o777) == ("mine", 0o400)
 
 
 @pytest.mark.parametrize("name", ["store/packs/large.pack", f"runs/{NEWER}/kept/model"])
