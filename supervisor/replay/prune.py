@@ -137,7 +137,9 @@ class _Needs:
                 named.update(bytes.fromhex(digest.decode()) for digest in _DIGEST.findall(block))
                 stored.update(bytes.fromhex(b"".join(groups).decode()) for groups in _STORED.findall(block))
             is_complete = _is_journal_whole(folder, has_ended=has_ended)
-        except (OSError, ContentMissing) as error:
+        except ContentMissing:
+            is_complete = not has_ended and is_being_written(folder.journal)  # Then its pins say what it needs.
+        except OSError as error:
             is_complete = not has_ended and isinstance(error, FileNotFoundError)  # It has yet to begin.
         # A missing object may be a list of chunks, or lie in a record whose digest is damaged.
         known = self.collector.sizes.keys()
