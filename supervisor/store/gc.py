@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..fs import atomic_writer, write_all
-from ..locking import lock, lock_if_supported, try_lock_once, unlock
+from ..locking import is_locked, lock, lock_if_supported, try_lock_once, unlock
 from . import pack
 from .index import PackIndex
 from .pack import PackEntry, PackReader
@@ -50,6 +50,13 @@ class Pins:
         finally:
             unlock(self._store_lock)
         return not self._failed
+
+    def are_frozen(self) -> bool:
+        """Return whether a prune is under way, so that `add` would fail."""
+        try:
+            return is_locked(self._store_lock)
+        except OSError:
+            return False
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)

@@ -7,14 +7,16 @@ earlier one since whose reading the pack has not been written to. Otherwise the 
 import contextlib
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import zstandard
 
+from .. import limits
 from ..errors import RecordingFailed
 from ..fs import sync_folder, write_all
 from . import pack
@@ -154,6 +156,13 @@ class StoreWriter:
             self._pinned.clear()
         self._pinned.add(digest)
         return True
+
+    def wait_for_prune(self, on_wait: Callable[[], None]) -> None:
+        """Give a prune time to end. While one is under way nothing can be reused, so all would be stored again."""
+        deadline = time.monotonic() + limits.MAX_PRUNE_WAIT_SECONDS
+        while self._pins.are_frozen() and time.monotonic() < deadline:
+            on_wait()
+            time.sleep(0.05)
 
     def catch_up(self) -> None:
         """Learn of the packs that the index lacks, as after its loss, so that their contents are not stored again."""

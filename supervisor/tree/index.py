@@ -216,6 +216,9 @@ class TreeIndex:
             done += count
             progress(files, len(candidates), done, total)
 
+        is_large = at_start and total > LARGE_SCAN_BYTES
+        if is_large:
+            self._store.wait_for_prune(lambda: on_progress(0))
         for path, status in candidates:
             before = done
             if (cached := self._to_read_back.pop(path, None)) and self._store.reuse(cached.sha256):
@@ -225,7 +228,7 @@ class TreeIndex:
                 yield from self.update(path, status, on_progress)
             files += 1
             on_progress(before + status.st_size - done)
-        if at_start and total > LARGE_SCAN_BYTES:
+        if is_large:
             # Now, so that a run which starts beside this one, or after it was killed, does not repeat the work.
             self._store.finish_pack()
             self.save_cache()

@@ -1,7 +1,8 @@
 import os
 import shutil
+import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from supervisor import limits
 from supervisor.errors import UsageError
 from supervisor.gitignore import IgnoreRules, Patterns
+from supervisor.store.gc import freeze_pins
 from supervisor.store.index import PackIndex
 from supervisor.store.pack import signature
 from supervisor.store.reader import ContentMissing, Store
@@ -125,3 +127,16 @@ def test_run_beside_a_live_one_neither_stores_nor_reads_a_large_workspace_again(
         (project.root / "new").unlink()
         with mock.patch.object(PackIndex, "read", side_effect=AssertionError), scanned(project) as second:
             assert second.tree.files[b"weights"].stored
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_run_that_starts_during_a_prune_stores_nothing_again_only_by_waiting(project, monkeypatch, waits):
+    monkeypatch.setattr(limits, "MAX_PRUNE_WAIT_SECONDS", 60 * waits)
+    project.write("weights", os.urandom(1_100_000))
+    stored_paths(project)
+    with ExitStack() as pruning:
+        pruning.enter_context(freeze_pins(project.state))
+        if waits:
+            threading.Timer(0.2, pruning.close).start()
+        assert stored_paths(project) == {"weights"}
+    assert (pack_bytes(project) < 2_000_000) == waits
