@@ -90,7 +90,8 @@ def _run(plan: LaunchPlan, reset_signals: list[signal.Signals], events: EventSen
     world = _read_world(pid)
     why_untraced = _try_seize(pid) if plan.trace else b"not asked for"
     use_listener = bool(command.find_gaps(plan, min(landlock.available_abi(), plan.landlock_abi))) and _can_listen(pid)
-    os.write(to_child, b"%d%d" % (not why_untraced, use_listener))
+    with contextlib.suppress(BrokenPipeError):  # A stop has killed it already.
+        os.write(to_child, b"%d%d" % (not why_untraced, use_listener))
     report = _wait_until_confined(pid, from_child)
     if report.startswith(b"abi "):
         _, abi, listener, *gaps = report.split()

@@ -21,6 +21,10 @@ MAX_FOLDER_DEPTH = 256
 MAX_SPARSE_HOLE_BYTES = 8 * GIB  # A sparse file is free to create, but takes a second per GiB to read.
 MAX_FULL_HISTORY_FILE_BYTES = 1 * MIB
 MAX_PATCHED_FILE_BYTES = 4 * MIB
+MAX_SOURCE_RESERVE_BYTES = 256 * MIB
+MAX_UNREAD_SECONDS = 7 * 24 * 3600  # A failing disk changes no file's times.
+MAX_PRUNE_WAIT_SECONDS = 120
+MAX_UNMENTIONED_STORE_BYTES = 10 * GIB
 
 # Lanes and call sites
 MAX_PATTERN_SECONDS = 5

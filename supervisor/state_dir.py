@@ -52,6 +52,11 @@ class RunFolder:
         return self.path.parent.parent / SLURM / f".{self.path.name}.gone"
 
     @property
+    def pinned(self) -> Path:
+        """A file that keeps the run from `prune`. It is outside the run's folder, which a queued job lacks."""
+        return self.path.parent.parent / "pinned" / self.path.name
+
+    @property
     def pending(self) -> Path:
         """The file that describes a job that has not started. It is outside the run's folder, which may not exist."""
         return self.path.parent.parent / PENDING / self.path.name

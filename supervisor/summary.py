@@ -479,6 +479,8 @@ def _model_rows(facts: Facts) -> Iterator[Row]:
 
 def _proof_rows(folder: RunFolder) -> Iterator[Row]:
     """Say whether the run was pruned, and whether its verdict has a trusted timestamp."""
+    if folder.pinned.exists():
+        yield "pinned", f"prune keeps it, until: supervisor unpin {folder.path.name}"
     if folder.pruned.exists():
         yield "pruned", "its contents and output are gone; the journal and the verdict are not"
     if folder.verdict.exists():

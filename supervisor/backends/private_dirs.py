@@ -396,9 +396,9 @@ def remove_unused(home: Path, seconds: float | None, keep: Collection[Path], *, 
                         continue
                     host, workspace, *_ = [*os.fsdecode(label.read()).split("\0"), ""]
                     stale = seconds is not None and time.time() - os.fstat(label.fileno()).st_mtime > seconds
-                    if not (stale or _is_deleted(host, workspace)) or not _is_same_file(
-                        label.fileno(), folder / LABEL_FILE
-                    ):
+                    # A damaged label names a workspace that is not this folder's.
+                    gone = workspace_folder(home, Path(workspace)) == folder and _is_deleted(host, workspace)
+                    if not (stale or gone) or not _is_same_file(label.fileno(), folder / LABEL_FILE):
                         continue
                     if not dry_run:
                         # Rename it first, so that a run that starts now neither waits nor finds it half deleted.

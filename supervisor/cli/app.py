@@ -24,7 +24,7 @@ HELP_SECTIONS = {
     "Check an agent's word": {"audit": "audit", "lanes": "lanes", "callsites": "lanes", "snapshot": "snapshot"},
     "Go back": {"bisect": "replay", "restore": "replay"},
     "Prove it": dict.fromkeys(("accept", "verify", "receipt", "anchor", "export", "key"), "proof"),
-    "Tidy up": {"prune": "prune"},
+    "Tidy up": dict.fromkeys(("prune", "pin", "unpin"), "prune"),
 }
 COMMANDS = {name: module for section in HELP_SECTIONS.values() for name, module in section.items()}
 # These run the user's program. Flags after its name are the program's own, with or without the two dashes.

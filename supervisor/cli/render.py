@@ -19,6 +19,7 @@ from ..journal.writer import is_being_written
 from ..outcome.facts import Changes, Facts, TrafficTotals
 from ..outcome.rules import judge
 from ..recording.output import AGENT_OUTPUT
+from ..replay.disk_usage import describe_if_large
 from ..replay.timeline import Step, Timeline, flatten, fold, select
 from ..runs.archive import OUTPUT_FILE_NAME
 from ..state_dir import RunFolder, StateDir
@@ -36,8 +37,8 @@ MAX_INDENT = 12
 CHANGE_STYLES = {"added": ("+", "green"), "changed": ("~", "yellow"), "removed": ("-", "red")}
 
 
-def write_patch(changes: Changes, store: Store, *, readable: bool = False, why_missing: str | None = None) -> None:
-    """Print a patch: byte for byte into a pipe, and as escaped text on a terminal or with `readable`."""
+def write_patch(changes: Changes, store: Store, *, readable: bool = False, why_missing: str | None = None) -> bool:
+    """Print a patch, as escaped text on a terminal or with `readable`. Return whether the store lacked a content."""
     from ..replay.patch import Patch
 
     readable = readable or os.isatty(1)
@@ -50,6 +51,7 @@ def write_patch(changes: Changes, store: Store, *, readable: bool = False, why_m
         notice(f"not in the patch: {text.printable(path)} ({why})")
     if patch.left_out:
         notice(f"showed {len(changes) - len(patch.left_out):,} of {text.count(len(changes), 'changed path')}")
+    return any(why.startswith(("the store has no whole", "the store's copy")) for why in patch.left_out.values())
 
 
 def _format_patch_line(line: bytes) -> bytes:
@@ -64,6 +66,8 @@ def format_summary(facts: Facts, state: str, folder: RunFolder, *, fd: int, in_f
         outcome = "review (accepted)"
     parts = [text.printable(facts.run), *heading_parts(facts)]
     rows = summary_rows(facts, state, folder, in_full=in_full)
+    if large := describe_if_large(folder):
+        rows.insert(next((at for at, row in enumerate(rows) if row[0] == "next"), len(rows)), ("store", large))
     width = max([8, *(len(text.printable(label)) for label, _ in rows)])
     lines = [f"{colourize(outcome.upper(), OUTCOME_COLOURS.get(outcome, 'bold'), fd)}  {'   '.join(parts)}"]
     for label, content in rows:

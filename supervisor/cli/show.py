@@ -12,7 +12,7 @@ import typer
 
 from .. import text
 from ..console import notice
-from ..errors import UsageError
+from ..errors import Altered, UsageError
 from ..fs import atomic_writer
 from ..journal.values import name_text, parse_timestamp, to_journal_value
 from ..state_dir import RunFolder, StateDir
@@ -35,6 +35,7 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
     Example:
       supervisor show last
     """
+    from ..outcome.facts import MALFORMED
     from ..runs.lookup import find, read_if_queued, state_of
     from ..verdict.report import run_json
     from .render import format_summary
@@ -44,7 +45,10 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
         return _show_receipt(found, json)
     common.refresh_slurm_jobs(home, found.path.name)
     if queued := read_if_queued(found):
-        return _show_queued(queued, found, json)
+        try:
+            return _show_queued(queued, found, json)
+        except MALFORMED:
+            raise UsageError(f"{found.pending} is damaged. To drop the job: supervisor stop {queued.run}") from None
     with common.open_run(found) as (home, folder, facts):
         common.refuse_saved_workspace(folder, home)
         state = state_of(folder, facts)
@@ -63,7 +67,7 @@ def _show_queued(queued: "PendingJob", folder: RunFolder, json: bool) -> None:
     else:
         waited = text.duration(time.time() - parse_timestamp(queued.since))
         write(f"{colourize('QUEUED', 'bold', 1)}  {queued.run}   {waited}\n")
-        write_rows(queued_rows(queued))
+        write_rows([*queued_rows(queued), *([("pinned", "prune will keep it")] if folder.pinned.exists() else ())])
     warn_if_jobs_cannot_start(StateDir(folder.path.parent.parent), [queued.run])
 
 
@@ -184,7 +188,8 @@ def diff(
         else:
             with closing(open_store(folder, home)) as store:
                 why = "pruned" if folder.pruned.exists() else "not in the export" if store.foreign else None
-                write_patch(changes, store, why_missing=why)
+                if write_patch(changes, store, why_missing=why) and why is None:
+                    raise Altered("the patch is not whole. See what is damaged with: supervisor verify --all --deep")
 
 
 def logs(
@@ -224,6 +229,10 @@ def logs(
         name = reruns_output_name(number, attempt) if reruns and number else _output_name(number, attempt)
         parts = iter(()) if queued else read_output_log(folder.path / name)
     write_output(parts, as_text=os.isatty(1) and not raw)
+    if not queued and facts.end:
+        from ..verdict.verify import check_output
+
+        check_output(folder, facts, _output_name(number, attempt) if follow else name)
     if (end := read_end(folder)) and end.data.outcome == "not-started":
         run = folder.path.name
         notice(f"the agent of run {run} never started. See why with: supervisor show {run}")

@@ -218,8 +218,7 @@ def check_objects(folder: RunFolder, store: Store) -> StoreCheck:
             seen.add(digest)
             check.objects += 1
             try:
-                for _ in store.stream(digest, 8 * limits.MAX_FOREIGN_MANIFEST_BYTES if size is None else size):
-                    pass
+                store.check(digest, 8 * limits.MAX_FOREIGN_MANIFEST_BYTES if size is None else size)
                 check.read += 1
             except ContentMissing as error:
                 if digest in withheld and not isinstance(error, ContentDamaged):

@@ -121,7 +121,10 @@ def read_facts(folder: RunFolder) -> Facts:
         run = folder.path.name
         raise UsageError(f"run {run} is queued, and has no record yet. Wait for it with: supervisor wait {run}")
     try:
-        return gather_facts(JournalReader(folder.journal))
+        is_sealed, facts = folder.verdict.exists(), gather_facts(JournalReader(folder.journal))
+        if is_sealed and facts.end is None:
+            raise Altered(f"the journal was altered: it is cut short after step {facts.last.seq}")
+        return facts
     except OSError as error:
         raise UsageError(f"cannot read {folder.journal}: {error.strerror}") from None
     except Altered as error:

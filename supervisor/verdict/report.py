@@ -23,6 +23,7 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
         "network": {"reached": dict(facts.totals.reached), "refused": dict(facts.totals.refused)},
         "models": facts.totals.models_json(models_recorded, facts.connections_unknown),
         "acceptance": to_json(load_acceptance(folder)),
+        "pinned": folder.pinned.exists(),
         "anchor": _stamp_json(folder),
         "findings": [finding.raw | {"seq": finding.seq} for finding in facts.findings],
         "claims": [claim.raw | {"seq": claim.seq} for claim in facts.claims],

@@ -35,8 +35,8 @@ def load_signing_key(home: StateDir) -> Ed25519PrivateKey:
             home.create()
             new_key = Ed25519PrivateKey.generate()
             pem = new_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
-            write_file(home.key, pem, replace=False)
-        key = serialization.load_pem_private_key(read_file(home.key, limits.MAX_KEY_BYTES), password=None)
+            write_file(home.key, pem + f"keyid {key_id(new_key.public_key())}\n".encode(), replace=False)
+        key = serialization.load_pem_private_key(pem := read_file(home.key, limits.MAX_KEY_BYTES), password=None)
     except OSError as error:
         raise home.unusable_error(error) from None
     except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -46,6 +46,9 @@ def load_signing_key(home: StateDir) -> Ed25519PrivateKey:
             f"{home.key} is not an Ed25519 private key. Restore it from a backup, or move it aside to have "
             "a new one made; earlier runs then verify only with the old public key."
         )
+    # Any 32 bytes are a valid key, so only the id below it shows that one was damaged.
+    if (named := re.search(rb"keyid (\w{64})\n", pem)) and named[1].decode() != key_id(key.public_key()):
+        raise UsageError(f"{home.key} is damaged: its key does not have the id on its last line. Use a backup of it.")
     return key
 
 

@@ -45,6 +45,7 @@ def test_show_json_is_the_predicate_and_a_few_more_keys(project):
     assert shown.pop("attempts") == 1
     assert shown.pop("claims") == []
     extra = {key: shown.pop(key) for key in ("state", "path", "changes", "findings")}
+    assert shown.pop("pinned") is False
     assert shown.items() <= verified.items()
     assert shown["world"] == "scratch"
     changes = {"added": ["new"], "changed": ["old"], "removed": ["gone"]}
