@@ -91,10 +91,10 @@ def _run(plan: LaunchPlan, reset_signals: list[signal.Signals], events: EventSen
 
     world = _read_world(pid)
     why_untraced = _try_seize(pid) if plan.trace else b"not asked for"
-    can_copy_fds = bool(command.find_gaps(plan, min(landlock.available_abi(), plan.landlock_abi))) and _can_copy_fds(
-        pid
-    )
-    os.write(to_child, b"%d%d" % (not why_untraced, can_copy_fds))
+    has_gaps = bool(command.find_gaps(plan, min(landlock.available_abi(), plan.landlock_abi)))
+    can_copy_fds = has_gaps and _can_copy_fds(pid)
+    with contextlib.suppress(BrokenPipeError):  # A stop has killed it already.
+        os.write(to_child, b"%d%d" % (not why_untraced, can_copy_fds))
     report, sent_listener = _wait_until_confined(pid, from_child)
     if report.startswith(b"abi "):
         _, abi, listener, *gaps = report.split()

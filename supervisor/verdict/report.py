@@ -31,6 +31,7 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
         "models": facts.totals.models_json(models_recorded, facts.connections_unknown),
         "tmp": facts.temp and dump(facts.temp) | {"path": to_journal_value(folder.tmp)},
         "acceptance": to_json(load_acceptance(folder)),
+        "pinned": folder.pinned.exists(),
         "anchor": _stamp_json(folder),
         "findings": [finding.raw | {"seq": finding.seq} for finding in facts.findings],
         "claims": [claim.raw | {"seq": claim.seq} for claim in facts.claims],
