@@ -12,7 +12,7 @@ else:
     import tomli as tomllib
 
 ARCHITECTURE, LIMITS = ((REPOSITORY / "docs" / name).read_text() for name in ("architecture.md", "limits.md"))
-UNITS = {"Ki": limits.KIB, "Mi": limits.MIB, "Gi": limits.GIB, "hour": 3600, "days": 86400, "": 1}
+UNITS = {"Ki": limits.KIB, "Mi": limits.MIB, "Gi": limits.GIB, "minute": 60, "hour": 3600, "days": 86400, "": 1}
 
 
 def rows(page):

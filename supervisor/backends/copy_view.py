@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from ..fs import is_within
 from ..tree.kept import copy_file
-from ..tree.layered import LayeredDisk, Layers, is_whiteout
+from ..tree.layered import CopyTime, LayeredDisk, Layers, is_whiteout
 from ..tree.workspace import WorkspaceDisk
 from .bubblewrap import Mount
 from .git_paths import find_git_paths
@@ -42,6 +42,7 @@ class CopyView:
     git_folder: Path | None = None  # The copy's own, if it lies outside `root`.
     base: "CopyView | None" = None  # Set if the original is itself a copy.
     python_path: Path | None = None  # A folder whose sitecustomize redirects editable installs.
+    made: CopyTime | None = None
     on_change: Callable[[], None] = lambda: None  # Called when a path has stopped being shown.
 
     @property
@@ -109,7 +110,7 @@ class CopyView:
                 (target / name).symlink_to(os.path.relpath(original / name, (target / name).parent))
 
     def open_disk(self, outer_git: Path | None) -> WorkspaceDisk:
-        return LayeredDisk(self.path, outer_git, self.root, outer_git and self.git_folder, self.shown)
+        return LayeredDisk(self.path, outer_git, self.root, outer_git and self.git_folder, self.shown, self.made)
 
     def stop_showing(self, path: bytes, *, keep_content: bool) -> None:
         """Put a file or an empty folder of the copy's own in a shown one's place, as a sandbox is about to change it.

@@ -32,6 +32,7 @@ from ..journal.values import Name, from_name, name_text, to_journal_value, to_na
 from ..same_disk import storage_beside
 from ..state_dir import StateDir, new_run_id
 from ..tree.git_folder import INDEX, format_items, parse_items, skip_worktree
+from ..tree.layered import CopyTime
 from ..tree.workspace import WorkspaceDisk
 from .files import CopyPlan, copy_tree
 
@@ -46,6 +47,8 @@ class CopyRecord(msgspec.Struct):
     checkout: Name  # The top of the repository.
     shown: list[tuple[Name, Name]]  # Each path in the copy, and its source.
     links: list[Name]  # Symlinks that need another target if the copy has another path.
+    began: int = 0  # When it was made, in nanoseconds by the clock of its file system.
+    ended: int = 0
     runs: list[str] = []  # Those that have worked in it, the first one first.
 
 
@@ -96,6 +99,7 @@ class PrivateCopy:
         names = to_journal_value([project, checkout.name / project.relative_to(checkout), checkout.name])
         copy = cls(folder, CopyRecord(names[0], names[1], names[2], [], []))
         copy.root.mkdir(parents=True)
+        copy.record.began = folder.stat().st_ctime_ns
         hidden = {os.fsencode(path.relative_to(project)) for path in confinement.hidden if project in path.parents}
         plan = copy_tree(project, copy.root, hidden | ({b".git"} if repository else set()))
         copy._adopt(plan, project, copy.root)
@@ -124,6 +128,8 @@ class PrivateCopy:
             notice(
                 f"the copy lacks what you may not read: {text.join_first([text.printable(p) for p in plan.unreadable])}"
             )
+        (folder / "lock").touch()
+        copy.record.ended = (folder / "lock").stat().st_ctime_ns
         copy.save()
         return copy
 
@@ -186,6 +192,7 @@ class PrivateCopy:
         shown = {from_name(path): (Path(name_text(source)),) for path, source in self.record.shown}
         view = CopyView(self.project, self.root, is_mounted, has_overlays, dict(shown), self.folder / "work")
         view.git_folder = self.git_folder if self.record.checkout != self.record.root else None
+        view.made = CopyTime(self.project, self.record.began, self.record.ended)
         view.on_change = lambda: self._save_shown(view)
         return view
 

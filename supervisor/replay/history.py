@@ -1,7 +1,10 @@
 """Reading a run back from its journal and the store: the tree at each step, and the objects that it refers to."""
 
+import contextlib
+import os
 import re
 from collections.abc import Iterator
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -228,4 +231,40 @@ def check_objects(folder: RunFolder, store: Store) -> StoreCheck:
     except ContentMissing:
         check.objects += 1
         check.lost.append(b"the first list of files")
+    for path, is_whole in () if store.foreign else _check_kept(folder, store):
+        check.objects += 1
+        check.read += is_whole
+        check.lost += [] if is_whole else [path]
     return check
+
+
+def _check_kept(folder: RunFolder, store: Store) -> Iterator[tuple[bytes, bool]]:
+    """Yield what a run has kept beyond its trees, each with whether it is whole. An export has none of it."""
+    for entry in JournalReader(folder.journal):
+        match data := entry.data:
+            case entries.FileKeep(file=str(name)) if (folder.kept / name).is_file():  # Or it was not needed.
+                yield from_name(data.path), _is_kept_file_whole(folder.kept / name, data)
+                continue
+            case entries.FileKeep(stored=True):
+                path, digests = from_name(data.path), [data.sha256]
+            case entries.GitChange(name="index" | "stash"):
+                path, digests = from_name(data.repository), [name_text(it) for it in (data.before, data.after) if it]
+            case entries.IgnoredChanges():
+                path, digests = b"the list of ignored files", [data.object]
+            case _:
+                continue
+        for digest in filter(None, digests):
+            try:
+                store.check(digest, limits.MAX_SIZE_BYTES)
+                yield path, True
+            except ContentMissing:
+                yield path, False
+
+
+def _is_kept_file_whole(path: Path, entry: entries.FileKeep) -> bool:
+    hasher = sha256()
+    with contextlib.suppress(PermissionError), open(path, "rb") as file:
+        while entry.sha256 and (block := file.read(limits.MIB)):
+            hasher.update(block)
+        return os.fstat(file.fileno()).st_size == entry.size and entry.sha256 in (None, hasher.hexdigest())
+    return True  # Its mode forbids reading, as the original's did.

@@ -5,6 +5,7 @@ A run with a damaged record may need any object. So while one is kept, nothing i
 
 import calendar
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from ..journal.reader import JournalReader
 from ..journal.values import parse_timestamp
 from ..journal.writer import is_being_written
 from ..runs.archive import OUTPUT_FILE_NAME
-from ..runs.lookup import read_start
+from ..runs.lookup import newest_first, read_start
 from ..state_dir import UNDO_PREFIX, RunFolder, StateDir
 from ..store.gc import GarbageCollector, freeze_pins
 from ..store.reader import ContentMissing, Store
@@ -181,7 +182,13 @@ def _list_folders(home: StateDir) -> list[RunFolder]:
 
 
 def _list_folders_newest_first(home: StateDir) -> list[tuple[RunFolder, float]]:
-    return sorted(((folder, _start_time(folder)) for folder in _list_folders(home)), key=lambda pair: -pair[1])
+    """List the runs and undos with their start times. A run is newer than those before it, whatever the clock said."""
+    started = {folder: _start_time(folder) for folder in _list_folders(home)}
+    rank, latest = dict(started), 0.0
+    for folder in reversed([home.run(run.id) for run in newest_first(home)]):
+        if folder in started:
+            latest = rank[folder] = max(started[folder], math.nextafter(latest, math.inf))
+    return sorted(started.items(), key=lambda pair: -rank[pair[0]])
 
 
 def _start_time(folder: RunFolder) -> float:

@@ -45,6 +45,15 @@ class SafeDisk:
     def close(self) -> None:
         os.close(self._root_fd)
 
+    @property
+    def origin(self) -> Path:
+        """The folder whose scans are cached: this one, or the one that it is a copy of."""
+        return self.root
+
+    def origin_signature(self, path: bytes, status: os.stat_result) -> bytes | None:
+        """Return the stat signature that this content has in `origin`, or None if it may differ there."""
+        return stat_signature(status)
+
     def call(self, function: Callable[..., T], path: bytes, *arguments: int) -> T:
         """Call an `os` function on a path's last name, with the path's parent folder as `dir_fd`."""
         *folders, name = path.split(b"/")

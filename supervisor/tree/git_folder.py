@@ -71,7 +71,11 @@ class GitFolder:
         return loose.strip() if _REF_VALUE.fullmatch(loose.strip()) else None
 
     def read_refs(self) -> dict[bytes, bytes | None]:
-        loose = (path[len(self.path) + 1 :] for path, _ in self._disk.below(self.path + b"/refs"))
+        loose = (
+            path[len(self.path) + 1 :]
+            for path, status in self._disk.below(self.path + b"/refs")
+            if not stat.S_ISDIR(status.st_mode)
+        )
         return self._packed_refs() | {name: self.read(name) for name in loose if state_name(name)}
 
     def _read_file(self, rest: bytes, max_bytes: int) -> bytes | None:

@@ -38,7 +38,9 @@ class TreeIndex:
         self._hard_links: dict[int, set[bytes]] = {}  # The paths of each inode that has several.
         self._priorities = Priorities(disk, store.budget)
         self._excess: set[bytes] = set()  # The files of the first scan for which the budget has no room.
-        self._cache = ScanCache(store, disk.root)
+        self._cache = ScanCache(store, disk.origin)
+        self._is_copy = disk.origin != disk.host_root
+        self._in_origin: dict[bytes, tuple[bytes, bytes]] = {}  # Of a copy's files: each signature here, and there.
         self._cache_outdated = False
         self._to_read_back: dict[bytes, Version] = {}  # Cached as stored, but the store has yet to vouch for them.
 
@@ -186,8 +188,11 @@ class TreeIndex:
         if not vouched and (cache or self._excess):
             self._store.catch_up()
         for path, status in files:
-            signature, version = cache.get(path, (b"", None))
-            if version is None or signature != stat_signature(status):
+            (cached, version), signature = cache.get(path, (b"", None)), stat_signature(status)
+            in_origin = self.disk.origin_signature(path, status) if self._is_copy else signature
+            if self._is_copy and in_origin:
+                self._in_origin[path] = signature, in_origin
+            if version is None or cached != in_origin:
                 unread.append((path, status))
             elif path not in sizes or (not version.stored and path in self._excess):
                 self._use_cached(path, status, signature, version._replace(stored=False))
@@ -246,7 +251,10 @@ class TreeIndex:
         """Save the index for later runs. Call this only after the store has been synced to disk."""
         if self._cache_outdated:
             verified = self._signatures.keys() - self._unverified
-            self._cache.save({path: (self._signatures[path], self.tree.files[path]) for path in verified})
+            signatures = {path: self._signatures[path] for path in verified}
+            if self._is_copy:
+                signatures = {p: there for p, (here, there) in self._in_origin.items() if signatures.get(p) == here}
+            self._cache.save({path: (signature, self.tree.files[path]) for path, signature in signatures.items()})
             self._cache_outdated = False
 
 

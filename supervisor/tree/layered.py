@@ -6,14 +6,22 @@ import os
 import stat
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from .disk import SafeDisk
+from .disk import SafeDisk, stat_signature
 from .index import parent_folders
-from .workspace import WorkspaceDisk
+from .workspace import Stamp, WorkspaceDisk
 
 T = TypeVar("T")
 Layers = tuple[Path, ...]  # The folders of an overlay, the lowest first, or one file.
+
+
+class CopyTime(NamedTuple):
+    """When a copy was made, by the clock of its file system. A file that is older on both sides needs no hashing."""
+
+    original: Path
+    began: int
+    ended: int
 
 
 def is_whiteout(status: os.stat_result) -> bool:
@@ -31,15 +39,29 @@ class LayeredDisk(WorkspaceDisk):
         on_host: Path,
         git_on_host: Path | None,
         shown: Mapping[bytes, Layers],
+        made: CopyTime | None = None,
     ) -> None:
         super().__init__(on_host, git_on_host)
         self.root, self.git_folder, self._shown = root, git_folder, shown
+        self._made = made
         self._own, self._everything = WorkspaceDisk(on_host, git_on_host), SafeDisk(Path("/"))
 
     def close(self) -> None:
         super().close()
         self._own.close()
         self._everything.close()
+
+    @property
+    def origin(self) -> Path:
+        return self._made.original if self._made else self.root
+
+    def origin_signature(self, path: bytes, status: os.stat_result) -> bytes | None:
+        with contextlib.suppress(OSError):
+            original = os.lstat(b"%s/%s" % (bytes(self.origin), path))
+            is_copied = self._made and original.st_ctime_ns < self._made.began <= status.st_ctime_ns <= self._made.ended
+            if os.path.samestat(original, status) or (is_copied and Stamp.of(original) == Stamp.of(status)):
+                return stat_signature(original)
+        return None
 
     def host_path(self, path: bytes) -> Path:
         return self._original(path) or self._own.host_path(path)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from supervisor import limits
+from support import independent
 from support.inprocess import call
 from support.project import BIN, until
 
@@ -123,3 +124,17 @@ def test_copy_is_of_the_moment_of_submission_and_a_retry_goes_on_in_it(project):
 def test_refused_run_leaves_no_copy(project):
     assert project.run(["./missing"], "--copy").code == 125
     assert not list(project.state.glob("copies/*"))
+
+
+def test_copy_uses_the_workspaces_scan_cache_only_for_files_that_are_still_the_same(project):
+    for name in ("same", "edited"):
+        project.write(name, "1")
+    project.run("true")
+    first = project.run("true", "--copy")
+    edited = copy_of(project, first) / "edited"
+    times = edited.stat()
+    edited.write_text("2")
+    os.utime(edited, ns=(times.st_atime_ns, times.st_mtime_ns))
+    again, in_place = project.cli("retry"), project.run("true")
+    assert again.snapshot("before")["tree"] == independent.digest(independent.scan(edited.parent))
+    assert in_place.snapshot("before")["tree"] == first.snapshot("before")["tree"] != again.snapshot("before")["tree"]

@@ -64,7 +64,7 @@ def test_live_run_keeps_what_it_shares_with_a_pruned_one(project):
     done = call(project, "prune", "--keep", "0", "--json").json
     assert (len(done["pruned"]), len(done["unsealed"]), done["freed"] > 90_000) == (1, 1, True)
     assert project.finish(agent).code == 0
-    assert call(project, "verify", "--deep", "--json").json["deep"]["read"] == 5
+    assert call(project, "verify", "--deep", "--json").json["deep"]["read"] == 6
 
 
 @pytest.mark.parametrize("pinning", [True, False])

@@ -184,8 +184,10 @@ def test_deleted_large_file_is_kept_as_a_link_and_damage_to_it_is_found(project)
     done = project.run(": >> opened; rm data; echo new > data", *project.policy(SMALL_KEEP))
     (kept,) = (done.path / "kept").iterdir()
     assert kept.stat().st_ino == inode
+    assert call(project, "verify", "--deep").code == 0
     with open(kept, "r+b") as file:
         file.write(b"damage")
+    assert call(project, "verify", "--deep").code == 1
     restored = call(project, "restore", "--json")
     assert restored.json["skipped"] == [{"path": "data", "why": "its saved copy is damaged"}]
     assert (project.root / "data").read_text() == "new\n"
