@@ -1,6 +1,7 @@
 """The events that the proxy and the model gateway report: network requests and model calls."""
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from typing import NamedTuple
 import orjson
 
 from .. import limits
+from ..cost.usage import Usage, read_usage, string
+from ..journal.entries import ModelCost
 from ..journal.values import Json
 from ..replay import model_calls
 
@@ -42,6 +45,9 @@ class GatewayCall:
     error: str | None = None
     cut_off: bool = False
     reply_too_long: bool = False
+    url: str | None = None  # The upstream's, which says whose prices apply.
+    on_subscription: bool = False
+    cost: list[ModelCost] = field(default_factory=list)
     _reply: bytearray = field(default_factory=bytearray)
 
     def add_to_reply(self, block: bytes) -> None:
@@ -56,6 +62,34 @@ class GatewayCall:
     @property
     def usage(self) -> Json | None:
         return model_calls.usage_of(self.reply.whole)
+
+    @cached_property
+    def steps(self) -> list[Usage]:
+        return read_usage(self.reply.whole)
+
+    @property
+    def may_be_billed(self) -> bool:
+        return self.cut_off or 200 <= (self.status or 0) < 300
+
+    @property
+    def is_fully_counted(self) -> bool:
+        """Whether the reply's last count of tokens has arrived. A stream's first one leaves out the output."""
+        return bool(self.steps) and self.reply.finished and not self.reply_too_long
+
+    @cached_property
+    def request_json(self) -> Json:
+        return model_calls.parse(self.request) or {}
+
+    @property
+    def requested_model(self) -> str | None:
+        """The model that the request names. Gemini and Azure have it in the path."""
+        in_path = re.search(r"/(?:models|deployments)/([^/:]+)[:/]", self.path)
+        return in_path[1] if in_path else string(self.request_json, "model")
+
+    @property
+    def model_names(self) -> list[str]:
+        """The names of the model that answered, and of the one that was asked."""
+        return list(filter(None, [string(self.reply.whole, "model"), self.requested_model]))
 
     @property
     def reply_to_store(self) -> bytes:

@@ -252,9 +252,10 @@ class ModelGateway:
             self._validate(request, path)
             await self._read_body(request, body)
             is_call = bool(body) and not NOT_A_CALL.search(path)
-            if is_call and (reason := self.budget.reserve_call()):
+            call = GatewayCall(self._name, path, bytes(body), connection.peer.inode, began, url=self.upstream.url)
+            call.on_subscription = self._is_subscription(path, self._keys.authorize(headers))
+            if is_call and (reason := self.budget.reserve_call(call)):
                 raise HttpError(403, reason)
-            call = GatewayCall(self._name, path, bytes(body), connection.peer.inode, began)
             if is_call:
                 self.on_call_start(call)
             else:
@@ -266,6 +267,13 @@ class ModelGateway:
         finally:
             self._buffered_bytes -= len(body)
             connection.set_busy(False)
+
+    def _is_subscription(self, path: str, headers: Headers) -> bool:
+        """Whether a call is made with a login to Claude, Google or ChatGPT, which is not billed by the token."""
+        sent = {name.lower(): value for name, value in headers}
+        is_oauth = "oauth-" in sent.get("anthropic-beta", "") and "x-api-key" not in sent
+        is_claude = is_oauth or sent.get("authorization", "").startswith("Bearer sk-ant-oat")
+        return is_claude or "/v1internal:" in path or self._host == "chatgpt.com"
 
     def _validate(self, request: web.BaseRequest, path: str) -> None:
         """Raise `HttpError` if the request is too large, is outside the upstream's URL, or cannot be recorded."""
@@ -330,8 +338,9 @@ class ModelGateway:
         finally:
             if is_call:
                 call.seconds = time.monotonic() - call.began
+                self.budget.price_call(call)
                 self.record(call)
-                self.budget.add_tokens(call)
+                self.budget.add_call(call)
         return reply
 
     async def _send_upstream(self, request: web.BaseRequest, call: GatewayCall) -> aiohttp.ClientResponse:

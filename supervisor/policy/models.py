@@ -77,7 +77,7 @@ def resolve_upstreams(policy: Policy, agent_env: Variables, host_env: Variables)
     `agent_env` is what the agent would get without a gateway. Only keys that the policy names come from `host_env`.
     """
     if not policy.record.models:
-        for key in ("tokens", "model_calls"):
+        for key in ("cost", "tokens", "model_calls"):
             if getattr(policy.limits, key):
                 raise UsageError(f"limits.{key} counts what the model gateway sees. Add record.models = true")
         return []
@@ -97,7 +97,10 @@ def resolve_upstreams(policy: Policy, agent_env: Variables, host_env: Variables)
 
 
 def gateway_notices(resolved: ResolvedPolicy, served: list[Upstream], workspace: Path) -> Iterator[str]:
-    """Yield a notice if the gateway is on, but the agent's model calls will not go through it."""
+    """Yield a notice if the gateway is on, but the agent's model calls will not go through it.
+
+    Raises UsageError instead if a known agent would so escape `limits.cost`.
+    """
     policy = resolved.policy
     if not policy.record.models:
         return
@@ -108,7 +111,17 @@ def gateway_notices(resolved: ResolvedPolicy, served: list[Upstream], workspace:
                     f"{name} sets {setting.variable}, but the gateway takes no key or address from a workspace: calls "
                     f"go to {upstream.url}. Move it to the agent's settings in your home, or to a variable."
                 )
-    if policy.agent.gateway and not any(each.is_named_in(word) for each in served for word in policy.agent.gateway):
+    words = policy.agent.gateway
+    is_unserved = bool(words) and not any(each.is_named_in(word) for each in served for word in words)
+    is_known_agent = policy.agent.gateway_env or any(folder.transcripts for folder in policy.sandbox.private)
+    if policy.limits.cost and (is_unserved or (not served and is_known_agent)):
+        raise UsageError(
+            "limits.cost cannot be enforced: this agent's calls pass the model gateway only with an API key or a "
+            "[[model]] url. Set its key, or leave out --max-cost and limits.cost."
+        )
+    if policy.limits.cost and not served:
+        yield "limits.cost counts only calls through the model gateway, and no model is named. Pass its key with --env."
+    elif is_unserved:
         yield "this agent's calls can be recorded only with an API key or a [[model]] url, so they will go unobserved."
     elif not served and policy.agent.gateway_env:
         yield "this agent has no key for Anthropic, OpenAI or Gemini, so its calls will go unobserved. Add a [[model]]."

@@ -13,6 +13,7 @@ from msgspec import structs
 
 from .. import limits
 from ..backends.sandbox import Sandbox
+from ..cost.totals import Costs
 from ..gateway.events import EgressEvent, EgressRequest, GatewayCall
 from ..journal.entries import ModelExchange, ModelRequest, NetworkRequest, TokenUsage, dump, load, masked, unset_if_none
 from ..journal.reader import JournalReader
@@ -48,6 +49,7 @@ class ModelCallRecorder:
         self._record_gap = record_gap
         self._numbers = itertools.count(1)
         self._recent = model_calls.RecentRequests()
+        self._costs, self._reply_ids = Costs(), set[str]()
 
     def begin(self, call: GatewayCall) -> None:
         """Number a call and list it beside the journal before it is sent, so that a crash cannot hide it.
@@ -60,37 +62,46 @@ class ModelCallRecorder:
             started.write(json.dumps(dump(self._request_fields(call))) + "\n")
 
     def write(self, call: GatewayCall, command: int | None, world: bytes | None, when: int) -> None:
-        request_body, reply_body = model_calls.parse(call.request) or {}, call.reply.whole or {}
+        reply_body = call.reply.whole or {}
         request, response = self._store_bodies(call)
         ended, error = call.ending()
         if call.reply_too_long:
             self._record_gap("models", "a model's reply was too long to store whole")
+        cost = [structs.replace(row, model=self.mask_label(row.model) or "") for row in call.cost]
         data = ModelExchange(
             **structs.asdict(self._request_fields(call)),
-            model=self._mask_label(request_body.get("model") or reply_body.get("model")),
-            id=self._mask_label(reply_body.get("id")),
+            model=self.mask_label(call.request_json.get("model") or reply_body.get("model")),
+            id=self.mask_label(reply_body.get("id")),
             request=request,
             response=response,
             status=call.status,
             ended=ended,
-            error=self._mask_label(error),
+            error=self.mask_label(error),
             usage=TokenUsage(**usage) if (usage := call.usage) else None,
             command=command,
             world=None if world is None else to_name(world),
             ms=round(1000 * call.seconds),
+            cost=cost,
         )
         self._journal.append(data, when)
+        self._costs.add(cost)
+        self._reply_ids.update(filter(None, [data.id]))
+
+    def take_costs(self) -> tuple[Costs, set[str]]:
+        """Return the cost and the reply ids of the calls that were written since this was last called."""
+        taken, self._costs, self._reply_ids = (self._costs, self._reply_ids), Costs(), set()
+        return taken
 
     def _request_fields(self, call: GatewayCall) -> ModelRequest:
         return ModelRequest(
             number=call.number,
             api=model_calls.api_of(call.path),
             upstream=call.upstream,
-            path=self._mask_label(call.path),
+            path=self.mask_label(call.path),
             bytes=len(call.request),
         )
 
-    def _mask_label(self, value: object) -> str | None:
+    def mask_label(self, value: object) -> str | None:
         """Mask and shorten a text for an entry. Return None for any other value."""
         if not isinstance(value, str):
             return None

@@ -18,6 +18,7 @@ import orjson
 import zstandard
 
 from .. import limits
+from ..cost.usage import read_usage
 from ..journal.entries import AnyEntry, Entry, ModelExchange, has_type
 from ..journal.values import Json
 from ..store.reader import ContentDamaged, ContentMissing, Store
@@ -150,7 +151,6 @@ _API_BY_PATH_END = {
     ":streamGenerateContent": GEMINI,
 }
 _MALFORMED = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
-MAX_TOKENS = 1 << 40
 
 
 class Reply(NamedTuple):
@@ -289,7 +289,7 @@ def _apply_gemini_event(reply: Json, event: Any) -> bool:
 
 
 def _apply_other_event(reply: Json, event: Json) -> bool:
-    reply.update({key: event[key] for key in ("id", "model", "usage") if event.get(key)})
+    reply.update({key: event[key] for key in ("id", "model", "usage", "usageMetadata") if event.get(key)})
     return False
 
 
@@ -323,36 +323,13 @@ def _merge_delta(reply: Json, part: Json) -> None:
 
 def usage_of(reply: Json | None) -> Json | None:
     """Return a reply's token counts. `input_tokens` includes cached tokens, which Anthropic counts separately."""
-    if isinstance(usage := (reply or {}).get("usageMetadata"), dict) and "promptTokenCount" in usage:
-        return {
-            "input_tokens": _token_count(usage, "promptTokenCount") + _token_count(usage, "toolUsePromptTokenCount"),
-            "output_tokens": _token_count(usage, "candidatesTokenCount") + _token_count(usage, "thoughtsTokenCount"),
-            "cached_tokens": _token_count(usage, "cachedContentTokenCount"),
-        }
-    usage = (reply or {}).get("usage")
-    if not isinstance(usage, dict) or not usage.keys() & {"input_tokens", "prompt_tokens", "output_tokens"}:
+    if not (steps := read_usage(reply)):
         return None
-    # Anthropic's totals cover only the iterations of type `message`, and so leave out compaction and advisors.
-    iterations = usage["iterations"] if isinstance(usage.get("iterations"), list) else []
-    steps = [_usage_of_step(step) for step in iterations if isinstance(step, dict)]
-    return {key: max(total, sum(step[key] for step in steps)) for key, total in _usage_of_step(usage).items()}
-
-
-def _usage_of_step(usage: Json) -> dict[str, int]:
-    details = usage.get("input_tokens_details") or usage.get("prompt_tokens_details")
-    cached = _token_count(usage, "cache_read_input_tokens")
-    prompt = _token_count(usage, "prompt_tokens")
     return {
-        "input_tokens": prompt
-        or cached + _token_count(usage, "input_tokens") + _token_count(usage, "cache_creation_input_tokens"),
-        "output_tokens": _token_count(usage, "output_tokens") or _token_count(usage, "completion_tokens"),
-        "cached_tokens": cached or _token_count(details, "cached_tokens"),
+        "input_tokens": sum(step.prompt for step in steps),
+        "output_tokens": sum(step.output for step in steps),
+        "cached_tokens": sum(step.cache_read for step in steps),
     }
-
-
-def _token_count(usage: Any, key: str) -> int:
-    value = usage.get(key) if isinstance(usage, dict) else None
-    return value if type(value) is int and 0 <= value < MAX_TOKENS else 0
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def serve(monkeypatch):
 
     def serve(values, env=None, *, own_network=True):
         policy, served = Policy.model_validate(values), RunningEgress()
-        budget = ModelBudget(policy.limits, lambda limit, _: served.limits_reached.append(limit))
+        budget = ModelBudget(policy, lambda limit, _: served.limits_reached.append(limit))
         models = ModelGatewayConfig(resolve_upstreams(policy, {}, env or {}), budget, lambda _: None)
         egress = Egress(policy, served.events.append, models)
         command = SandboxCommand(["agent"], "agent", {}, (0, 1, 2))

@@ -1,0 +1,1 @@
+"""What model calls cost: their token counts, their prices, and the totals."""
