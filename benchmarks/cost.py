@@ -5,6 +5,7 @@
 Each case is a real agent (`make agents`) against the mock model, which reports token counts of a realistic size. It
 runs with an empty environment, a scratch home, a made-up key and a network of loopback alone. It runs twice: through
 the gateway, and with default settings, where the cost comes from the transcript. Run this as a user other than root.
+SOURCES=gateway or SOURCES=transcript runs only one of the two. VERBOSE=1 prints the output and keeps the scratch home.
 """
 
 import itertools
@@ -108,7 +109,8 @@ def main():
     if sys.argv[1:2] == ["--inside"]:
         cost, own = measure(sys.argv[2], sys.argv[3] == "gateway")
         label = " (list price)" * cost["subscription"]
-        print(f"{sys.argv[2]:15}{sys.argv[3]:11} {cost['usd']}{label}; recorded {cost['reported_usd']}; printed {own}")
+        figures = f"ours {cost['usd']}{label}; the agent's, for this run {cost['reported_usd']}, for its session {own}"
+        print(f"{sys.argv[2]:15}{sys.argv[3]:11} {figures}")
         return
     for case in sys.argv[1:] or CASES:
         for source in os.environ.get("SOURCES", "gateway transcript").split():

@@ -51,7 +51,7 @@ def cost(
     if not period.runs:
         write_lines(f"No run has a model call on record{when}.")
         return
-    parts = [name for name in wording.PART_NAMES if period.total.part(name)[0]]
+    parts = [name for name in wording.PART_NAMES if period.total.part(name).used]
     amounts = ["COST", *(wording.PART_NAMES[name].upper() for name in parts)]
     rows = [
         [run.run, *_cells(costs, parts), name_text(run.name or "") or text.command_line(map(from_name, run.argv))]
@@ -67,7 +67,7 @@ def cost(
 
 
 def _cells(costs: "Costs", parts: list[str]) -> list[str]:
-    from ..cost.wording import amount, money
+    from ..cost.wording import amount
 
-    cells = ["unknown" if usd is None else money(usd) if count else "-" for count, usd in map(costs.part, parts)]
+    cells = [amount(it.known, is_complete=it.is_complete) if it.used else "-" for it in map(costs.part, parts)]
     return [amount(costs.known, is_complete=costs.is_complete), *cells]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
+from typing import NamedTuple
 
 from .. import limits
 from ..journal.entries import AttemptCost, EntryData, ModelCost, ModelExchange, RunStart, SandboxStart
@@ -30,6 +31,15 @@ def dollars(items: Iterable[Item]) -> Decimal:
 
 def is_unpriced(cost: ModelCost) -> bool:
     return any(rate is None for _, _, rate in cost.items)
+
+
+class Part(NamedTuple):
+    used: int  # Tokens, or searches.
+    known: Decimal
+    is_complete: bool
+
+    def as_json(self) -> Json:
+        return {"count": self.used, "usd": float(self.known) if self.is_complete else None}
 
 
 class Costs:
@@ -71,16 +81,16 @@ class Costs:
     def is_complete(self) -> bool:
         return not self.unseen and not any(row.uncounted or is_unpriced(row) for row in self._rows.values())
 
-    def part(self, name: str) -> tuple[int, Decimal | None]:
-        """Return the count of one of `PARTS`, and its dollars if all of it has a price."""
+    def part(self, name: str) -> Part:
+        """Return the total of one of `PARTS`."""
         items = [item for row in self._rows.values() for item in row.items if item[0] in PARTS[name]]
-        return sum(count for _, count, _ in items), dollars(items) if all(rate for _, _, rate in items) else None
+        return Part(sum(count for _, count, _ in items), dollars(items), all(rate for _, _, rate in items))
 
     def as_json(self, *, by_model: bool = True) -> Json | None:
         """Return the `cost` of `show --json`, or None if there is no sign of a model call."""
         if not self:
             return None
-        rows, parts = self.rows, {name: self.part(name) for name in PARTS}
+        rows = self.rows
         summary = {
             "usd": float(self.known) if self.is_complete else None,
             "known_usd": float(self.known),
@@ -89,18 +99,14 @@ class Costs:
             "calls": sum(row.calls for row in rows),
             "uncounted": sum(row.uncounted for row in rows),
             "unpriced": sorted({row.model for row in rows if is_unpriced(row)}),
-            "parts": {name: {"count": count, "usd": _number(usd)} for name, (count, usd) in parts.items() if rows},
+            "parts": {name: self.part(name).as_json() for name in PARTS if rows},
         }
         if not by_model:
             return summary
         models = [
             {"model": it.model, "prices": it.prices, **(Costs([it]).as_json(by_model=False) or {})} for it in rows
         ]
-        return summary | {"reported_usd": _number(self.reported), "models": models}
-
-
-def _number(amount: Decimal | None) -> float | None:
-    return None if amount is None else float(amount)
+        return summary | {"reported_usd": float(self.reported) if self.reported else None, "models": models}
 
 
 class RunCosts:
@@ -111,7 +117,7 @@ class RunCosts:
     def __init__(self) -> None:
         self._attempts: list[AttemptCost] = []
         self._calls = Costs()  # Of the attempt that has not ended.
-        self._writes_transcript = self._is_agent_running = False
+        self._writes_transcript = self._awaits_transcript = False
 
     def add(self, data: EntryData) -> None:
         match data:
@@ -119,16 +125,16 @@ class RunCosts:
                 self._calls.add(_cost_of_call(data))
             case AttemptCost():
                 self._attempts.append(data)
-                self._calls, self._is_agent_running = Costs(), False
+                self._calls, self._awaits_transcript = Costs(), False
             case SandboxStart():
-                self._is_agent_running = self._writes_transcript and data.recorder is not None
+                self._awaits_transcript = self._writes_transcript and data.recorder is not None and not data.models
             case RunStart():
                 folders = data.policy.get("sandbox", {}).get("private", ())
                 self._writes_transcript = any(folder.get("transcripts") for folder in folders)
 
     def total(self) -> Costs:
         total = Costs([*(row for attempt in self._attempts for row in attempt.models), *self._calls.rows])
-        total.unseen = sum(not it.models for it in self._attempts) + (self._is_agent_running and not self._calls)
+        total.unseen = sum(it.unseen for it in self._attempts) + (self._awaits_transcript and not self._calls)
         reported = [Decimal(attempt.reported) for attempt in self._attempts if attempt.reported]
         if reported and len(reported) == len(self._attempts) and not self._calls:
             total.reported = sum(reported, Decimal(0))

@@ -34,15 +34,18 @@ def headline(costs: Costs) -> str | None:
         return None
     if not (costs.known or costs.is_complete):
         return "cost unknown"
-    labels = ["list price"] * any(row.subscription for row in costs.rows)
-    labels += ["by the agent's own count"] * any(row.source == TRANSCRIPT for row in costs.rows)
+    applies = {
+        "list price": [row.subscription for row in costs.rows],
+        "by the agent's own count": [row.source == TRANSCRIPT for row in costs.rows],
+    }
+    labels = [label if all(rows) else f"partly {label}" for label, rows in applies.items() if any(rows)]
     return amount(costs.known, is_complete=costs.is_complete) + (f" ({', '.join(labels)})" if labels else "")
 
 
 def describe_parts(costs: Costs) -> str:
     """Return the dollars of each part that is in use, as in "input $0.02, cache reads $0.05, output $0.06"."""
     parts = {PART_NAMES[name]: costs.part(name) for name in PARTS}
-    return ", ".join(f"{name} {'unknown' if usd is None else money(usd)}" for name, (n, usd) in parts.items() if n)
+    return ", ".join(f"{name} {amount(it.known, is_complete=it.is_complete)}" for name, it in parts.items() if it.used)
 
 
 def explain(costs: Costs) -> Iterator[str]:
@@ -54,7 +57,7 @@ def explain(costs: Costs) -> Iterator[str]:
     if uncounted := sum(row.uncounted for row in rows):
         yield f"{text.count(uncounted, 'call')} gave no full count of tokens, so some of the cost is unknown"
     if costs.unseen:
-        yield "no count of the agent's tokens is on record. To count them as they are used, set record.models = true"
+        yield "an agent's tokens were not counted, so its cost is unknown. To count them, set record.models = true"
     if any(row.source == TRANSCRIPT for row in rows):
         yield "the tokens were counted in the agent's own transcript. To measure them, set record.models = true"
     if any(row.subscription for row in rows):
@@ -65,6 +68,9 @@ def summary_lines(costs: Costs) -> Iterator[str]:
     """Yield the lines of a summary's `cost` row."""
     if costs.known:
         yield describe_parts(costs)
+    counts = {PART_NAMES[name]: costs.part(name).used for name in PARTS if name != "web_search"}
+    if any(counts.values()):
+        yield "tokens: " + ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)
     if (reported := costs.reported) is not None:
         agrees = costs.is_complete and abs(reported - costs.known) <= max(HALF_CENT, TOLERANCE * reported)
         verdict = "which agrees" if agrees else f"which differs from {money(costs.known)}"

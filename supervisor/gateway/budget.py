@@ -1,6 +1,6 @@
-"""Price model calls, and enforce `limits.cost`, `limits.tokens` and `limits.model_calls` over all attempts of a run."""
+"""Price model calls, and enforce the limits on their cost, tokens and number over all attempts of a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 from .. import text
@@ -8,6 +8,7 @@ from ..cost.prices import PriceList
 from ..cost.totals import GATEWAY, dollars, is_unpriced
 from ..cost.usage import Usage, count
 from ..cost.wording import money
+from ..journal.entries import ModelCost
 from ..policy.schema import Policy
 from ..replay import model_calls
 from .events import GatewayCall
@@ -58,23 +59,24 @@ class ModelBudget:
         self._tokens += sum(step.prompt + step.output for step in call.steps) or prompt + reply
         if (limit := self._limits.tokens) is not None and self._tokens > limit:
             self._exhaust("tokens", f"it used {self._tokens:,} tokens, and limits.tokens is {limit:,}")
-        if self._limits.cost is None:
-            return
-        estimates = []
-        if not call.is_fully_counted:
+        if self._limits.cost is not None and not call.is_fully_counted:
             # Reasoning is paid for but not shown, so with no count at all the reply is taken to be as long as allowed.
             longest = max(reply, count(call.request_json, *OUTPUT_BOUNDS) or ASSUMED_OUTPUT_TOKENS)
             missing = Usage(output=reply) if call.steps else Usage(input=prompt, output=longest)
-            estimates = self._prices.charge([missing], call.model_names, call.url, GATEWAY)
-            self._estimated += dollars(estimates[0].items)
-        for cost in filter(is_unpriced, call.cost + estimates):
-            self._exhaust_unpriced(cost.model)
-        self.add_dollars(dollars(item for cost in call.cost for item in cost.items))
+            [estimate] = self._prices.charge([missing], call.model_names, call.url, GATEWAY)
+            self._estimated += dollars(estimate.items)
+            if is_unpriced(estimate):
+                self._exhaust_unpriced(estimate.model)
+        self.add_costs(call.cost)
 
-    def add_dollars(self, amount: Decimal) -> None:
-        self._dollars += amount
-        limit, total = self._limits.cost, self._dollars + self._estimated
-        if limit is not None and total >= Decimal(str(limit)):
+    def add_costs(self, costs: Sequence[ModelCost]) -> None:
+        """Count costs towards `limits.cost`. Any that has no price ends the run."""
+        if (limit := self._limits.cost) is None:
+            return
+        for cost in filter(is_unpriced, costs):
+            self._exhaust_unpriced(cost.model)
+        self._dollars += dollars(item for cost in costs for item in cost.items)
+        if (total := self._dollars + self._estimated) >= Decimal(str(limit)):
             spent = f"it spent {money(total)}"
             if self._estimated:
                 spent = f"it may have spent {money(total)}, with an estimate for the calls that gave no count"

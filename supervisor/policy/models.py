@@ -15,6 +15,8 @@ from .load import ResolvedPolicy
 from .schema import ModelSpec, Policy, parse_model_url
 
 Variables = Mapping[str, str]
+# With one of these, Claude Code calls a cloud provider, and not the address that it is given.
+CLAUDE_CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 
 
 class ModelApi(NamedTuple):
@@ -83,7 +85,13 @@ def resolve_upstreams(policy: Policy, agent_env: Variables, host_env: Variables)
         return []
     keys = [name for api in APIS.values() for name in api.key_variables]
     urls = [name for api in APIS.values() for name in api.url_variables]
-    agent_env = effective_variables(policy.sandbox.private, agent_env, host_env, keys, urls)
+    agent_env = effective_variables(policy.sandbox.private, agent_env, host_env, [*keys, *CLAUDE_CLOUDS], urls)
+    cloud = next((name for name in CLAUDE_CLOUDS if agent_env.get(name, "").lower() not in ("", "0", "false")), None)
+    if cloud and policy.limits.cost and policy.agent.gateway_program == "claude":
+        raise UsageError(
+            f"limits.cost cannot be enforced: with {cloud}, Claude Code's calls do not pass the model gateway. "
+            "Unset it, or leave out --max-cost and limits.cost."
+        )
     implied = [
         ModelSpec.model_validate({"api": name})
         for name, api in APIS.items()

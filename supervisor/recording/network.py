@@ -193,6 +193,7 @@ class TrafficRecorder:
         self._recorded_targets: set[tuple[int | None, str, int]] = set()
         self._requests = self._events_complete_until = self._last_batch = 0
         self.calls = ModelCallRecorder(journal, store, mask, record_gap)
+        self.bypassed_gateway = False
         self.direct = DirectConnections()
 
     def queue_event(self, event: EgressEvent) -> None:
@@ -237,6 +238,7 @@ class TrafficRecorder:
 
     def _write_request(self, request: EgressRequest, command: int | None, when: int | None) -> None:
         self._requests += 1
+        self.bypassed_gateway |= request.allowed and request.via != "gateway" and not (request.why or request.by_check)
         if self._requests <= limits.MAX_NETWORK_REQUESTS:
             data = NetworkRequest(
                 host=request.host,

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from ..cost.prices import PriceList
-from ..cost.totals import TRANSCRIPT
+from ..cost.totals import TRANSCRIPT, Costs
 from ..journal.entries import AttemptCost, ModelCost
 from ..policy.agent_settings import effective_variables
+from ..policy.models import CLAUDE_CLOUDS
 from .session import Run
 
 if TYPE_CHECKING:
@@ -18,10 +19,7 @@ if TYPE_CHECKING:
 
 CLOCK_SLACK_SECONDS = 0.02  # A file's times come from a coarser clock.
 # With any of these, Claude Code does not use a subscription login.
-CLAUDE_PAYS_BY_USE = (
-    *("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
-    *("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY"),
-)
+CLAUDE_PAYS_BY_USE = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", *CLAUDE_CLOUDS)
 
 
 class CostRecorder:
@@ -43,14 +41,16 @@ class CostRecorder:
             # Some agents make up ids of their own. Then nothing shows which of their calls the gateway has missed.
             are_comparable = any(call.id in reply_ids for call in calls)
             calls = [call for call in calls if are_comparable and call.id and call.id not in reply_ids]
-        before = costs.known
-        costs.add(self._price(calls))
+        logged = Costs(self._price(calls)).rows
+        costs.add(logged)
         if run.model_budget:
-            run.model_budget.add_dollars(costs.known - before)
+            run.model_budget.add_costs(logged)
         has_preset = any(folder.transcripts for folder in run.request.policy.sandbox.private)
         if costs or has_preset or run.recorder.agent_detector.name:
             own = format(reported.normalize(), "f") if reported else None
-            run.journal.append(AttemptCost(attempt=attempt, models=costs.rows, reported=own))
+            may_bypass = run.recorder.traffic.bypassed_gateway or run.recorder.sampled
+            unseen = not costs and (may_bypass or not run.request.environment.upstreams)
+            run.journal.append(AttemptCost(attempt=attempt, models=costs.rows, reported=own, unseen=unseen))
 
     def read_transcript(self, file: IO[bytes], *, existed_before: bool) -> None:
         """Count the calls in one of the attempt's transcripts, and rewind the file."""
