@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from . import text
 from .contract.results import ALLOW_WITH
+from .cost import wording as cost_wording
 from .errors import VerificationError
 from .journal.entries import CheckResult, GuardDenied, HeldGpu, MetricResult, NetworkRequest, ProblemDetail, TestCounts
 from .journal.values import Json, Name, from_name, name_text, parse_timestamp
@@ -92,7 +93,8 @@ def describe_agent_ending(facts: Facts) -> str | None:
 def heading_parts(facts: Facts) -> list[str]:
     """Return what follows the outcome and the run's id on the first line."""
     time = text.duration(facts.seconds) if facts.began or facts.end else "not running yet"
-    return [time, *filter(None, [describe_agent_ending(facts), describe_holds(facts), _name(facts)])]
+    cost = cost_wording.headline(facts.costs.total())
+    return [time, *filter(None, [cost, describe_agent_ending(facts), describe_holds(facts), _name(facts)])]
 
 
 def _name(facts: Facts) -> str:
@@ -132,6 +134,7 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *_temp_rows(facts, folder),
         *_network_rows(facts),
         *_model_rows(facts),
+        *_cost_rows(facts, in_full=in_full),
         *_claim_rows(facts, judgement),
         *_finding_rows(facts, "med"),
         *_finding_rows(facts, "low"),
@@ -555,6 +558,11 @@ def _model_rows(facts: Facts) -> Iterator[Row]:
         yield "gap", "unobserved: the record broke off, so the agent's last connections may be missing"
     elif facts.connections_unknown:
         yield "gap", "unobserved: connections were not traced, so any may have gone round the gateway"
+
+
+def _cost_rows(facts: Facts, *, in_full: bool) -> Iterator[Row]:
+    if (costs := facts.costs.total()).rows or costs.reported or (in_full and costs.unseen and facts.end):
+        yield from (("" if at else "cost", line) for at, line in enumerate(cost_wording.summary_lines(costs)))
 
 
 def _proof_rows(folder: RunFolder) -> Iterator[Row]:

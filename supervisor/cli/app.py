@@ -21,6 +21,7 @@ HELP_SECTIONS = {
     "Queue for the night": {"ps": "jobs", "wait": "jobs", "stop": "jobs", "daemon": "daemon", "dashboard": "daemon"},
     "Share a machine": {"hold": "holds", "holds": "holds", "usage": "holds"},
     "See what happened": {"show": "show", "report": "show", "diff": "show", "logs": "show", "replay": "replay"},
+    "Count the cost": {"cost": "cost"},
     "Rank a sweep": {"compare": "compare"},
     "Check an agent's word": {"audit": "audit", "lanes": "lanes", "callsites": "lanes", "snapshot": "snapshot"},
     "Go back": {"bisect": "replay", "restore": "restore"},

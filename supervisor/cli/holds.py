@@ -209,7 +209,7 @@ def usage(
 
     if "SUPERVISOR_RUN" in os.environ:
         raise UsageError("the machine's use of GPUs cannot be seen from inside a run. Ask outside it.")
-    start = None if since is None else common.parse_flag(since, _parse_since, "--since")
+    start = None if since is None else common.parse_flag(since, parse_since, "--since")
     report = usage_by_user(choose_lock_folder(common.command_settings().lock_dir), start)
     if json:
         write_json(report)
@@ -237,7 +237,7 @@ def _hours(hours: float) -> str:
     return "<0.01" if 0 < hours < 0.005 else f"{hours:,.2f}"
 
 
-def _parse_since(value: str) -> float:
+def parse_since(value: str) -> float:
     """Return the time that a duration before now, or an ISO date, stands for. A date is in local time."""
     from ..policy.types import parse_duration
 

@@ -7,6 +7,7 @@ import typer
 
 from .. import text
 from ..console import notice, write_stderr
+from ..cost.wording import amount
 from ..errors import SupervisorError, UsageError
 from ..journal.values import Json, name_text
 from ..state_dir import StateDir
@@ -98,6 +99,7 @@ def _format_cells(row: Json, folders: dict[str, str]) -> dict[str, str]:
         + (f" ({status})" if row["outcome"] == "unchecked" and status else "")
         + (" (accepted)" if row["acceptance"] else ""),
         "TIME": text.duration(row["seconds"]),
+        "COST": (cost := row["cost"]) and amount(cost["known_usd"], is_complete=cost["usd"] is not None),
         "NAME": row["name"],
         "GROUP": row["group"],
         "FOLDER": folders[name_text(row["workspace"])],

@@ -19,6 +19,7 @@ from ..runner.recovery import seal_dead_runs, seal_unstarted
 from ..runner.terminal import SAME_REQUEST_SECONDS
 from ..runner.wait import POLL_SECONDS
 from ..runs import lookup, pending
+from ..runs.costs import read_costs
 from ..runs.liveness import has_ended
 from ..runs.metrics import read_metrics
 from ..state_dir import RunFolder, StateDir
@@ -132,6 +133,7 @@ def _build_row(
         "agent_status": agent_exit_code(facts.agent.data) if facts.agent else None,
         "result": _describe_result(facts),
         "metrics": read_metrics(folder, facts),
+        "cost": read_costs(folder, start).as_json(by_model=False),
         "argv": start.argv,
         "command": text.command_line(map(from_name, start.argv)),
         "workspace": start.workspace,

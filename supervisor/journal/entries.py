@@ -8,7 +8,7 @@ Readers call `name_text` or `from_name`. A journal holds no floats, so a `Number
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeGuard, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeGuard, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
@@ -16,6 +16,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from .values import Json, Name, canonical, to_journal_value
 
 Number = int | str
+Dollars = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,12}(\.[0-9]{1,12})?$")]
 ENTRY_TYPES: dict[str, type["EntryData"]] = {}
 
 
@@ -398,6 +399,29 @@ class TokenUsage(Struct):
     cached_tokens: int = 0  # These are among the input tokens.
 
 
+class ModelCost(Struct):
+    """What some calls to one model used, and at which prices."""
+
+    model: str
+    source: str  # Of the counts: gateway or transcript.
+    prices: str | None  # Where they are from: "policy", or the table and its version.
+    # A kind, its count, and the dollars for a million tokens or a thousand searches. None if that is not known.
+    items: list[tuple[str, int, Dollars | None]]
+    calls: int = 1
+    uncounted: int = 0  # The calls whose tokens are missing from `items`, wholly or in part.
+    subscription: bool = False
+
+
+class AttemptCost(EntryData):
+    """The cost of all model calls of an attempt."""
+
+    TYPE = "attempt.cost"
+    attempt: int
+    models: list[ModelCost]
+    reported: Dollars | None  # The agent's own figure.
+    unseen: bool = False  # An agent ran, and neither the gateway nor a transcript can say what it used.
+
+
 class ModelRequest(EntryData):
     """What is known of a model call before it is sent. This is also a line of `calls-begun.jsonl`."""
 
@@ -423,6 +447,7 @@ class ModelExchange(ModelRequest):
     command: int | None = None
     world: Name | None = None
     ms: int | UnsetType = UNSET  # From the request's arrival to the end of the reply. Not known after a crash.
+    cost: list[ModelCost] | UnsetType = UNSET  # Empty for a call that failed and is not billed.
 
 
 class CpuUsage(Struct):

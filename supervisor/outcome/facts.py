@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..cost.totals import RunCosts
 from ..errors import Altered, CannotDecide
 from ..journal import entries
 from ..journal.entries import AnyEntry, ContractDeclare, Entry, FileChange, MalformedEntry, NetworkRequest
@@ -123,6 +124,7 @@ class Facts:
     end: Entry[entries.RunEnd] | None = None
     commands: int = 0
     totals: TrafficTotals = field(default_factory=TrafficTotals)
+    costs: RunCosts = field(default_factory=RunCosts)
     changes: Changes = field(default_factory=dict)
     touched_by_agent: set[bytes] = field(default_factory=set)  # As opposed to a neighbour, a check or the user.
     outside_changes: Changes = field(default_factory=dict)  # By the user or a neighbour. They are not in `changes`.
@@ -203,6 +205,8 @@ class Facts:
     def add(self, entry: Entry[Any]) -> None:
         """Update the summary with the journal's next entry."""
         self.last = entry
+        if isinstance(entry.data, RunCosts.FOLLOWS):
+            self.costs.add(entry.data)
         match data := entry.data:
             case FileChange():
                 self._add_change(entry)

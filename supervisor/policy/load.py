@@ -95,10 +95,13 @@ def validate_layer(values: Values, prefix: str, flags: dict[str, str] | None = N
     An error starts with `prefix`. If `flags` maps a key to its flag, the error names the flag in place of the key.
     """
     try:
-        return Policy.model_validate(values).model_dump(exclude_unset=True)
+        layer = Policy.model_validate(values).model_dump(exclude_unset=True)
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise UsageError(prefix + _explain_error(problems[0], flags or {})) from None
+    if layer.get("limits", {}).get("cost"):  # Only the gateway can enforce it.
+        layer.setdefault("record", {}).setdefault("models", True)
+    return layer
 
 
 def _explain_error(problem: ErrorDetails, flags: dict[str, str]) -> str:

@@ -27,7 +27,9 @@ from .metric_flag import parse_metric_flag
 from .tightening import allowance, always, at_least, at_most, no_exclusions, ranked, unless
 from .types import (
     Attempts,
+    CostLimit,
     Count,
+    Dollars,
     DottedName,
     Duration,
     EnvEntry,
@@ -338,6 +340,18 @@ class ModelSpec(PolicyTable):
     variable: VariableName | None = None
 
 
+class PriceSpec(PolicyTable):
+    """A `[[price]]`: US dollars for a million tokens, or for a thousand searches."""
+    model: Label
+    input: Dollars
+    output: Dollars
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
+    cache_write_1h: Dollars | None = None
+    web_search: Dollars | None = None
+    above: Count | None = None  # It applies only to prompts of more tokens than this.
+
+
 class NotifyPolicy(PolicyTable):
     urls: Many[NotifyUrl] = ()
     command: Annotated[Text, BeforeValidator(validate_notify_command)] | None = None
@@ -456,6 +470,10 @@ class LimitsPolicy(PolicyTable):
     attempts: Annotated[Attempts, RepoMaySet(at_most("limits.timeout")), Flag(
         "attempts", "N", "Start the agent up to N times, until the contract passes.", order=200, python_type=int | None,
     )] = 1
+    cost: Annotated[CostLimit | None, RepoMaySet(at_most()), Flag(
+        "max_cost", "DOLLARS", "End the agent once its model calls have cost this much.", order=195,
+        python_type=str | float | None,
+    )] = None
     tokens: Annotated[Count | None, RepoMaySet(at_most())] = None
     model_calls: Annotated[Count | None, RepoMaySet(at_most())] = None
     grace: Annotated[Duration, RepoMaySet(at_most(*_ENDING_LIMITS))] = 10
@@ -495,6 +513,7 @@ class Policy(PolicyTable):
     sandbox: Annotated[SandboxPolicy, RepoMaySet(always)] = Field(default_factory=SandboxPolicy)
     network: Annotated[NetworkPolicy, RepoMaySet(always)] = Field(default_factory=NetworkPolicy)
     model: Many[ModelSpec] = ()
+    price: Many[PriceSpec] = ()
     agent: AgentPolicy = Field(default_factory=AgentPolicy)
     hold: Annotated[HoldPolicy, RepoMaySet(always)] = Field(default_factory=HoldPolicy)
     limits: Annotated[LimitsPolicy, RepoMaySet(always)] = Field(default_factory=LimitsPolicy)

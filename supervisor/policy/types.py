@@ -1,5 +1,6 @@
 """The building blocks of the policy's schema: the kinds of value, their parsers, and the markers of a key."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -112,6 +113,20 @@ def _parse_count(value: object) -> int:
     return int(text)
 
 
+def _parse_dollars(value: object) -> float:
+    """Parse an amount such as `5`, `0.25` or `$5`."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (amount := float(str(value).strip().lower().removeprefix("$").removesuffix("usd"))) < 10**9:
+            return abs(amount)
+    raise ValueError(f'"{value}" is not an amount of US dollars. Write it like 5 or 0.25, without the $')
+
+
+def _validate_cost_limit(amount: float) -> float:
+    if not amount:
+        raise ValueError("a limit of 0 allows no call. Give a higher one, or leave it out")
+    return amount
+
+
 def _validate_attempts(number: int) -> int:
     if number > limits.MAX_ATTEMPTS:
         raise ValueError(f"{number:,} is too many. The most is {limits.MAX_ATTEMPTS}")
@@ -218,6 +233,8 @@ TimeLimit = Annotated[Duration, AfterValidator(_validate_time_limit)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Memory = Annotated[int | str, BeforeValidator(_parse_memory)]
 Count = Annotated[int, BeforeValidator(_parse_count)]
+Dollars = Annotated[float, BeforeValidator(_parse_dollars)]
+CostLimit = Annotated[Dollars, AfterValidator(_validate_cost_limit)]
 Attempts = Annotated[Count, AfterValidator(_validate_attempts)]
 Text = Annotated[str, AfterValidator(_validate_text)]
 Label = Annotated[Text, Field(max_length=limits.MAX_LABEL_TEXT_CHARACTERS)]

@@ -226,7 +226,7 @@ def _agent_backend(run: Run, backend: Backend) -> Backend:
     from ..gateway.budget import ModelBudget
     from ..gateway.server import Egress, ModelGatewayConfig
 
-    run.model_budget = run.model_budget or ModelBudget(policy.limits, run.reach_limit)
+    run.model_budget = run.model_budget or ModelBudget(policy, run.reach_limit)
     models = ModelGatewayConfig(request.environment.upstreams, run.model_budget, traffic.calls.begin)
     return replace(backend, egress=Egress(policy, traffic.queue_event, models, traffic.direct.own_listeners))
 

@@ -15,6 +15,7 @@ from ..outcome.facts import MALFORMED
 from ..policy.secrets import SecretMask
 from ..runs.lookup import read_facts
 from ..store.reader import CHUNK_BYTES, Store
+from .cost import CostRecorder
 from .session import Run
 
 OUTPUT_SECONDS = 2
@@ -24,6 +25,7 @@ class TranscriptAudit:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._stored = False
+        self._costs = CostRecorder(run)
         request, configured = run.request, run.request.policy.agent.transcript
         # Where `agent.transcript` may be. Resolved now, since the agent could put a link on the way.
         starts = [Path(), request.workspace] if configured else []
@@ -47,7 +49,8 @@ class TranscriptAudit:
 
     @contextlib.contextmanager
     def store_transcripts(self, attempt: int) -> Iterator[None]:
-        """Store the transcripts that the agent writes during the block."""
+        """Store the transcripts that the agent writes during the block, and record what the attempt cost."""
+        self._costs.begin_attempt()
         before = self._stat_private_transcripts()
         yield
         self._stored = False
@@ -71,9 +74,11 @@ class TranscriptAudit:
                     if (size := os.fstat(file.fileno()).st_size) > remaining:
                         raise OSError(0, f"transcripts may take {text.size(limits.MAX_TRANSCRIPT_BYTES)} in all")
                     remaining -= size
+                    self._costs.read_transcript(file, existed_before=(base, path) in before)
                     self._store_file(file, size, path.relative_to(base), attempt)
             except OSError as error:
                 self._run.recorder.record_gap("transcript", f"cannot keep the transcript {path.name}: {error.strerror}")
+        self._costs.end_attempt(attempt)
 
     def _store_file(self, file: IO[bytes], size: int, name: Path, attempt: int) -> None:
         run, sizes = self._run, []

@@ -29,6 +29,7 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
         "attempts": facts.attempt if facts.sandbox else 0,
         "network": {"reached": dict(facts.totals.reached), "refused": dict(facts.totals.refused)},
         "models": facts.totals.models_json(models_recorded, facts.connections_unknown),
+        "cost": facts.costs.total().as_json(),
         "tmp": facts.temp and dump(facts.temp) | {"path": to_journal_value(folder.tmp)},
         "acceptance": to_json(load_acceptance(folder)),
         "anchor": _stamp_json(folder),

@@ -25,7 +25,7 @@ NOT_KEYS = {
     "guard.denied": "write connect read login redirect address mount",
     "network.request": "http tunnel loopback gateway direct",
     "model.call": "messages chat responses gemini other complete failed",
-    "agent.exit": "exit stopped timeout idle memory disk processes tokens model_calls",
+    "agent.exit": "exit stopped timeout idle memory disk processes cost tokens model_calls",
     "check.result": "baseline final passed review void fixed newly_broken already_failing new_failing flaky never_run",
     "artifact.change": "target",
     "finding": "low med high",

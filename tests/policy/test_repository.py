@@ -27,6 +27,7 @@ CASES = {
     "limits.processes": ("limits.processes = 5", "6", "4"),
     "limits.attempts": ('limits.timeout = "1h"', "9", None),
     "limits.tokens": ("limits.tokens = 5", "6", "4"),
+    "limits.cost": ("limits.cost = 5", "6", "4"),
     "limits.model_calls": ("limits.model_calls = 5", "6", "4"),
     "limits.grace": ('limits.timeout = "1h"', '"900h"', "1"),
     "record.ignore": (CHECK, '["tests/", "conftest.py", "*.sh"]', '["/target/", "*.log"]'),

@@ -28,7 +28,7 @@ REPOSITORY_KEYS = {
     "sandbox": "namespaces hooks hide require",
     "network": "mode",
     "hold": "resources holder purpose timeout",
-    "limits": "timeout idle memory disk_free processes attempts tokens model_calls grace",
+    "limits": "timeout idle memory disk_free processes attempts cost tokens model_calls grace",
     "record": "ignore inputs keep budget reads models recorder",
     "contract": "protect scope artifacts check metric allow_edited allow_removed allow_already_failing ignore_exit "
     "fail_on",
