@@ -15,6 +15,8 @@ from .load import ResolvedPolicy
 from .schema import ModelSpec, Policy, parse_model_url
 
 Variables = Mapping[str, str]
+# With one of these, Claude Code calls a cloud provider, and not the address that it is given.
+CLAUDE_CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 
 
 class ModelApi(NamedTuple):
@@ -77,13 +79,19 @@ def resolve_upstreams(policy: Policy, agent_env: Variables, host_env: Variables)
     `agent_env` is what the agent would get without a gateway. Only keys that the policy names come from `host_env`.
     """
     if not policy.record.models:
-        for key in ("tokens", "model_calls"):
+        for key in ("cost", "tokens", "model_calls"):
             if getattr(policy.limits, key):
                 raise UsageError(f"limits.{key} counts what the model gateway sees. Add record.models = true")
         return []
     keys = [name for api in APIS.values() for name in api.key_variables]
     urls = [name for api in APIS.values() for name in api.url_variables]
-    agent_env = effective_variables(policy.sandbox.private, agent_env, host_env, keys, urls)
+    agent_env = effective_variables(policy.sandbox.private, agent_env, host_env, [*keys, *CLAUDE_CLOUDS], urls)
+    cloud = next((name for name in CLAUDE_CLOUDS if agent_env.get(name, "").lower() not in ("", "0", "false")), None)
+    if cloud and policy.limits.cost and policy.agent.gateway_program == "claude":
+        raise UsageError(
+            f"limits.cost cannot be enforced: with {cloud}, Claude Code's calls do not pass the model gateway. "
+            "Unset it, or leave out --max-cost and limits.cost."
+        )
     implied = [
         ModelSpec.model_validate({"api": name})
         for name, api in APIS.items()
@@ -97,7 +105,10 @@ def resolve_upstreams(policy: Policy, agent_env: Variables, host_env: Variables)
 
 
 def gateway_notices(resolved: ResolvedPolicy, served: list[Upstream], workspace: Path) -> Iterator[str]:
-    """Yield a notice if the gateway is on, but the agent's model calls will not go through it."""
+    """Yield a notice if the gateway is on, but the agent's model calls will not go through it.
+
+    Raises UsageError instead if a known agent would so escape `limits.cost`.
+    """
     policy = resolved.policy
     if not policy.record.models:
         return
@@ -108,7 +119,17 @@ def gateway_notices(resolved: ResolvedPolicy, served: list[Upstream], workspace:
                     f"{name} sets {setting.variable}, but the gateway takes no key or address from a workspace: calls "
                     f"go to {upstream.url}. Move it to the agent's settings in your home, or to a variable."
                 )
-    if policy.agent.gateway and not any(each.is_named_in(word) for each in served for word in policy.agent.gateway):
+    words = policy.agent.gateway
+    is_unserved = bool(words) and not any(each.is_named_in(word) for each in served for word in words)
+    is_known_agent = policy.agent.gateway_env or any(folder.transcripts for folder in policy.sandbox.private)
+    if policy.limits.cost and (is_unserved or (not served and is_known_agent)):
+        raise UsageError(
+            "limits.cost cannot be enforced: this agent's calls pass the model gateway only with an API key or a "
+            "[[model]] url. Set its key, or leave out --max-cost and limits.cost."
+        )
+    if policy.limits.cost and not served:
+        yield "limits.cost counts only calls through the model gateway, and no model is named. Pass its key with --env."
+    elif is_unserved:
         yield "this agent's calls can be recorded only with an API key or a [[model]] url, so they will go unobserved."
     elif not served and policy.agent.gateway_env:
         yield "this agent has no key for Anthropic, OpenAI or Gemini, so its calls will go unobserved. Add a [[model]]."
