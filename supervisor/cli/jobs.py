@@ -1,6 +1,7 @@
-"""The commands `ps`, `wait` and `stop`."""
+"""The commands `ps`, `wait`, `attach` and `stop`."""
 
 import os
+import time
 from typing import Annotated
 
 import typer
@@ -9,7 +10,7 @@ from .. import text
 from ..console import notice, write_stderr
 from ..errors import SupervisorError, UsageError
 from ..journal.values import Json, name_text
-from ..state_dir import StateDir
+from ..state_dir import RunFolder, StateDir
 from . import common
 from .common import OUTCOME_COLOURS, JsonOption, RunArgument, Texts, option, write_json, write_lines, write_table
 
@@ -49,10 +50,16 @@ def ps(
     elif found:
         _print_table(found)
         _explain_waits(found)
+        if attachable := [row["run"] for row in found if _can_attach(row)]:
+            notice(f"to join a run that has a TTY: supervisor attach {attachable[-1]}")
     else:
         notice("nothing is queued or running. Queue a job with: supervisor run --detach -- COMMAND")
     warn_if_queue_damaged(home)
     warn_if_jobs_cannot_start(home, [row["run"] for row in found if row["state"] == "queued"])
+
+
+def _can_attach(row: Json) -> bool:
+    return bool(row["tty"]) and row["state"] in ("queued", "waiting", "running")
 
 
 def _print_table(found: list[Json]) -> None:
@@ -98,6 +105,7 @@ def _format_cells(row: Json, folders: dict[str, str]) -> dict[str, str]:
         + (f" ({status})" if row["outcome"] == "unchecked" and status else "")
         + (" (accepted)" if row["acceptance"] else ""),
         "TIME": text.duration(row["seconds"]),
+        "TTY": _can_attach(row) and "yes",
         "NAME": row["name"],
         "GROUP": row["group"],
         "FOLDER": folders[name_text(row["workspace"])],
@@ -143,6 +151,98 @@ def wait(run: RunArgument = "last", json: JsonOption = False) -> int:
         else:
             write_stderr(format_summary(facts, "done", folder, fd=2))
         return judge(facts).exit_code
+
+
+def attach(
+    run: RunArgument = "last",
+    detach_key: Annotated[str, option("KEY", "The key that leaves the job running, if not ctrl-].")] = "ctrl-]",
+) -> int:
+    """Join the terminal of a job that was started with --detach --tty.
+
+    Ctrl-] detaches, and the job goes on. Every other key goes to the job, Ctrl-C too. If the run ends while you are
+    attached, this prints its summary and exits as it did.
+
+    \b
+    Example:
+      supervisor run --detach --tty --name fix -- claude
+      supervisor attach fix
+    """
+    from ..attach.viewer import DetachKey, connect, view
+    from ..daemon.client import warn_if_jobs_cannot_start
+    from ..daemon.control import explain_wait
+    from ..runner.recovery import seal_dead_runs
+    from ..runner.wait import POLL_SECONDS, slurm_poller
+    from ..runs.liveness import has_ended
+    from ..runs.lookup import find_run
+
+    key = DetachKey.parse(detach_key)
+    folder = find_run(run, home := StateDir(common.command_settings().home))
+    id = folder.path.name
+    if folder.path.parent != home.runs:
+        raise UsageError(f"{run} is not a run in {home.runs}. Name one that supervisor ps lists.")
+    common.refresh_slurm_jobs(home, id)
+    seal_dead_runs(home, only=id)
+    _require_attachable(folder, home)
+    warn_if_jobs_cannot_start(home, [id])
+    ask_slurm, is_explained = slurm_poller(home, id), False
+    while not has_ended(folder, home):
+        if connection := connect(folder.terminal):
+            notice(f"attached to run {id}. Press {key.name} to detach and leave it running.")
+            if view(connection, key):
+                notice(f"detached. Run {id} goes on. To come back: supervisor attach {id}")
+                return 0
+            if folder.terminal.is_socket() and (connection := connect(folder.terminal)):
+                connection.channel.close()
+                raise SupervisorError(f"run {id} has too many viewers, and dropped this one. The job goes on.")
+            notice("the job's terminal has closed. Waiting for the run's result; Ctrl-C ends only the waiting.")
+        elif not is_explained:
+            reason = explain_wait(folder, home)
+            state = f"waits for {reason}" if reason else "is busy with its workspace or its checks"
+            notice(f"run {id} {state}. You will be attached when its command starts; Ctrl-C ends only the waiting.")
+        is_explained = True
+        time.sleep(POLL_SECONDS)
+        ask_slurm()
+        seal_dead_runs(home, only=id)
+        _require_this_host(folder)
+    return wait(id)
+
+
+def _require_attachable(folder: RunFolder, home: StateDir) -> None:
+    from ..daemon.control import describe_run
+    from ..runs.liveness import has_ended
+
+    id = folder.path.name
+    if home.path.stat().st_uid != os.geteuid():
+        raise UsageError(f"run {id} belongs to another user, and only its owner can attach to it.")
+    if (row := describe_run(folder)) is None:
+        raise UsageError(f"the record of run {id} cannot be read. See why with: supervisor verify {id}")
+    if row["outcome"] or has_ended(folder, home):
+        raise UsageError(f"run {id} has ended ({row['outcome'] or 'no verdict'}). For its output: supervisor logs {id}")
+    if not row["tty"]:
+        raise UsageError(
+            f"run {id} has no terminal to attach to, since it was not started with --detach --tty. "
+            f"To follow its output: supervisor logs {id} -f"
+        )
+    _require_this_host(folder)
+    if not (os.isatty(0) and os.isatty(1)):
+        raise UsageError(
+            "attach needs a terminal for its input and output. With ssh, add -t. "
+            f"To only follow the output: supervisor logs {id} -f"
+        )
+
+
+def _require_this_host(folder: RunFolder) -> None:
+    """Raise an error with the command that attaches, if the job is on another host. Slurm chooses one at the start."""
+    from ..runs.lookup import first_entry, read_if_queued
+
+    queued, entry = read_if_queued(folder), first_entry(folder)
+    start = entry.data if entry else queued.start if queued and queued.on != "slurm" else None
+    if start is None or (host := name_text(start.host)) == os.uname().nodename or folder.verdict.exists():
+        return
+    job = start.queued and start.queued.job
+    prefix = ["srun", f"--jobid={name_text(job)}", "--overlap", "--pty"] if job else ["ssh", "-t", host]
+    command = text.command_line(map(os.fsencode, [*prefix, "supervisor", "attach", folder.path.name]))
+    raise UsageError(f"run {folder.path.name} is on {host}. To attach to it there: {command}")
 
 
 def stop(

@@ -15,6 +15,7 @@ from ..console import notice
 from ..errors import Stopped
 from ..procfs import process_stat
 from ..recording.output import OutputForwarder, OutputLog
+from ..state_dir import RunFolder, StateDir
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -218,8 +219,7 @@ class Terminal:
 
     def _follow_suspension(self, sandbox: Sandbox) -> None:
         """React to a suspended agent: give it the terminal if it asked, or after Ctrl-Z suspend this job too."""
-        status = process_stat(sandbox.pid)
-        if status is None or status[0] not in "Tt":
+        if not _is_suspended(sandbox):
             sandbox.suspended_by = None
         elif sandbox.suspended_by in (signal.SIGTTIN, signal.SIGTTOU):
             self._wants_keys = True
@@ -252,19 +252,79 @@ class Terminal:
                 os.close(fd)
 
 
+def _is_suspended(sandbox: Sandbox) -> bool:
+    status = process_stat(sandbox.pid)
+    return status is not None and status[0] in "Tt"
+
+
+IUTF8 = 0o40000  # Backspace erases a whole character. `termios` has it only from Python 3.13.
+
+
+class DetachedTerminal:
+    """The pseudo-terminal of a job that was started with `--tty`. Its keys and size come from `supervisor attach`."""
+
+    starts_attached = True
+    key_withheld = False
+    input_fds = ()
+
+    def __init__(self, folder: RunFolder, output: OutputLog) -> None:
+        from ..attach.server import TerminalServer  # Its emulator is slow to import.
+
+        self._output = output
+        self.master, self.slave = os.openpty()
+        os.set_blocking(self.master, False)
+        mode = termios.tcgetattr(self.slave)
+        mode[IFLAG] |= IUTF8
+        mode[IFLAG] &= ~termios.IXON  # After a Ctrl-S, the job would stall until someone came back to press Ctrl-Q.
+        termios.tcsetattr(self.slave, termios.TCSANOW, mode)
+        self._server = TerminalServer(StateDir(folder.path.parent.parent), folder.path.name, self.master)
+
+    @property
+    def interrupted(self) -> bool:
+        return self._server.interrupt_typed
+
+    def keep_output(self, stream: object, data: bytes) -> None:
+        self._output.add(stream, data)
+        self._server.add_output(data)
+
+    def start(self) -> None:
+        """Do nothing: this process has no terminal whose signals it could forward."""
+
+    def hang_up(self) -> None:
+        """Do nothing: no viewer can end the job by leaving."""
+
+    def serve(self, sandbox: Sandbox, ready: set[int]) -> None:
+        """Resume an agent that Ctrl-Z has suspended, since there is no shell to type `fg` in."""
+        was_typed = time.monotonic() - self._server.last_key_time < USER_PRESENT_SECONDS
+        if sandbox.suspended_by is not None and (was_typed or sandbox.suspended_by != signal.SIGSTOP):
+            sandbox.suspended_by = None
+            if _is_suspended(sandbox):
+                sandbox.signal_job(signal.SIGCONT, b"foreground")
+
+    def close(self) -> None:
+        self._server.close()
+        os.close(self.master)
+        os.close(self.slave)
+
+
 DELIVERY_SECONDS = 1.0
 
 
 class Streams:
     """The agent's standard streams. Input from a file or pipe is inherited; output is relayed, to be recorded."""
 
-    def __init__(self, output: OutputLog, signals: Signals) -> None:
-        self.terminal: Terminal | None = None
+    def __init__(self, output: OutputLog, signals: Signals, attachable: RunFolder | None = None) -> None:
+        """With `attachable`, all three are a terminal of the job's own, which viewers find by that run."""
+        self.terminal: Terminal | DetachedTerminal | None = None
         self.pumps: list[OutputForwarder] = []
         self._agent_ends: list[int] = []
         stdio = {0: 0}
 
-        if terminals := [fd for fd in (1, 2, 0) if os.isatty(fd)]:
+        if attachable:
+            self.terminal = detached = DetachedTerminal(attachable, output)
+            self.pumps.append(OutputForwarder(os.dup(detached.master), detached.keep_output))
+            stdio = dict.fromkeys((0, 1, 2), detached.slave)
+        elif terminals := [fd for fd in (1, 2, 0) if os.isatty(fd)]:
             self.terminal = terminal = Terminal(terminals[0], signals)
             self.pumps.append(OutputForwarder(os.dup(terminal.master), output.add, terminals[0], terminal.convert))
             stdio |= dict.fromkeys(terminals, terminal.slave)
