@@ -11,7 +11,7 @@ from .. import limits
 from .protocol import Size
 from .sequences import MODES, PLAIN, set_modes
 
-INSERT_MODE, ORIGIN_MODE, KEYPAD_MODE = 4, 6, 66
+INSERT_MODE, ORIGIN_MODE, WRAP_MODE, KEYPAD_MODE = 4, 6, 7, 66
 _BASIC_COLOUR = re.compile(r"\x1b\[([34])8;5;([0-9]|1[0-5])m")
 
 
@@ -37,38 +37,44 @@ class Screen:
         """Whether a full-screen program has switched to the alternate screen."""
         return bool(self._terminal.get("active_screen", "int"))
 
-    def draw_all(self, banner: str) -> str:
+    def draw_all(self) -> str:
         """Return what shows the scrollback and the screen on a terminal of this size, below what that has shown."""
         if was_alternate := self.is_alternate:
             self.feed("\x1b[?47l")  # Only the active screen can be read. This mode switches without clearing.
         rows = self._terminal.get("scrollback_rows", "size_t")
         scrollback = self._format("history", rows) if rows else ""
-        behind = self._draw_rows() + "\r\n" if was_alternate else ""
+        behind = self._draw_rows(self.size.rows) + "\r\n" if was_alternate else ""
         if was_alternate:
             self.feed("\x1b[?47h")
-        return scrollback + "\r\n" * (self.size.rows - (not rows)) + behind + self.draw(banner, switch=was_alternate)
+        return scrollback + "\r\n" * (self.size.rows - (not rows)) + behind + self.draw(switch=was_alternate)
 
-    def draw(self, banner: str = "", *, switch: bool) -> str:
-        """Return what draws the screen again, with its modes and cursor. `banner` covers the top right corner.
-
-        With `switch`, the terminal may be on the wrong one of its two screens.
-        """
+    def draw(self, *, switch: bool) -> str:
+        """Return what draws the screen again. With `switch`, the terminal may be on the wrong one of its two."""
         terminal = self._terminal
-        parts = [f"\x1b[?1049{'lh'[self.is_alternate]}" * switch, PLAIN, self._draw_rows()]
-        if banner := banner[-self.size.columns :]:
-            parts.append(f"\x1b[1;{self.size.columns - len(banner) + 1}H\x1b[7m{banner}\x1b[0m")
+        parts = [f"\x1b[?1049{'lh'[self.is_alternate]}" * switch, PLAIN, self._draw_rows(self.size.rows)]
         parts.append(set_modes({mode: terminal.mode(mode) for mode in MODES}))
         parts.append("\x1b=" if terminal.mode(KEYPAD_MODE) else "\x1b>")
-        parts.append("\x1b[?6h" * terminal.mode(ORIGIN_MODE))
-        # The library writes the margins, cursor and style only after some content.
-        parts.append(self._format("active", 1, with_cursor=True).removeprefix(self._format("active", 1)))
-        parts.append("\x1b[4h" * terminal.mode(INSERT_MODE, ansi=True))
-        return "".join(parts)
+        return "".join(parts) + self._restore_cursor()
 
-    def _draw_rows(self) -> str:
-        rows = range(self.size.rows)
-        erased = "".join(f"\x1b[{row + 1}H\x1b[2K{self._draw_empty_row(row)}" for row in rows)
-        return f"{erased}\x1b[H{self._format('active', len(rows))}\x1b[0m"
+    def draw_banner(self, banner: str) -> str:
+        """Return what covers the top right corner with a line of text."""
+        banner = banner[-self.size.columns :]
+        return f"{PLAIN}\x1b[1;{self.size.columns - len(banner) + 1}H\x1b[7m{banner}\x1b[0m{self._restore_cursor()}"
+
+    def erase_banner(self) -> str:
+        return PLAIN + self._draw_rows(1) + self._restore_cursor()
+
+    def _restore_cursor(self) -> str:
+        """Return what undoes `PLAIN`: it sets the margins, and the cursor's place and style."""
+        terminal = self._terminal
+        # The library writes these only after some content.
+        cursor = self._format("active", 1, with_cursor=True).removeprefix(self._format("active", 1))
+        modes = "\x1b[?6h" * terminal.mode(ORIGIN_MODE) + "\x1b[?7l" * (not terminal.mode(WRAP_MODE))
+        return modes + cursor + ("\x1b[4h" if terminal.mode(INSERT_MODE, ansi=True) else "")
+
+    def _draw_rows(self, count: int) -> str:
+        erased = "".join(f"\x1b[{row + 1}H\x1b[2K{self._draw_empty_row(row)}" for row in range(count))
+        return f"{erased}\x1b[H{self._format('active', count)}\x1b[0m"
 
     def _draw_empty_row(self, row: int) -> str:
         """Return what colours a row that has no text, since the library leaves such rows out."""

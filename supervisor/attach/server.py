@@ -36,13 +36,20 @@ class Viewer:
     sending: memoryview = field(default_factory=lambda: memoryview(b""))  # Never dropped, so no sequence is cut.
     backlog: deque[bytes] = field(default_factory=deque)
     backlog_bytes: int = 0
-    has_banner: bool = False
+    banner: str = ""  # It names the detach key, for the first seconds.
+    is_banner_drawn: bool = False
     missed_output: bool = False
     needs_redraw: bool = False
 
     @property
     def is_behind(self) -> bool:
-        return bool(self.sending or self.backlog or self.needs_redraw)
+        return bool(self.sending or self.backlog or self.needs_redraw or (self.banner and not self.is_banner_drawn))
+
+    def erase_banner(self, screen: Screen, *, for_good: bool) -> None:
+        """Erase the banner, as before output that could scroll it away, or leave it behind on the other screen."""
+        if self.is_banner_drawn:
+            self.queue(screen.erase_banner().encode())
+        self.banner, self.is_banner_drawn = "" if for_good else self.banner, False
 
     def queue(self, output: bytes) -> None:
         """Queue output. A viewer that is too far behind skips it, and later gets the screen as it is by then."""
@@ -60,6 +67,9 @@ class Viewer:
             output = b"".join(self.backlog)
             if self.needs_redraw:
                 output += screen.draw(switch=self.missed_output).encode()
+            if self.banner and (output or not self.is_banner_drawn):
+                output += screen.draw_banner(self.banner).encode()
+                self.is_banner_drawn = True
             self.sending = memoryview(output)
             self.backlog.clear()
             self.backlog_bytes, self.missed_output, self.needs_redraw = 0, False, False
@@ -94,13 +104,15 @@ class TerminalServer:
         """Show the job's next output. Any thread may call this."""
         with self._lock:
             was_alternate = self._screen.is_alternate
+            for viewer in self._viewers:
+                viewer.erase_banner(self._screen, for_good=False)
             self._screen.feed(output := self._filter.feed(data))
             shown = for_viewers(output).encode() if self._viewers else b""
             for viewer in self._viewers:
                 viewer.queue(shown)
                 # One that attached during a full-screen program does not know where the cursor was before it.
                 viewer.needs_redraw |= bool(viewer.size) and was_alternate and not self._screen.is_alternate
-            if shown or self._typed:
+            if self._viewers or self._typed:
                 os.eventfd_write(self._wakeup, 1)
 
     def _type(self, keys: bytes) -> None:
@@ -118,6 +130,9 @@ class TerminalServer:
                     os.eventfd_read(self._wakeup)
                 for viewer in list(self._viewers):
                     self._serve_viewer(viewer, ready.get(viewer.connection.fileno(), 0))
+                # Drop the longest idle, so that dead connections cannot lock the owner out.
+                for viewer in [viewer for viewer in self._viewers if viewer.size][: -limits.MAX_VIEWERS]:
+                    self._drop(viewer)
                 if self._listener.fileno() in ready:
                     self._accept()
                 if self._typed:
@@ -144,10 +159,10 @@ class TerminalServer:
                 connection.close()
                 return
             connection.setblocking(False)
-            if len(self._viewers) >= limits.MAX_VIEWERS:
-                # Make room, so that dead connections cannot lock the owner out. One without the token goes first.
-                self._drop(min(self._viewers, key=lambda viewer: viewer.size is not None))
-            self._viewers.insert(0, Viewer(connection))
+            if sum(viewer.size is None for viewer in self._viewers) < limits.MAX_VIEWERS:
+                self._viewers.insert(0, Viewer(connection))
+            else:
+                connection.close()
 
     def _serve_viewer(self, viewer: Viewer, events: int) -> None:
         try:
@@ -157,8 +172,8 @@ class TerminalServer:
                 seconds = time.monotonic() - viewer.connected_at
                 if viewer.size is None and seconds > GREETING_SECONDS:
                     raise TimeoutError
-                if viewer.has_banner and (seconds > BANNER_SECONDS or self._close_by):
-                    viewer.has_banner, viewer.needs_redraw = False, True
+                if seconds > BANNER_SECONDS:
+                    viewer.erase_banner(self._screen, for_good=True)
                 if events & select.POLLOUT:
                     viewer.send(self._screen)
         except OSError:
@@ -173,8 +188,8 @@ class TerminalServer:
                 raise PermissionError
             viewer.size = Size.decode(body)
             self._give_size_to(viewer)
-            viewer.sending = memoryview(self._screen.draw_all(text.printable(banner)).encode())
-            viewer.has_banner, viewer.needs_redraw = True, False
+            viewer.sending = memoryview(self._screen.draw_all().encode())
+            viewer.banner, viewer.needs_redraw = text.printable(banner), False
         elif kind == protocol.RESIZE:
             viewer.size, viewer.needs_redraw = Size.decode(body), True
             self._give_size_to(viewer)
@@ -183,8 +198,7 @@ class TerminalServer:
             self._type(body)
             self.last_key_time = time.monotonic()
             self.interrupt_typed |= b"\x03" in body or b"\x1c" in body
-            if viewer.has_banner:
-                viewer.has_banner, viewer.needs_redraw = False, True
+            viewer.erase_banner(self._screen, for_good=True)
         else:
             raise ConnectionError
 
@@ -212,7 +226,7 @@ class TerminalServer:
         with self._lock:
             self._close_by = time.monotonic() + FINAL_OUTPUT_SECONDS
             for viewer in self._viewers:
-                viewer.needs_redraw |= viewer.has_banner
+                viewer.erase_banner(self._screen, for_good=True)
             os.eventfd_write(self._wakeup, 1)
         self._thread.join()
         for connection in (self._listener, *(viewer.connection for viewer in self._viewers)):

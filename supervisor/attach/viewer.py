@@ -61,6 +61,13 @@ def connect(path: Path) -> Connection | None:
     return Connection(channel, token)
 
 
+def is_still_served(path: Path, earlier: Connection) -> bool:
+    """Whether the terminal of an earlier connection is still there. A later attempt's has another token."""
+    if connection := connect(path):
+        connection.channel.close()
+    return connection is not None and connection.token == earlier.token
+
+
 class _Signalled(Exception):
     pass
 
@@ -94,7 +101,7 @@ class _Relay:
 
     def run(self, signals: int) -> bool:
         while True:
-            ready = select.select([signals, 0, self._channel], [], [])[0]
+            ready = select.select([signals, 0, self._channel.fileno()], [], [])[0]
             if signals in ready:
                 if signal.SIGCONT in os.read(signals, 4096):
                     tty.setraw(0, termios.TCSANOW)  # The shell has had the terminal meanwhile.
@@ -103,7 +110,7 @@ class _Relay:
             try:
                 if 0 in ready and not self._forward_keys():
                     return True
-                if self._channel in ready and not self._show_output():
+                if self._channel.fileno() in ready and not self._show_output():
                     return False
             except OSError:
                 return True  # The terminal has gone, as when an ssh connection drops.

@@ -167,7 +167,7 @@ def attach(
       supervisor run --detach --tty --name fix -- claude
       supervisor attach fix
     """
-    from ..attach.viewer import DetachKey, connect, view
+    from ..attach.viewer import DetachKey, connect, is_still_served, view
     from ..daemon.client import warn_if_jobs_cannot_start
     from ..daemon.control import explain_wait
     from ..runner.recovery import seal_dead_runs
@@ -191,8 +191,7 @@ def attach(
             if view(connection, key):
                 notice(f"detached. Run {id} goes on. To come back: supervisor attach {id}")
                 return 0
-            if folder.terminal.is_socket() and (connection := connect(folder.terminal)):
-                connection.channel.close()
+            if is_still_served(folder.terminal, connection):
                 raise SupervisorError(f"run {id} has too many viewers, and dropped this one. The job goes on.")
             notice("the job's terminal has closed. Waiting for the run's result; Ctrl-C ends only the waiting.")
         elif not is_explained:

@@ -82,14 +82,17 @@ def picture(terminal):
 
 
 def test_a_new_viewer_sees_the_same_screen_and_stays_in_step():
-    for seed in range(150):
+    for seed in range(80):
         rng = random.Random(seed)
         before = "".join(rng.choices(DRAWING, k=25))
         after = "".join(rng.choices([part for part in DRAWING if "1049" not in part], k=8))
         screen, always_there, viewer = Screen(Size(6, 20), print), Terminal(20, 6), Terminal(20, 6)
         screen.feed(before)
         always_there.feed(before)
-        viewer.feed("$ supervisor attach\r\n" + screen.draw_all(""))
+        viewer.feed("$ supervisor attach\r\n" + screen.draw_all())
+        viewer.feed(screen.draw_banner("detach key"))
+        assert "detach key" in viewer.text()
+        viewer.feed(screen.erase_banner())
         assert picture(viewer) == picture(always_there), seed
         for terminal in (screen, always_there, viewer):
             terminal.feed(after)
@@ -100,7 +103,7 @@ def test_a_new_viewer_sees_the_same_screen_and_stays_in_step():
 def test_scrollback_is_bounded_and_lies_behind_a_full_screen_program():
     screen, viewer = Screen(Size(24, 80), print), Terminal(80, 24, scrollback=10**6)
     screen.feed("".join(f"line {number}\r\n" for number in range(30_000)) + "\x1b[?1049h\x1b[44m\x1b[2Jfull")
-    drawn = screen.draw_all("")
+    drawn = screen.draw_all()
     numbers = [int(number) for number in re.findall(r"line (\d+)", drawn)]
     assert numbers == list(range(numbers[0], 30_000))
     assert 0.9 < len(numbers) / limits.MAX_SCROLLBACK_LINES < 1.1

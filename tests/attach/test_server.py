@@ -15,7 +15,7 @@ from supervisor.attach.server import TerminalServer
 from supervisor.attach.viewer import DetachKey, connect
 from supervisor.errors import UsageError
 from supervisor.state_dir import StateDir
-from support.project import TIMEOUT, until
+from support.project import TIMEOUT, python, until
 
 
 class Job:
@@ -43,7 +43,8 @@ class Job:
 def read_until(channel, wanted):
     seen = b""
     while wanted not in seen[-2 * protocol.PACKET_BYTES :]:
-        assert (packet := channel.recv(protocol.PACKET_BYTES))
+        packet = channel.recv(protocol.PACKET_BYTES)
+        assert packet
         seen += packet
     return seen
 
@@ -78,18 +79,38 @@ def test_only_a_viewer_with_the_token_sees_or_types(job):
     assert os.read(job.slave, 100) == b"owner"
 
 
+JOIN = """
+import os, socket, sys
+os.chdir(sys.argv[1])
+channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+token = open('run.token', 'rb').read()
+channel.connect('run.socket')
+channel.send(b'h' + bytes(4) + token)
+print(channel.recv(16384))
+"""
+
+
+def test_another_runs_sandbox_cannot_join(project, job, on_the_host):
+    project.env["SUPERVISOR_HOME"] = str(job.home.path)
+    job.server.add_output(b"on the screen")
+    join = [*python(JOIN), str(job.path.parent)]
+    assert "on the screen" in project.execute(*join).out
+    inside = project.run(join)
+    assert inside.code == 1 and "on the screen" not in inside.out, inside
+
+
 def test_stalled_viewer_holds_up_nobody_and_later_gets_the_present_screen(job):
     stalled, killed = job.attach(), job.attach()
     for channel in (stalled, killed):
         read_until(channel, b"\x1b>")
     killed.shutdown(socket.SHUT_RDWR)
-    for _ in range(4 * limits.MAX_VIEWER_BACKLOG_BYTES // 4000):
+    for _ in range(3 * limits.MAX_VIEWER_BACKLOG_BYTES // 4000):
         job.server.add_output(b"flood...\r\n" * 400)
     job.server.add_output(b"the end\x1b[6n")
     assert os.read(job.slave, 100) == b"\x1b[24;8R"
     read_until(job.attach(), b"the end")
     caught_up = read_until(stalled, b"the end")
-    assert len(caught_up) < 3 * limits.MAX_VIEWER_BACKLOG_BYTES and b"\x1b[6n" not in caught_up
+    assert len(caught_up) < 2 * limits.MAX_VIEWER_BACKLOG_BYTES and b"\x1b[6n" not in caught_up
 
 
 def test_size_follows_the_viewer_that_was_last_active(job):
@@ -110,7 +131,9 @@ def test_dead_viewers_cannot_lock_the_owner_out(job):
     job.server.add_output(b"hello")
     for _ in range(limits.MAX_VIEWERS + 2):
         read_until(job.attach(), b"hello")
-    assert job.channels[0].recv(protocol.PACKET_BYTES) == b""
+    assert is_closed(job.channels[0]) and is_closed(job.channels[1])
+    job.server.add_output(b"still here")
+    read_until(job.channels[2], b"still here")
 
 
 def test_detach_key_is_read_in_the_usual_spellings():

@@ -10,25 +10,25 @@ import psutil
 import pyte
 import pytest
 
-from support.project import SUPERVISOR, TIMEOUT, python, until
+from support.project import SUPERVISOR, python, until
 from support.queueing import DaemonDriver, gate
 from support.terminal import is_raw, open_terminal
 
 SECRET = "ghp_Zq8x1Vb7Kd3Lm9Np2Rs5Tu4Wy6Ac0Ef1Gh3J"
 AGENT = """
-import curses, getpass, os, time
+import curses, getpass, os, signal
 for number in range(100):
     print('line', number, os.environ['TERM'], os.environ['MADE_UP_TOKEN'])
 print('length', len(getpass.getpass('password:')))
 def main(screen):
     curses.mousemask(curses.ALL_MOUSE_EVENTS)
-    key = None
-    while key != ord('q'):
-        try:
-            screen.erase(); screen.addstr(2, 2, f'size {screen.getmaxyx()} key {key}')
-            key = screen.getch()
-        except KeyboardInterrupt:
-            key = 'interrupt'
+    keys = [None]
+    signal.signal(signal.SIGINT, lambda *_: keys.append('interrupt'))
+    screen.timeout(50)
+    while keys[-1] != ord('q'):
+        screen.erase(); screen.addstr(2, 2, f'size {screen.getmaxyx()} key {keys[-1]}')
+        if (key := screen.getch()) != -1:
+            keys.append(key)
 curses.wrapper(main)
 """
 
@@ -52,7 +52,7 @@ class Window:
 
     def shows(self, text):
         while not any(text in line for line in self.screen.display):
-            self.output += (more := self.terminal.read_nonblocking(65536, TIMEOUT))
+            self.output += (more := self.terminal.read_nonblocking(65536, 15))
             self.stream.feed(more)
         return self
 
@@ -61,7 +61,9 @@ class Window:
             while True:
                 self.output += self.terminal.read_nonblocking(65536, 0.05)
         is_off = [self.output.rfind(f"\x1b[?{mode}l") > self.output.rfind(f"\x1b[?{mode}h") for mode in (1, 1000, 1049)]
-        return all(is_off) and not is_raw(self.terminal) and termios.tcgetattr(self.terminal.child_fd)[1] & termios.OPOST
+        return (
+            all(is_off) and not is_raw(self.terminal) and termios.tcgetattr(self.terminal.child_fd)[1] & termios.OPOST
+        )
 
 
 def test_job_outlives_every_way_of_leaving_and_stores_no_secret(project, daemon):
@@ -72,7 +74,9 @@ def test_job_outlives_every_way_of_leaving_and_stores_no_secret(project, daemon)
     first.terminal.send("typed-unseen\r")
     first.shows("size (30, 120) key None").terminal.send("\x1bOA")
     first.shows("key 259").terminal.send("\x03")
-    first.shows("key interrupt").terminal.send("\x1ax")  # Ctrl-Z must not leave it suspended.
+    first.shows("key interrupt").terminal.send("\x1a")  # Ctrl-Z must not leave it suspended.
+    first.terminal.expect_exact("\x1b[?1049h")
+    first.terminal.send("x")
     first.shows("key 120")
     first.terminal.setwinsize(20, 70)
     first.shows("size (20, 70)")
