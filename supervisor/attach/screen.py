@@ -69,7 +69,7 @@ class Screen:
         terminal = self._terminal
         # The library writes these only after some content.
         cursor = self._format("active", 1, with_cursor=True).removeprefix(self._format("active", 1))
-        modes = "\x1b[?6h" * terminal.mode(ORIGIN_MODE) + "\x1b[?7l" * (not terminal.mode(WRAP_MODE))
+        modes: str = "\x1b[?6h" * terminal.mode(ORIGIN_MODE) + "\x1b[?7l" * (not terminal.mode(WRAP_MODE))
         return modes + cursor + ("\x1b[4h" if terminal.mode(INSERT_MODE, ansi=True) else "")
 
     def _draw_rows(self, count: int) -> str:

@@ -21,7 +21,7 @@ MAX_SEQUENCE_CHARACTERS = 4096
 
 # These follow an ESC.
 _DRAWING = (
-    r"\[[0-9;:]{0,128}[@A-MPSTXZ`abdefgmr]|\[[su]|\[4[hl]|\[[0-6]? q|\[!p"
+    r"\[[0-9;:]{0,128}[@A-MPSTXZ`adefgmr]|\[[0-9]{0,3}b|\[[su]|\[4[hl]|\[[0-6]? q|\[!p"
     rf"|\[\?{_MODE}[hl]|[78=>DEHMc]|[()][0AB]"
     r"|\]8;[ -~]{1,2048}(?:\x07|\x1b\\)"  # A link.
 )
