@@ -59,6 +59,11 @@ class RunFolder:
         return self.path.parent.parent / PENDING / self.path.name
 
     @property
+    def terminal(self) -> Path:
+        """The socket for `attach`, while the agent of a job with `--tty` runs."""
+        return self.path.parent.parent / "terminals" / f"{self.path.name}.socket"
+
+    @property
     def request(self) -> Path:
         """The file from which `retry` starts the run again. It is no part of the record, which may be shared."""
         return self.path.parent.parent / "requests" / self.path.name

@@ -275,6 +275,8 @@ def _evidence_rows(facts: Facts) -> Iterator[Row]:
 
 
 def _next_command_rows(facts: Facts, judgement: Judgement | None, *, accepted: bool) -> Iterator[Row]:
+    if judgement is None and facts.start.data.tty:
+        yield "next", f"supervisor attach {facts.run}"
     if judgement is None or judgement.outcome == "not-started":
         return
     if _has_crashed(facts) and judgement.outcome != "review":
@@ -580,7 +582,7 @@ def queued_rows(pending: PendingJob) -> Iterator[Row]:
         yield "wants", ", ".join(wants)
     yield from _after_and_world_rows(pending.facts)
     yield from (("check", name_text(check.run)) for check in pending.contract.checks)
-    yield "next", f"supervisor logs {pending.run} -f"
+    yield "next", f"supervisor attach {pending.run}" if start.tty else f"supervisor logs {pending.run} -f"
 
 
 def _wait_rows(facts: Facts) -> Iterator[Row]:

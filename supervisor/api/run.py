@@ -104,6 +104,7 @@ def run(
     group: str | None = None,
     priority: int = 0,
     copy: bool = False,
+    tty: bool = False,
     **options: Any,
 ) -> Result:
     """Run an agent under guard, as `supervisor run` does. Each keyword is a flag, and `workspace` is `-C`.
@@ -133,6 +134,7 @@ def run(
         copy=copy,
         detach=detach,
         on=on,
+        tty=tty,
     )
     folder = _run_in_child(submission)
     if detach or on:

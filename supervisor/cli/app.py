@@ -19,6 +19,7 @@ HELP_SECTIONS = {
     "Set up": {"init": "setup", "doctor": "setup", "completion": "completion"},
     "Run": {"run": "run", "retry": "run", "check": "run"},
     "Queue for the night": {"ps": "jobs", "wait": "jobs", "stop": "jobs", "daemon": "daemon", "dashboard": "daemon"},
+    "Work with a job": {"attach": "jobs"},
     "Share a machine": {"hold": "holds", "holds": "holds", "usage": "holds"},
     "See what happened": {"show": "show", "report": "show", "diff": "show", "logs": "show", "replay": "replay"},
     "Rank a sweep": {"compare": "compare"},

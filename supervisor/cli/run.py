@@ -50,6 +50,7 @@ def run(
     group: Annotated[str | None, option("GROUP", "The group, such as a sweep, that the run belongs to.")] = None,
     copy: Annotated[bool, typer.Option("--copy", help="Work in a private copy, and leave the folder alone.")] = False,
     detach: DetachOption = False,
+    tty: Annotated[bool, typer.Option("--tty", help="With --detach: give it a terminal that attach can join.")] = False,
     after: AfterOption = None,
     priority: PriorityOption = None,
     on: Annotated[str | None, option("slurm", "Submit it through sbatch, print its id, and return.")] = None,
@@ -84,6 +85,7 @@ def run(
         priority=priority or 0,
         detach=detach,
         on=on,
+        tty=tty,
         copy=copy,
     )
     return _start(submission, command_settings())
@@ -127,6 +129,8 @@ def _start(submission: "Submission", settings: "Settings") -> int:
     sealed = dispatch(submission, settings)
     if isinstance(sealed, str):
         _print_id(sealed)
+        if submission.tty:
+            notice(f"to see its terminal and type in it: supervisor attach {sealed}")
         return 0
     write_stderr(format_summary(sealed.facts, "done", sealed.folder, fd=2))
     code = judge(sealed.facts).exit_code

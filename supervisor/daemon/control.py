@@ -137,6 +137,7 @@ def _build_row(
         "workspace": start.workspace,
         "host": start.host,
         "on": start.queued.on if start.queued else None,
+        "tty": bool(start.tty),
         "after": start.after or None,
         "after_all": start.predecessors,
         "retry_of": start.retry_of or None,

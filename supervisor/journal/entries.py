@@ -59,6 +59,7 @@ class RunStart(EntryData):
     base: str | UnsetType = UNSET  # The commit that `supervisor check` compared with.
     after: str | UnsetType = UNSET  # The run that this one had to follow.
     queued: QueueOrigin | UnsetType = UNSET
+    tty: bool | UnsetType = UNSET  # Whether the job has a terminal that `attach` can join.
     copy: Name | UnsetType = UNSET  # The private copy in which it worked.
     worked_in: Name | UnsetType = UNSET  # The path that its commands saw, if that is not `workspace`.
     name: Name | UnsetType = UNSET

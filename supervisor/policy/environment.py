@@ -49,6 +49,7 @@ _DESCRIBES_HOST = re.compile(
     r"|(?:LC|LD|XDG|_?CONDA|MAMBA|PYENV|NVM|RUSTUP|NVIDIA|LMOD|BASH)_[^=]*|CUDA_(?:VISIBLE_DEVICES|DEVICE_ORDER)"
     r"|(?:PYTHON|NODE|JAVA|GOLANG|RUST|CUDA|NCCL)_VERSION|(?:MAN|INFO|CLASS|MODULE)PATH|LESS(?:OPEN|CLOSE))="
 )
+_TERMINAL = re.compile(r"TERM|TERMCAP|TERM_PROGRAM\w*|COLUMNS|LINES")
 _ABSOLUTE_PATH = re.compile(r"(?:^|[\s:=,;]|(?<!\S)-[IL])(~?/(?!/)[^\s:,;]*)")
 _GIT_SETTING = re.compile(r"GIT_CONFIG_(?:COUNT|(?:KEY|VALUE)_\d+)")
 # Writing to a pipe, Python would show its prints late, and lose them when a signal ends it.
@@ -150,8 +151,10 @@ class SandboxEnvironment:
         asked = {upstream.variables[0] for upstream in resolve_upstreams(self._policy, self._requested, self._host_env)}
         return [upstream for upstream in served if upstream.variables[0] in asked]
 
-    def for_agent(self) -> dict[str, str]:
-        return AGENT_DEFAULTS | self._inherited | self._requested
+    def for_agent(self, *, tty: bool = False) -> dict[str, str]:
+        """Return the agent's variables. With `tty` it has a terminal of its own, which is not the submitter's."""
+        inherited = {name: value for name, value in self._inherited.items() if not (tty and _TERMINAL.fullmatch(name))}
+        return AGENT_DEFAULTS | ({"TERM": "xterm-256color"} if tty else {}) | inherited | self._requested
 
     def without_secrets(self) -> dict[str, str]:
         """Return the agent's variables without secrets, models' keys, and inherited ones that would alter a check."""

@@ -164,7 +164,7 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
     began_ns = time.time_ns() - CLOCK_TICK_NS
     with ExitStack() as stack:
         stack.enter_context(private_dirs.sync_logins(backend.private.logins))
-        with closing(Streams(output, signals)) as streams:
+        with closing(Streams(output, signals, run.folder if request.submission.tty else None)) as streams:
             run.output_pumps += streams.pumps
             with backend.launch(_agent_command(run, backend, streams, attempt), run.check_cancelled) as sandbox:
                 streams.close_agent_ends()
@@ -281,7 +281,7 @@ def _agent_command(run: Run, backend: Backend, streams: Streams, attempt: Attemp
     return SandboxCommand(
         [request.argv[0], *request.policy.agent.arguments, *request.argv[1:]],
         request.program,
-        request.environment.for_agent() | {"SUPERVISOR_ATTEMPT": str(attempt.number)},
+        request.environment.for_agent(tty=request.submission.tty) | {"SUPERVISOR_ATTEMPT": str(attempt.number)},
         streams.stdio,
         temp_variables={"SUPERVISOR_FEEDBACK": FEEDBACK_FILE} if attempt.feedback else {},
         temp_files={FEEDBACK_FILE: attempt.feedback} if attempt.feedback else {},

@@ -90,5 +90,7 @@ def _late_imports(request: Request) -> Iterator[str]:
         yield "supervisor.gateway.proxy"
     if request.environment.upstreams:
         yield from ("supervisor.gateway.models", "supervisor.replay.model_calls")
+    if request.submission.tty:
+        yield "supervisor.attach.server"
     if policy.anchor.url:
         yield from ("rfc3161_client", "cryptography.x509")

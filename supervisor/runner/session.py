@@ -213,6 +213,7 @@ def start_entry(
         after_all=unset_if_none(list(submission.after) if len(submission.after) > 1 else None),
         name=unset_if_none(submission.name and mask.without_words().mask_nested(submission.name)),
         group=unset_if_none(submission.group and mask.without_words().mask_nested(submission.group)),
+        tty=unset_if_none(submission.tty or None),
         retry_of=unset_if_none(submission.retry_of),
         copy=unset_if_none(to_journal_value(submission.copy_root)),
     )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
 from typing import Any
 
 from .. import limits, text
@@ -31,6 +32,7 @@ class Submission:
     priority: int = 0
     detach: bool = False
     on: str | None = None
+    tty: bool = False
     retry_of: str | None = None
     copy: bool = False
     copy_root: str | None = None  # The private copy, once it has been made.
@@ -47,6 +49,10 @@ class Submission:
             raise UsageError(f'--name: "{self.name}" would be taken for a path or for another run. Choose another.')
         if type(self.priority) is not int or abs(self.priority) > limits.MAX_PRIORITY:
             raise UsageError(f"--priority must be a whole number from -{limits.MAX_PRIORITY} to {limits.MAX_PRIORITY}.")
+        if self.tty and not (self.detach or self.on):
+            raise UsageError("--tty gives a queued job a terminal, and this run is not queued. Add --detach.")
+        if self.tty and not find_spec("pyghostty"):
+            raise UsageError("--tty needs the package pyghostty. Install it with: pip install pyghostty==0.1.3")
         if self.priority and self.on:
             raise UsageError('--priority does not apply on Slurm. To delay a job, set slurm.options = ["--nice=100"]')
         if self.priority and not self.detach:
