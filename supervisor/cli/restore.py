@@ -40,13 +40,16 @@ def restore(
     """
     from ..replay.history import RecordingSettings, parse_step
     from ..replay.restore import RestorePlan, open_workspace, to_workspace_path
+    from ..runs.copy_state import CopyState, mark_undone
     from ..runs.lookup import state_of
     from ..verdict.verify import is_own_run
 
     with common.open_run_and_store(run) as (home, folder, facts, store):
         if state_of(folder, facts) in ("running", "waiting") and not dry_run:
             raise UsageError(f"run {facts.run} is still going. Stop it first, or build a copy with replay --to.")
-        if facts.start.data.copy:
+        if facts.start.data.copy and not facts.base:
+            if ending := CopyState.read(folder).describe_end(home):
+                raise UsageError(f"run {facts.run} worked in a private copy, which was {ending}")
             raise UsageError(
                 f"run {facts.run} worked in a private copy, so it has not changed the workspace. "
                 f"To drop its work: supervisor discard {facts.run}"
@@ -72,6 +75,8 @@ def restore(
             plan = RestorePlan(folder, facts, store, disk, seq, selected, force=force, is_trusted=is_trusted)
             if not dry_run:
                 plan.apply(home)
+            if plan.changes.undo and folder.path.parent == home.undos:
+                mark_undone(folder, plan.changes.undo)
 
     report = ChangeReport(plan.changes, plan.conflicts)
     if json:
@@ -97,7 +102,7 @@ def restore(
 class ChangeReport:
     """The part of a transaction that is worth telling: no caches, no folders around files, and git in few words."""
 
-    def __init__(self, changes: "Transaction", conflicts: Mapping[bytes, str]) -> None:
+    def __init__(self, changes: "Transaction", conflicts: Mapping[bytes, str], *, git_files: bool = True) -> None:
         from ..outcome.changes import describe_git_move
         from ..tree.git_folder import STASH_REF, split_git_path
         from ..tree.workspace import is_cache, real_parents
@@ -116,7 +121,8 @@ class ChangeReport:
             or move.path.endswith(b".git")
         }
         self.git = [describe_git_move(*move) for move in changes.git_moves if move.name != STASH_REF]
-        if files := sum(bool(split_git_path(m.path) and m.desired and not m.is_folder) for m in changes.moves):
+        files = sum(bool(split_git_path(m.path) and m.desired and not m.is_folder) for m in changes.moves)
+        if files and git_files:
             self.git.append(f"{text.count(files, 'file')} of its history or settings written")
         self.conflicts = conflicts
         self.skipped = {path: why for path, why in changes.failed.items() if not is_cache(path)}

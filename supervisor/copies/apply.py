@@ -1,23 +1,255 @@
-"""Apply the work in a private copy to its workspace."""
+"""Apply the work in a private copy to its workspace, or discard it. The order of an apply is:
+
+1. `open_application` locks the copy and the workspace, and reads the work.
+2. `plan` merges it, and changes nothing.
+3. The caller has the merged tree rechecked, if `why_recheck` gives a reason.
+4. `commit` changes the workspace, all or nothing. It removes the copy if nothing is left in it.
+"""
 
 import contextlib
-import stat
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 
-from ..journal.values import name_text
-from ..replay.checkout import Content
-from ..replay.merge import Conflict, merge_files
+from .. import limits, locking, text
+from ..backends.access import plan_confinement
+from ..backends.launcher import Backend
+from ..backends.scratch import remove_tree
+from ..console import ProgressBar, notice
+from ..errors import SupervisorError, UsageError
+from ..fs import is_within, real_path
+from ..gitignore import Patterns
+from ..holds.lockfile import choose_lock_folder
+from ..journal.values import from_name, name_text, to_name
+from ..outcome.facts import Facts
+from ..policy.load import resolve_policy
 from ..replay.recovery import finish_transactions
-from ..replay.transaction import Move, Transaction
-from ..replay.work import RunWork
-from ..runs.lookup import read_facts
+from ..runs.copy_state import Applied, CopyState
+from ..runs.lookup import read_facts, read_start
+from ..settings import load_settings
 from ..state_dir import RunFolder, StateDir
-from ..store.reader import ContentMissing, Store
-from ..tree.disk import read_version
-from ..tree.tree import same
+from ..store.reader import Store
+from ..store.writer import StoreWriter
+from ..tree.git_folder import INDEX, GitFolder, item_value, parse_items
+from ..tree.index import TreeIndex
+from ..tree.tree import Version
 from ..tree.workspace import UnlockingDisk
+from .apply_git import GitPlan, open_workspace, staging_folder
+from .apply_plan import ApplyPlan, in_git
+from .apply_work import CopyWork, Files
 from .private import PrivateCopy
+
+RECHECK_LINK = "recheck"  # In a copy's folder: a link to the copy that its recheck works in.
+
+
+@dataclass
+class Application:
+    """A locked copy, and the workspace that it may be applied to."""
+
+    home: StateDir
+    copy: PrivateCopy
+    runs: list[tuple[RunFolder, Facts]]  # Those that have worked in the copy, the first one first.
+    state: CopyState
+    work: CopyWork
+    disk: UnlockingDisk
+    stack: contextlib.ExitStack
+    branch: str | None = None
+    commits: str = "none"  # How the commits are brought.
+
+    @property
+    def _applied(self) -> dict[bytes, Version | None]:
+        applies = [done for done in self.state.applies if bool(done.branch) == bool(self.branch)]
+        return {
+            from_name(path): version for done in applies if not done.redo(self.home) for path, version in done.files
+        }
+
+    def plan(self, only: Sequence[bytes] = (), *, branch: str | None = None, force: bool = False) -> ApplyPlan:
+        """Plan to apply these paths, or all. With `force`, the copy wins a conflict at a path that is named."""
+        self.branch, plan = branch, ApplyPlan(self.work, self.disk, only, force=force)
+        git, applied = GitPlan(plan, self._git_backend), self._applied if branch is None else {}
+        plan.select_files(applied)
+        if branch is None:
+            plan.merge(applied)
+            git.merge()
+        else:
+            git.commit_to_branch(branch)
+        self.commits = git.how
+        plan.prepare()
+        return plan
+
+    def _git_backend(self) -> Backend:
+        """Return a backend for read-only commands, which cannot rewrite supervisor's code."""
+        settings = load_settings()
+        resolved = resolve_policy(self.copy.folder, "", [], {"sandbox": {"waive": ("code",)}})
+        confinement = plan_confinement(
+            resolved, self.copy.project, settings.home, choose_lock_folder(settings.lock_dir)
+        )
+        return Backend(resolved, confinement, settings.landlock_abi, "apply")
+
+    @cached_property
+    def _index(self) -> TreeIndex:
+        store = self.stack.enter_context(contextlib.closing(StoreWriter(self.home.store, 0)))
+        index = TreeIndex(self.disk, self.work.rules, store, Patterns([]), -1)
+        with contextlib.closing(ProgressBar("reading the workspace")) as progress:
+            list(index.scan(progress.update, at_start=True))
+        return index
+
+    @property
+    def workspace_files(self) -> Files:
+        return self._index.tree.files
+
+    @property
+    def workspace_digest(self) -> str:
+        return self._index.tree.digest()
+
+    def why_recheck(self, plan: ApplyPlan) -> str | None:
+        """Say why the run's verdict does not cover the merged tree, or return None if it does."""
+        work = self.work
+        if self.branch is not None or plan.is_empty:
+            return None
+        if len(self.runs) > 1:
+            return "a retry was measured against the work of the run before it"
+        merged = {path: (found.sha256, found.kind) for path, found in self.workspace_files.items()}
+        for move in filter(lambda move: move.recorded, plan.changes.moves):
+            merged[move.path] = (move.desired.sha256 or "", move.desired.kind) if move.desired else ("", "")
+        differing = []
+        for path in sorted(merged.keys() | work.judged.keys()):
+            is_by_check = path in work.by_checks and path not in work.own and path not in plan.files
+            judged = (work.base if is_by_check else work.judged).get(path)
+            if merged.get(path, ("", "")) != ((judged.sha256, judged.kind) if judged else ("", "")):
+                differing += [text.printable(path)] * (not work.rules.ignores_file(path))
+        if differing:
+            return f"the merged tree differs from the one that was judged, in {text.join_first(differing)}"
+        return "the ignored files differ from those that were judged" if plan.has_other_ignored else None
+
+    def find_later_changes(self) -> list[bytes]:
+        """Return the workspace's files that have changed since it was last read."""
+        return [path for path, _, _ in self._index.scan(lambda *_: None)]
+
+    def commit(self, plan: ApplyPlan, recheck: str | None = None) -> None:
+        """Carry out a plan that has no conflict. If a move fails, undo the others, and raise SupervisorError."""
+        changes, facts = plan.changes, self.work.last
+        for number, move in enumerate(changes.moves if plan.is_whole else ()):
+            if (content := move.desired) and content.file and content.size > limits.MAX_COPIED_FILE_BYTES:
+                may_link = is_within(content.file, [self.copy.folder])
+                changes.moves[number] = move._replace(desired=replace(content, may_link=may_link))
+        for number, git_move in enumerate(changes.git_moves):  # An editor's `git status` rewrites the index's times.
+            now = GitFolder(self.disk, git_move.repository).read(git_move.name)
+            if git_move.name == INDEX and _staged(now) == _staged(git_move.current):
+                changes.git_moves[number] = git_move._replace(current=now)
+        try:
+            changes.commit(
+                self.home, ["supervisor", "apply", facts.run], facts.start.data.policy["record"], atomic=True
+            )
+        finally:
+            finish_transactions(self.home)
+        for path, why in changes.failed.items():
+            raise SupervisorError(f"nothing was applied, since {text.printable(path)} could not be changed: {why}")
+        if changes.undo or plan.is_whole:
+            files = [] if plan.is_whole else [(to_name(path), version) for path, version in plan.files.items()]
+            self.state.applies.append(Applied(changes.undo and changes.undo.path.name, self.branch, recheck, files))
+            self.state.ended = "applied" if plan.is_whole else None
+            self.save_state()
+        if plan.is_whole:
+            _remove(self.copy, self.home)
+
+    def save_state(self) -> None:
+        _save_state(self.state, self.copy.record.runs, self.home)
+
+
+def _staged(index: bytes | None) -> dict[bytes, bytes | None]:
+    return {key: item_value(INDEX, item) for key, item in parse_items(INDEX, index).items()}
+
+
+def _save_state(state: CopyState, runs: Sequence[str], home: StateDir) -> None:
+    for folder in map(home.run, runs):
+        if folder.path.is_dir():
+            state.save(folder)
+
+
+def _remove(copy: PrivateCopy, home: StateDir) -> None:
+    """Remove a copy. Its record goes last, so that another command can finish a removal that was cut short."""
+    remove_recheck_copy(copy, home)
+    remove_tree(copy.folder / "tree")
+    copy.remove(home)
+
+
+def remove_recheck_copy(copy: PrivateCopy, home: StateDir) -> None:
+    if (link := copy.folder / RECHECK_LINK).is_symlink():
+        replace(copy, folder=link.readlink()).remove(home)
+        link.unlink()
+
+
+@contextlib.contextmanager
+def _lock_copy(folder: RunFolder, facts: Facts, home: StateDir) -> Iterator[PrivateCopy]:
+    """Lock a run's copy. Raises UsageError if it has none, or if a run is using it or is queued to."""
+    start = facts.start.data
+    if not start.copy:
+        raise UsageError(
+            f"run {facts.run} did not work in a private copy, so its changes are in the workspace already. "
+            f"To undo them: supervisor restore {facts.run}"
+        )
+    root = Path(name_text(start.copy))
+    if ending := CopyState.read(folder).describe_end(home):
+        with contextlib.suppress(UsageError), (copy := PrivateCopy.open(root)).locked():
+            _remove(copy, home)  # Its removal was cut short.
+        raise UsageError(f"the copy of run {facts.run} is gone: it was {ending}")
+    with PrivateCopy.open(root).locked():
+        for other in map(home.run, home.pending_ids()):
+            if not other.verdict.exists() and (queued := read_start(other)) and queued.data.copy == start.copy:
+                run = other.path.name
+                raise UsageError(
+                    f"run {run} is queued to work in this copy. Wait for it, or use: supervisor stop {run}"
+                )
+        yield PrivateCopy.open(root)
+
+
+@contextlib.contextmanager
+def _lock_workspace(project: Path, home: StateDir) -> Iterator[None]:
+    """Let applies to one workspace take turns, so that each is merged with the one before."""
+    home.transactions.mkdir(exist_ok=True)
+    with open(home.transactions / f".{sha256(os.fsencode(project)).hexdigest()[:32]}.lock", "ab") as lock:
+        if not locking.try_lock(lock.fileno()):
+            notice(f"waiting for another apply to {project}")
+            locking.lock(lock.fileno())
+        finish_transactions(home)
+        yield
+
+
+@contextlib.contextmanager
+def open_application(folder: RunFolder, home: StateDir) -> Iterator[Application]:
+    """Open the copy of a sealed run, with the work of all runs in it. Raises UsageError if there is none."""
+    facts = read_facts(folder)
+    with contextlib.ExitStack() as stack:
+        copy = stack.enter_context(_lock_copy(folder, facts, home))
+        runs = [(home.run(run), read_facts(home.run(run))) for run in copy.record.runs]
+        if not (runs := [(other, found) for other, found in runs if found.before]):
+            raise UsageError(f"run {facts.run} never started. To remove its copy: supervisor discard {facts.run}")
+        if real_path(copy.project) != copy.project or not copy.project.is_dir():
+            raise UsageError(f"the workspace {copy.project} has gone, or has become a link. Its copy is {copy.root}")
+        stack.enter_context(_lock_workspace(copy.project, home))
+        remove_recheck_copy(copy, home)
+        remove_tree(staging_folder(copy))
+        stack.callback(remove_tree, staging_folder(copy))
+        store = stack.enter_context(contextlib.closing(Store(home.store)))
+        work = stack.enter_context(contextlib.closing(CopyWork(copy, runs, store)))
+        disk = stack.enter_context(contextlib.closing(open_workspace(copy.project)))
+        yield Application(home, copy, runs, CopyState.read(runs[0][0]), work, disk, stack)
+
+
+def discard(folder: RunFolder, home: StateDir) -> PrivateCopy:
+    """Remove a run's copy, with all that was not applied."""
+    facts = read_facts(folder)
+    with _lock_copy(folder, facts, home) as copy:
+        runs = [*copy.record.runs, facts.run]
+        state = CopyState.read(home.run(runs[0]))
+        state.ended = "discarded"
+        _save_state(state, runs, home)
+        _remove(copy, home)
+    return copy
 
 
 @dataclass
@@ -34,37 +266,15 @@ def apply_job(folder: RunFolder, home: StateDir, *, ended_well: bool) -> JobAppl
 
     If the run did not end well, or has a conflict, only its new files are applied. Raises SupervisorError or OSError.
     """
-    facts, result = read_facts(folder), JobApplied()
-    copy = PrivateCopy.open(Path(name_text(facts.start.data.copy or "")))
-    with (
-        copy.locked(),
-        contextlib.closing(Store(home.store)) as store,
-        contextlib.closing(UnlockingDisk(copy.project)) as disk,
-    ):
-        work, moves = RunWork.read(folder, facts, store, is_trusted=True), []
-        for path, steps in work.files.items():
-            status = disk.status(path)
-            status = status if status and not stat.S_ISDIR(status.st_mode) else None
-            current = read_version(disk, path, status, None).version if status else None
-            theirs = work.content(steps[-1].after)
-            if theirs and theirs.kind != "link":
-                theirs = replace(theirs, file=copy.root / name_text(path.decode()))
-            try:
-                desired = merge_files(work.content(steps[0].before), work.content(current), theirs, store)
-            except (Conflict, ContentMissing):
-                result.conflicts[path] = "changed in the workspace too"
-                continue
-            if not same(current, desired.version() if desired else None):
-                moves.append(Move(path, status, desired, True, current))
-        new = [move for move in moves if work.files[move.path][0].before is None]
-        changes = Transaction(disk, store, moves if ended_well and not result.conflicts else new)
-        is_all = len(changes.moves) == len(moves)
-        changes.prepare()
-        changes.commit(home, ["supervisor", "apply", facts.run], facts.start.data.policy["record"], atomic=True)
-        finish_transactions(home)
-        result.conflicts |= changes.failed
-        result.applied = [move.path for move in changes.moves]
-        if is_all and not result.conflicts:
-            result.is_whole = True
-            copy.remove(home)
-    return result
+    with open_application(folder, home) as application:
+        work = application.work
+        # As in a job that works in the workspace itself, the reports that its checks wrote end up there.
+        work.work |= {path: work.now[path] for path in work.by_checks - work.base.keys() - work.work.keys()}
+        work.by_checks -= work.work.keys()
+        plan = application.plan()
+        conflicts = dict(plan.conflicts)
+        if conflicts or not ended_well:
+            plan.keep_only_new_files()
+        application.commit(plan)
+        applied = {move.path for move in plan.changes.moves if not (move.is_folder or in_git(move.path))}
+        return JobApplied(sorted(applied), conflicts, plan.is_whole)

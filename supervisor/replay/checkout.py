@@ -163,7 +163,7 @@ def check_out_tree(tree: Tree, folder: RunFolder, store: Store, target: Path) ->
         for path, version in sorted(tree.files.items()):
             try:
                 if version.stored:
-                    _write_with_folders(disk, path, Content.of_version(version), store)
+                    write_with_folders(disk, path, Content.of_version(version), store)
                 else:
                     result.absent[path] = ONLY_HASHED
             except ContentMissing as error:
@@ -175,7 +175,7 @@ def check_out_tree(tree: Tree, folder: RunFolder, store: Store, target: Path) ->
     return result
 
 
-def _write_with_folders(disk: SafeDisk, path: bytes, content: Content, store: Store) -> None:
+def write_with_folders(disk: SafeDisk, path: bytes, content: Content, store: Store) -> None:
     if not disk.status(os.path.dirname(path) or b"."):
         for folder in reversed([*parent_folders(path)]):
             with contextlib.suppress(FileExistsError):
