@@ -31,20 +31,11 @@ def is_approved(folder: RunFolder, facts: Facts) -> bool:
 def recheck(application: Application, plan: ApplyPlan, why: str, settings: Settings) -> tuple[RunFolder, Facts]:
     """Return the sealed run that judged the merged tree. One that approved the very same merge is used again."""
     home, rechecks = StateDir(settings.home), application.state.rechecks
-    moves = [
-        (move.path, move.desired and (move.desired.sha256, move.desired.mode, move.recorded or move.desired.mtime))
-        for move in plan.changes.moves
-        if not in_git(move.path)
-    ]
-    key = sha256(
-        repr((application.workspace_digest, application.work.last.run, sorted(map(repr, moves)))).encode()
-    ).hexdigest()
-    if (
-        key in rechecks
-        and (folder := home.run(rechecks[key])).verdict.exists()
-        and is_approved(folder, facts := read_facts(folder))
-    ):
-        return folder, facts
+    key = _digest_merge(application, plan)
+    if key in rechecks and (folder := home.run(rechecks[key])).verdict.exists():
+        facts = read_facts(folder)
+        if allows_apply(folder, facts, application):
+            return folder, facts
     notice(f"checking the merged tree first, since {why}")
     try:
         run = _judge(application, plan, settings)
@@ -53,6 +44,15 @@ def recheck(application: Application, plan: ApplyPlan, why: str, settings: Setti
     rechecks[key] = run.id
     application.save_state()
     return run.folder, run.facts
+
+
+def _digest_merge(application: Application, plan: ApplyPlan) -> str:
+    moves = sorted(
+        repr((path, content and (content.sha256 or content.mtime, content.kind, content.mode)))
+        for path, _, content, *_ in plan.changes.moves
+        if not in_git(path)
+    )
+    return sha256(repr((application.workspace_digest, application.work.last.run, moves)).encode()).hexdigest()
 
 
 def _judge(application: Application, plan: ApplyPlan, settings: Settings) -> Run:

@@ -70,9 +70,7 @@ def discard(run: RunArgument, json: JsonOption = False) -> int:
     if json:
         write_journal_json({"run": folder.path.name, "copy": copy.root, "discarded": True})
     else:
-        write_lines(
-            f"discarded the copy of run {folder.path.name}. Its record stays: supervisor diff {folder.path.name}"
-        )
+        write_lines(f"discarded the copy of run {folder.path.name}. Its record and its diff stay.")
     return 0
 
 
@@ -181,7 +179,7 @@ class Attempt:
                 "refused": self.refusal and self.refusal[0],
                 **report,
                 "branch": application.branch,
-                "commits": application.commits if application.commits in COMMITS and not self.refusal else None,
+                "commits": application.git.how if application.git.how in COMMITS and not self.refusal else None,
                 "needs_recheck": self._why_recheck,
                 "recheck": self._recheck and {"run": self._recheck[0], "outcome": self._recheck[1]},
                 "left": common.reasons_json(plan.left),
@@ -210,7 +208,7 @@ class Attempt:
         if self._why_recheck:
             write_rows([("recheck", self._describe_recheck())])
         report.write_rows()
-        write_rows([("git", COMMITS[application.commits])] if application.commits in COMMITS else [])
+        write_rows([("git", COMMITS[application.git.how])] if application.git.how in COMMITS else [])
         write_paths("skipped", plan.dropped)
         write_paths("left", plan.left)
         if not plan.is_whole:

@@ -57,26 +57,26 @@ class Application:
     disk: UnlockingDisk
     stack: contextlib.ExitStack
     branch: str | None = None
-    commits: str = "none"  # How the commits are brought.
+    git: GitPlan = field(init=False)  # Of the latest plan.
 
     @property
     def _applied(self) -> dict[bytes, Version | None]:
-        applies = [done for done in self.state.applies if bool(done.branch) == bool(self.branch)]
-        return {
-            from_name(path): version for done in applies if not done.redo(self.home) for path, version in done.files
-        }
+        """The versions that earlier applies have brought to the workspace, unless those were undone."""
+        applies = [done for done in self.state.applies if not (done.branch or done.redo(self.home))]
+        return {from_name(path): version for done in applies for path, version in done.files}
 
-    def plan(self, only: Sequence[bytes] = (), *, branch: str | None = None, force: bool = False) -> ApplyPlan:
+    def plan(
+        self, only: Sequence[bytes] = (), *, branch: str | None = None, force: bool = False, is_job: bool = False
+    ) -> ApplyPlan:
         """Plan to apply these paths, or all. With `force`, the copy wins a conflict at a path that is named."""
         self.branch, plan = branch, ApplyPlan(self.work, self.disk, only, force=force)
-        git, applied = GitPlan(plan, self._git_backend), self._applied if branch is None else {}
+        self.git, applied = GitPlan(plan, self._git_backend), self._applied if branch is None else {}
         plan.select_files(applied)
         if branch is None:
-            plan.merge(applied)
-            git.merge()
+            plan.merge(applied, file_by_file=is_job)
+            self.git.merge()
         else:
-            git.commit_to_branch(branch)
-        self.commits = git.how
+            self.git.commit_to_branch(branch)
         plan.prepare()
         return plan
 
@@ -127,7 +127,7 @@ class Application:
 
     def find_later_changes(self) -> list[bytes]:
         """Return the workspace's files that have changed since it was last read."""
-        return [path for path, _, _ in self._index.scan(lambda *_: None)]
+        return [path for path, _, _ in self._index.scan(lambda *_: None)] + [b"HEAD"] * self.git.has_head_moved()
 
     def commit(self, plan: ApplyPlan, recheck: str | None = None) -> None:
         """Carry out a plan that has no conflict. If a move fails, undo the others, and raise SupervisorError."""
@@ -150,7 +150,9 @@ class Application:
             raise SupervisorError(f"nothing was applied, since {text.printable(path)} could not be changed: {why}")
         if changes.undo or plan.is_whole:
             files = [] if plan.is_whole else [(to_name(path), version) for path, version in plan.files.items()]
-            self.state.applies.append(Applied(changes.undo and changes.undo.path.name, self.branch, recheck, files))
+            self.state.applies.append(
+                Applied(changes.undo.path.name if changes.undo else None, self.branch, recheck, files)
+            )
             self.state.ended = "applied" if plan.is_whole else None
             self.save_state()
         if plan.is_whole:
@@ -200,10 +202,8 @@ def _lock_copy(folder: RunFolder, facts: Facts, home: StateDir) -> Iterator[Priv
     with PrivateCopy.open(root).locked():
         for other in map(home.run, home.pending_ids()):
             if not other.verdict.exists() and (queued := read_start(other)) and queued.data.copy == start.copy:
-                run = other.path.name
-                raise UsageError(
-                    f"run {run} is queued to work in this copy. Wait for it, or use: supervisor stop {run}"
-                )
+                stop = f"supervisor stop {other.path.name}"
+                raise UsageError(f"another run is queued to work in this copy. Wait for it, or use: {stop}")
         yield PrivateCopy.open(root)
 
 
@@ -259,6 +259,7 @@ class JobApplied:
     applied: list[bytes] = field(default_factory=list)
     conflicts: dict[bytes, str] = field(default_factory=dict)  # Each path with the reason.
     is_whole: bool = False  # If so, the copy is gone. Otherwise it stays, with the rest.
+    left: dict[bytes, str] = field(default_factory=dict)  # All that stays in the copy, each with the reason.
 
 
 def apply_job(folder: RunFolder, home: StateDir, *, ended_well: bool) -> JobApplied:
@@ -271,10 +272,10 @@ def apply_job(folder: RunFolder, home: StateDir, *, ended_well: bool) -> JobAppl
         # As in a job that works in the workspace itself, the reports that its checks wrote end up there.
         work.work |= {path: work.now[path] for path in work.by_checks - work.base.keys() - work.work.keys()}
         work.by_checks -= work.work.keys()
-        plan = application.plan()
+        plan = application.plan(is_job=True)
         conflicts = dict(plan.conflicts)
         if conflicts or not ended_well:
             plan.keep_only_new_files()
         application.commit(plan)
         applied = {move.path for move in plan.changes.moves if not (move.is_folder or in_git(move.path))}
-        return JobApplied(sorted(applied), conflicts, plan.is_whole)
+        return JobApplied(sorted(applied), conflicts, plan.is_whole, plan.left)

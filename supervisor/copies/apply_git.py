@@ -72,7 +72,7 @@ class GitPlan:
             self._own += b"/worktrees/" + os.fsencode(repository.git_dir.name)
         self._in_copy = OUTER_GIT if self._copy.view().git_folder else b".git"
         self._ours, self._theirs = GitFolder(plan.disk, self._common), GitFolder(self._work.disk, self._in_copy)
-        self._moved = self._read_moves()
+        self._moved, self._head = self._read_moves(), self._read_head()
         before = self._work.first.before
         self._start = os.fsencode(before.data.git.head or "") if before and before.data.git else b""
         head = self._at_end(b"HEAD") or b""
@@ -109,8 +109,18 @@ class GitPlan:
             left[b".git/refs/stash"] = "stashes are not applied"
         return moved
 
+    def _read_head(self) -> tuple[bytes, bytes, bytes | None]:
+        """Return the git folder and the name of the ref that a commit of the user's would move, and its value."""
+        head = GitFolder(self._plan.disk, self._own).read(b"HEAD") or b""
+        place, ref = (self._common, head[5:]) if head.startswith(b"ref: ") else (self._own, b"HEAD")
+        return place, ref, GitFolder(self._plan.disk, place).read(ref)
+
+    def has_head_moved(self) -> bool:
+        return self._read_head() != self._head
+
     def _at_end(self, name: bytes) -> bytes | None:
-        return self._moved[name][1] if name in self._moved else self._theirs.read(name)
+        value = self._moved[name][1] if name in self._moved else self._theirs.read(name)
+        return value if name == b"HEAD" or b" " not in (value or b"") else None
 
     def _other_refs(self) -> dict[bytes, tuple[bytes | None, bytes | None]]:
         """Return the branches, tags and notes that the runs changed, but the branch on which they began and ended."""
@@ -140,10 +150,8 @@ class GitPlan:
                 self._merge(self._repository)
 
     def _merge(self, repository: Repository) -> None:
-        plan, own = self._plan, GitFolder(self._plan.disk, self._own)
-        head, index = own.read(b"HEAD") or b"", own.read(INDEX)
-        place, ref = (self._common, head[5:]) if head.startswith(b"ref: ") else (self._own, b"HEAD")
-        ours = GitFolder(plan.disk, place).read(ref)
+        plan, (place, ref, ours) = self._plan, self._head
+        index = GitFolder(plan.disk, self._own).read(INDEX)
         inputs = {"seen": b"\n".join(self._seen_blobs()), "message": b"Merge " + self._title()}
         inputs |= {"index": index} if index else {}
         inputs |= {file.name: file.read_bytes() for file in repository.git_dir.glob("sharedindex.*")}
@@ -243,15 +251,16 @@ class GitPlan:
 
     def _add_objects(self, out: dict[str, Path]) -> None:
         plan, work = self._plan, self._work
-        files = {b"/objects/pack/" + os.fsencode(name): file for name, file in out.items() if name.startswith("pack-")}
-        found = {
-            path: Content("file", 0o444, (s := file.stat()).st_size, None, s.st_mtime_ns, file=file)
-            for path, file in files.items()
-        }
+        found = {}
+        for name, file in out.items():
+            if name.startswith("pack-"):
+                status = file.stat()
+                content = Content("file", 0o444, status.st_size, None, status.st_mtime_ns, file=file)
+                found[b"/objects/pack/" + os.fsencode(name)] = content
         for path in {path for record in work.records for path in record.left or ()}:
             is_lfs = re.fullmatch(re.escape(self._in_copy) + rb"(/lfs/objects/\w\w/\w\w/([0-9a-f]{64}))", path)
-            if is_lfs and (content := work.unrecorded_content(path)) and content.file:
-                found[is_lfs[1]] = replace(content, sha256=is_lfs[2].decode())
+            if is_lfs and (stored := work.unrecorded_content(path)) and stored.file:
+                found[is_lfs[1]] = replace(stored, sha256=is_lfs[2].decode())
         for path, content in found.items():
             if not plan.disk.status(self._common + path):
                 plan.changes.moves.append(Move(self._common + path, None, content))
@@ -308,7 +317,8 @@ class GitPlan:
             "known": known,
         }
         inputs |= {name: b"".join(value + b"\n" for value in values) for name, values in lists.items()}
-        inputs |= {"shallow": file.read_bytes() for file in [repository.common / "shallow"] if file.is_file()}
+        if (shallow := repository.common / "shallow").is_file():
+            inputs["shallow"] = shallow.read_bytes()
         (given := self._folder / "in").mkdir(parents=True, exist_ok=True)
         for name, data in inputs.items():
             (given / name).write_bytes(data)

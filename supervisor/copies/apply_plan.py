@@ -77,17 +77,21 @@ class ApplyPlan:
                 self.left[path] = NOT_NAMED
         self.left |= {path: f"it cannot be read: {why}" for path, why in work.unreadable.items()}
 
-    def merge(self, applied: Mapping[bytes, Version | None]) -> None:
-        """Plan the selected files, and the folders and ignored paths."""
+    def merge(self, applied: Mapping[bytes, Version | None], *, file_by_file: bool = False) -> None:
+        """Plan the selected files, and the folders and ignored paths.
+
+        An ignored folder is brought whole or not at all, since half an environment is of no use. With `file_by_file`,
+        its files are treated as recorded ones are.
+        """
         for path, theirs in self.files.items():
             with self._planning(path, self.conflicts):
                 self._merge_file(path, applied.get(path, self.work.base.get(path)), theirs)
         groups: dict[bytes, list[bytes]] = {}
         for path in sorted(self.work.unrecorded):
-            groups.setdefault(self.work.ignored_top(path), []).append(path)
+            groups.setdefault(path if file_by_file else self.work.ignored_top(path), []).append(path)
         for top, paths in groups.items():
             with self._planning(top, self.left):
-                self._merge_unrecorded(top, paths)
+                self._merge_unrecorded(top, paths, self.conflicts if file_by_file else self.left)
 
     def prepare(self) -> None:
         """Verify the contents, and turn what would fail into conflicts."""
@@ -136,8 +140,7 @@ class ApplyPlan:
         if not same(current, desired.version() if desired else None):
             self.changes.moves.append(Move(path, status, _without_setuid(desired), True, current))
 
-    def _merge_unrecorded(self, top: bytes, paths: list[bytes]) -> None:
-        """Plan one folder or ignored file, or all of an ignored folder, since half an environment is of no use."""
+    def _merge_unrecorded(self, top: bytes, paths: list[bytes], failures: dict[bytes, str]) -> None:
         moves, changed = [], []
         for path in paths:
             change, theirs = self.work.unrecorded[path], self.work.unrecorded_content(path)
@@ -164,7 +167,7 @@ class ApplyPlan:
                 changed.append(path)
         if changed:
             where = "it" if changed == [top] else text.join_first([text.printable(path) for path in changed], 1)
-            self.left[top], self.has_other_ignored = f"ignored, and the workspace has changed {where} too", True
+            failures[top], self.has_other_ignored = f"ignored, and the workspace has changed {where} too", True
         else:
             self.changes.moves += moves
 

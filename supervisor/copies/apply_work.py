@@ -1,6 +1,5 @@
 """Read what is in a private copy: the work of its runs, what their checks wrote, and what was edited there later."""
 
-import contextlib
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -51,7 +50,7 @@ class CopyWork:
         self.first, self.last = runs[0][1], runs[-1][1]
         self.records = [RunWork.read(folder, facts, store, is_trusted=True) for folder, facts in runs]
         self.rules = RecordingSettings(self.last).make_ignore_rules()
-        self.disk = copy.open_disk()
+        self.disk, self._own_disk, self._shown = copy.open_disk(), WorkspaceDisk(copy.root), set(copy.view().shown)
         self.ended_ns = int(parse_timestamp(self.last.last.time) * 1e9)
         self.began_ns = int(parse_timestamp((self.first.before or self.first.start).time) * 1e9)
         self.has_crashed = bool(self.last.stop and self.last.stop.data.why in ("died", "failure"))
@@ -64,7 +63,8 @@ class CopyWork:
             history = History(folder, store)
             start = history.tree_at(0).files
             if number:
-                self.own |= differing(final, start)  # A repair before a retry is part of what the retry judged.
+                # A repair before a retry is part of what the retry judged.
+                self.own |= {path for path in differing(final, start) if not self._is_live(path)}
             else:
                 self.base = start
             self.own |= facts.changes.keys()
@@ -74,12 +74,13 @@ class CopyWork:
         outside = {path for _, facts in runs for path in facts.outside_changes} | differing(final, self.now)
         self.work = {path: self.judged.get(path) for path in self.own & differing(self.base, self.judged)}
         expected = {path: version for path, version in (self.base | self.work).items() if version}
-        extra = differing(expected, self.now)
+        extra = {path for path in differing(expected, self.now) if not self._is_live(path)}
         self.edited, self.by_checks = extra & outside, extra - outside
         self.unrecorded = self._read_unrecorded([facts for _, facts in runs])
 
     def close(self) -> None:
         self.disk.close()
+        self._own_disk.close()
 
     def _read_files(self, final: Files) -> Files:
         """Return the copy's recorded files. Only those that may have changed since they were recorded are hashed."""
@@ -100,15 +101,17 @@ class CopyWork:
                     self.unreadable[path] = getattr(error, "strerror", "it keeps changing")
                 if known:
                     files[path] = known
-        # What the workspace has lost since is missing from the folders that the copy shows, too.
-        shown = self.copy.view().shown.keys()
-        with contextlib.closing(WorkspaceDisk(self.copy.root)) as own:
-            for path in final.keys() - files.keys():
-                places = [path, *parent_folders(path)]
-                is_deleted = any((status := own.status_or_none(place)) and is_whiteout(status) for place in places)
-                if self.rules.ignores_file(path) or not (is_deleted or shown.isdisjoint(places)):
-                    files[path] = final[path]
-        return files
+        unseen = final.keys() - files.keys()
+        return files | {path: final[path] for path in unseen if self.rules.ignores_file(path) or self._is_live(path)}
+
+    def _is_live(self, path: bytes) -> bool:
+        """Whether the copy shows the workspace's own state of a path, so that a change to it is not in the copy."""
+        places = [path, *parent_folders(path)]
+        if self._shown.isdisjoint(places):
+            return False
+        if self.disk.status_or_none(path):
+            return self.disk.is_shown(path)
+        return not any((status := self._own_disk.status_or_none(place)) and is_whiteout(status) for place in places)
 
     def _read_unrecorded(self, runs: Sequence[Facts]) -> dict[bytes, Unrecorded]:
         found: dict[bytes, Unrecorded] = {}
@@ -117,10 +120,14 @@ class CopyWork:
             for path, left in self._left_paths(record, facts):
                 if is_cache(path) or in_git_folder(path):
                     continue
-                is_as_left = Stamp.of(self.disk.status_or_none(path)) == left.stamp
+                stamps = Stamp.of(self.disk.status_or_none(path)), left.stamp
+                is_recorded = not (self.rules.ignores_file(path) or any(stamp and stamp.is_folder for stamp in stamps))
+                is_as_left = stamps[0] == stamps[1] or is_recorded or path in self.judged
                 author = "check" if left.step > checks_began else "run"
                 earlier = found.get(path, Unrecorded(left.existed, record.keeps.get(path, (0, None))[1], author))
                 author = "run" if earlier.author != "check" else author
+                if path in self.base:  # It was a file, which has a move of its own.
+                    earlier = Unrecorded(False, None, author)
                 found[path] = earlier._replace(author=author if is_as_left else "outside")
         for path, status in self._changed_since(self.ended_ns):
             is_new_folder = stat.S_ISDIR(status.st_mode) and not self.disk.children(path)
@@ -140,17 +147,16 @@ class CopyWork:
 
     def _changed_since(self, time_ns: int) -> Iterator[tuple[bytes, os.stat_result]]:
         """Yield the copy's own folders and ignored files that have changed since then."""
-        shown, folders = self.copy.view().shown, [b""]
-        with contextlib.closing(WorkspaceDisk(self.copy.root)) as own:
-            while folders:
-                for path in own.children(folders.pop()):
-                    if is_cache(path) or in_git_folder(path) or not (status := own.status_or_none(path)):
-                        continue
-                    is_folder = stat.S_ISDIR(status.st_mode)
-                    folders += [path] * is_folder
-                    is_unrecorded = is_folder or (is_file_or_link(status) and self.rules.ignores_file(path))
-                    if status.st_mtime_ns > time_ns and is_unrecorded and path not in shown:
-                        yield path, status
+        folders = [b""]
+        while folders:
+            for path in self._own_disk.children(folders.pop()):
+                if is_cache(path) or in_git_folder(path) or not (status := self._own_disk.status_or_none(path)):
+                    continue
+                is_folder = stat.S_ISDIR(status.st_mode)
+                folders += [path] * is_folder
+                is_unrecorded = is_folder or (is_file_or_link(status) and self.rules.ignores_file(path))
+                if status.st_mtime_ns > time_ns and is_unrecorded and path not in self._shown:
+                    yield path, status
 
     def content(self, path: bytes, version: Version | None) -> Content | None:
         """Return a version of a recorded file, with the place of its bytes."""

@@ -1,4 +1,4 @@
-"""What has become of a run's private copy. It is kept beside the record, since it outlasts the copy and is not signed."""
+"""What has become of a run's private copy. This lies beside the record, and is not signed."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import msgspec
 
 from ..fs import write_file
 from ..journal.entries import RunStart
-from ..journal.values import Name, name_text
+from ..journal.values import Json, Name, name_text
 from ..state_dir import RunFolder, StateDir
 from ..tree.tree import Version
 
@@ -81,6 +81,14 @@ def copy_rows(start: RunStart, folder: RunFolder) -> Iterator[tuple[str, str]]:
         yield "copy", name_text(start.copy or "") + " (not on this machine, or gone)" * (not has_copy(start))
         if any(not done.redo(home) for done in state.applies):
             yield "", "a part of it has been applied"
+
+
+def copy_json(start: RunStart, folder: RunFolder) -> Json:
+    """Return the keys of `show --json` about a run's copy."""
+    ended = CopyState.read(folder).ended
+    if ended or not start.copy or start.base:
+        return {"copy": None, "copy_state": ended}
+    return {"copy": start.copy, "copy_state": "kept"}
 
 
 def next_rows(start: RunStart, outcome: str, is_accepted: bool) -> Iterator[tuple[str, str]]:
