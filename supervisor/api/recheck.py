@@ -36,7 +36,7 @@ def recheck(application: Application, plan: ApplyPlan, why: str, settings: Setti
         facts = read_facts(folder)
         if allows_apply(folder, facts, application):
             return folder, facts
-    notice(f"checking the merged tree first, since {why}")
+    notice(f"running the checks again first, since {why}")
     try:
         run = _judge(application, plan, settings)
     finally:

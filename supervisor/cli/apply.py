@@ -105,7 +105,7 @@ class Attempt:
         if not force:
             self._require_approval()
         if plan.conflicts and not self.refusal:
-            self._refuse_conflicts()
+            self._refuse_conflicts(force)
         if not (self.refusal or force):
             self._why_recheck = application.why_recheck(plan)
         if self._why_recheck and application.work.last.declared.checks and not self._dry_run:
@@ -125,12 +125,12 @@ class Attempt:
             accept = [f"supervisor diff {self._run}, then supervisor accept {self._run}"] * (outcome == "review")
             self._advice = accept or ["to apply it all the same, add --force"]
 
-    def _refuse_conflicts(self) -> None:
+    def _refuse_conflicts(self, force: bool) -> None:
         from ..copies.apply_git import find_repository
 
         self.refusal = "conflict", f"run {self._run} has {text.count(len(self._plan.conflicts), 'conflict')}"
         if find_repository(self._application.copy.project) and self._application.branch is None:
-            self._advice.append(f"to merge it with git: supervisor apply {self._run} --branch NAME")
+            self._advice.append(f"to merge it with git: supervisor apply {self._run}{' --force' * force} --branch NAME")
         if path := next((path for path in self._plan.conflicts if path in self._plan.files), None):
             name = text.path(os.path.relpath(self._application.copy.project / os.fsdecode(path)))
             self._advice.append(f"to take the copy's version of a file: supervisor apply {self._run} --force {name}")
@@ -165,12 +165,11 @@ class Attempt:
 
         changes = self._plan.changes
         shown = Transaction(changes.disk, changes.store) if self.refusal else changes
-        return ChangeReport(shown, self._plan.conflicts, git_files=False)
+        return ChangeReport(shown, self._plan.conflicts, git_details=False)
 
     def write_json(self) -> None:
         application, plan = self._application, self._plan
         report = self._report().as_json("applied")
-        del report["skipped"]
         write_journal_json(
             {
                 "run": self._run,
@@ -183,7 +182,7 @@ class Attempt:
                 "needs_recheck": self._why_recheck,
                 "recheck": self._recheck and {"run": self._recheck[0], "outcome": self._recheck[1]},
                 "left": common.reasons_json(plan.left),
-                "dropped": common.reasons_json(plan.dropped),
+                "skipped": common.reasons_json(plan.skipped),
                 "findings": self._high_findings(),
                 "copy": None if application.state.ended else application.copy.root,
             }
@@ -209,7 +208,7 @@ class Attempt:
             write_rows([("recheck", self._describe_recheck())])
         report.write_rows()
         write_rows([("git", COMMITS[application.git.how])] if application.git.how in COMMITS else [])
-        write_paths("skipped", plan.dropped)
+        write_paths("skipped", plan.skipped)
         write_paths("left", plan.left)
         if not plan.is_whole:
             drop = shlex.join(["supervisor", "discard", self._run])

@@ -102,9 +102,9 @@ def restore(
 class ChangeReport:
     """The part of a transaction that is worth telling: no caches, no folders around files, and git in few words."""
 
-    def __init__(self, changes: "Transaction", conflicts: Mapping[bytes, str], *, git_files: bool = True) -> None:
+    def __init__(self, changes: "Transaction", conflicts: Mapping[bytes, str], *, git_details: bool = True) -> None:
         from ..outcome.changes import describe_git_move
-        from ..tree.git_folder import STASH_REF, split_git_path
+        from ..tree.git_folder import INDEX, STASH_REF, split_git_path
         from ..tree.workspace import is_cache, real_parents
 
         def is_plain(path: bytes) -> bool:
@@ -120,9 +120,10 @@ class ChangeReport:
             or (move.is_folder and move.was_folder)
             or move.path.endswith(b".git")
         }
-        self.git = [describe_git_move(*move) for move in changes.git_moves if move.name != STASH_REF]
+        untold = (STASH_REF,) if git_details else (STASH_REF, INDEX)
+        self.git = [describe_git_move(*move) for move in changes.git_moves if move.name not in untold]
         files = sum(bool(split_git_path(m.path) and m.desired and not m.is_folder) for m in changes.moves)
-        if files and git_files:
+        if files and git_details:
             self.git.append(f"{text.count(files, 'file')} of its history or settings written")
         self.conflicts = conflicts
         self.skipped = {path: why for path, why in changes.failed.items() if not is_cache(path)}

@@ -38,7 +38,7 @@ from ..tree.index import TreeIndex
 from ..tree.tree import Version
 from ..tree.workspace import UnlockingDisk
 from .apply_git import GitPlan, open_workspace, staging_folder
-from .apply_plan import ApplyPlan, in_git
+from .apply_plan import EDITED, ApplyPlan, in_git
 from .apply_work import CopyWork, Files
 from .private import PrivateCopy
 
@@ -132,6 +132,7 @@ class Application:
     def commit(self, plan: ApplyPlan, recheck: str | None = None) -> None:
         """Carry out a plan that has no conflict. If a move fails, undo the others, and raise SupervisorError."""
         changes, facts = plan.changes, self.work.last
+        plan.left |= dict.fromkeys(self.work.find_later_edits(), EDITED)
         for number, move in enumerate(changes.moves if plan.is_whole else ()):
             if (content := move.desired) and content.file and content.size > limits.MAX_COPIED_FILE_BYTES:
                 may_link = is_within(content.file, [self.copy.folder])

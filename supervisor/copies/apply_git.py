@@ -26,7 +26,7 @@ from ..store.reader import ContentMissing
 from ..tree.git_folder import INDEX, STASH, GitFolder, is_valid_ref, parse_items
 from ..tree.index import parent_folders
 from ..tree.workspace import OUTER_GIT, UnlockingDisk, WorkspaceDisk
-from .apply_plan import NOT_NAMED, ApplyPlan
+from .apply_plan import BY_CHECK, NOT_NAMED, ApplyPlan
 from .private import PrivateCopy
 
 HEADS = b"refs/heads/"
@@ -85,11 +85,14 @@ class GitPlan:
         """Return each ref's value before and after the runs. Note what stays in the copy."""
         moved: dict[bytes, tuple[bytes | None, bytes | None]] = {}
         work, left = self._work, self._plan.left
+        checks_began = (work.last.after or work.last.last).seq
         for record in work.records:
             for (repository, name), steps in record.git.items():
-                before, after = (
-                    from_name(value) if value else None for value in (steps[0][1].before, steps[-1][1].after)
-                )
+                by_checks = [step for seq, step in steps if record is work.records[-1] and seq > checks_began]
+                values = steps[0][1].before, by_checks[0].before if by_checks else steps[-1][1].after
+                before, after = (from_name(value) if value else None for value in values)
+                if by_checks and name != INDEX and by_checks[0].before != by_checks[-1].after:
+                    self._plan.skipped[b".git/" + name] = BY_CHECK
                 if repository == self._in_copy:
                     moved[name] = moved.get(name, (before,))[0], after
                 elif name != INDEX and not name.startswith(b"refs/remotes/") and work.disk.status_or_none(repository):
@@ -241,7 +244,7 @@ class GitPlan:
             if any(_overlaps(name, move.name) for move in plan.changes.git_moves) and after in contained:
                 continue
             if after is None:
-                plan.dropped[b".git/" + name] = "the run deleted it"
+                plan.skipped[b".git/" + name] = "the run deleted it"
             elif is_free and _is_valid(name) and not _overlaps(name, new_branch or b""):
                 plan.changes.git_moves.append(GitMove(self._common, name, before, after))
             elif after not in contained:

@@ -31,7 +31,7 @@ class ApplyPlan:
         self.changes = Transaction(disk, work.store)
         self.conflicts: dict[bytes, str] = {}  # Any of these prevents the apply.
         self.left: dict[bytes, str] = {}  # What stays in the copy, which is kept for it.
-        self.dropped: dict[bytes, str] = {}  # What is not applied, and is no reason to keep the copy.
+        self.skipped: dict[bytes, str] = {}  # What is not applied, and is no reason to keep the copy.
         self.files: dict[bytes, Version | None] = {}  # The copy's version of each recorded file to apply.
         self.has_other_ignored = False  # Whether ignored paths will differ from those that the verdict was about.
         self._check_selection()
@@ -68,7 +68,7 @@ class ApplyPlan:
             if path in work.edited:
                 self.left[path] = EDITED
             elif path in work.by_checks and (now is None or now.stored):
-                self.dropped[path] = "changed again by a check" if path in work.work else BY_CHECK
+                self.skipped[path] = "changed again by a check" if path in work.work else BY_CHECK
             elif path in work.by_checks:
                 self.left[path] = f"{BY_CHECK}. To apply it, name it as a PATH"
             if path in work.work and self.is_selected(path):
@@ -153,7 +153,7 @@ class ApplyPlan:
             is_folder = theirs.kind == "folder" if theirs else bool(status and stat.S_ISDIR(status.st_mode))
             is_named = path in self.only or top in self.only
             if change.author == "check" and not is_named:
-                self.dropped |= {} if is_folder else {top: BY_CHECK}
+                self.skipped |= {} if is_folder else {top: BY_CHECK}
             elif change.author == "outside" and not is_named:
                 self.left[top] = EDITED
             elif not self.is_selected(path):

@@ -1,7 +1,9 @@
 """Read what is in a private copy: the work of its runs, what their checks wrote, and what was edited there later."""
 
+import contextlib
 import os
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -46,7 +48,7 @@ class CopyWork:
     """The base is the first run's start, since a retry goes on in the same copy."""
 
     def __init__(self, copy: PrivateCopy, runs: Sequence[tuple[RunFolder, Facts]], store: Store) -> None:
-        self.copy, self.store = copy, store
+        self.copy, self.store, self._read_ns = copy, store, time.time_ns()
         self.first, self.last = runs[0][1], runs[-1][1]
         self.records = [RunWork.read(folder, facts, store, is_trusted=True) for folder, facts in runs]
         self.rules = RecordingSettings(self.last).make_ignore_rules()
@@ -157,6 +159,14 @@ class CopyWork:
                 is_unrecorded = is_folder or (is_file_or_link(status) and self.rules.ignores_file(path))
                 if status.st_mtime_ns > time_ns and is_unrecorded and path not in self._shown:
                     yield path, status
+
+    def find_later_edits(self) -> list[bytes]:
+        """Return the files and git refs that have changed in the copy since it was read."""
+        with contextlib.closing(WorkspaceDisk(self.copy.git_folder.parent)) as checkout:
+            files = [(path, status) for path, status in self._own_disk.below(b"") if not in_git_folder(path)]
+            files += checkout.below(b".git/refs")
+        changed = (path for path, status in files if status.st_ctime_ns > self._read_ns and is_file_or_link(status))
+        return [path for path in changed if not is_cache(path)]
 
     def content(self, path: bytes, version: Version | None) -> Content | None:
         """Return a version of a recorded file, with the place of its bytes."""

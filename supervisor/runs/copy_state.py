@@ -91,7 +91,7 @@ def copy_json(start: RunStart, folder: RunFolder) -> Json:
     return {"copy": start.copy, "copy_state": "kept"}
 
 
-def next_rows(start: RunStart, outcome: str, is_accepted: bool) -> Iterator[tuple[str, str]]:
+def next_rows(start: RunStart, outcome: str) -> Iterator[tuple[str, str]]:
     """Give the last of the summary's `next` rows, for a copy that is still there."""
     if not has_copy(start):
         return
@@ -99,7 +99,7 @@ def next_rows(start: RunStart, outcome: str, is_accepted: bool) -> Iterator[tupl
     if outcome == "not-started":
         yield "next", f"supervisor retry {start.run}, or {drop}"
     else:
-        then = "then " * (outcome == "review" and not is_accepted)
+        then = "then " * (outcome in ("passed", "review"))
         force = " --force" * (outcome not in ("passed", "review"))
         yield "", f"{then}supervisor apply {start.run}{force}, or {drop}"
 

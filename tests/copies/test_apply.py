@@ -95,7 +95,7 @@ def test_only_approved_work_is_applied_and_the_rest_of_a_copy_is_kept(project):
     assert paths(call(project, "apply", "last", "--force", "a", "b", "--json").json, "applied") == ["a", "b"]
     project.write("a", "edited after it was applied")
     rest = call(project, "apply", "--force", "--json").json
-    assert [paths(rest, key) for key in ("applied", "left", "dropped")] == [["c"], ["env", "notes"], ["report"]]
+    assert [paths(rest, key) for key in ("applied", "left", "skipped")] == [["c"], ["env", "notes"], ["report"]]
     assert not (project.root / "env/new").exists()
     assert paths(call(project, "apply", "last", "--force", "notes", "--json").json, "applied") == ["notes"]
     assert call(project, "discard", "last").code == 0 and not copy_of(done).exists()
@@ -108,16 +108,25 @@ def test_workspace_that_moved_on_changes_only_if_the_merged_tree_passes(project,
     project.write(".venv/old", "1")
     script = "sed -i s/^1$/one/ text; echo 1 >> model.pt; if rm .venv/old; then touch .venv/new overlay; fi"
     check = f"! grep bad text && grep one text && test $(wc -c < model.pt) -gt {LARGE}"
-    done = project.run(script, "--copy", "--contract", check + " && (! test -e overlay || test $(ls .venv) = new)")
+    check += " && (! test -e overlay || test $(ls .venv) = new)"
+    is_review = on_the_host == "landlock"
+    project.write("check.sh", "grep -x 1 text" if is_review else check)
+    done = project.run(
+        f"{script}; echo '{check}' > new; {'mv new check.sh' * is_review}", "--copy", "--contract", "sh check.sh"
+    )
     project.write("supervisor.toml", "this is no policy")
-    if on_the_host == "landlock":
+    if is_review:
+        assert (
+            call(project, "apply", "--json").json["refused"] == "not-passed"
+            and call(project, "accept", "last").code == 0
+        )
         project.write("text", LINES + "bad\n")
         before, refused = tree(project.root), project.cli("apply", "--json")
         assert (refused.code, refused.json["refused"], refused.outcome) == (1, "recheck", "failed"), refused
         assert tree(project.root) == before
     project.write("text", LINES + "good\n")
     applied = project.cli("apply", "--json")
-    assert applied.json["recheck"] == {"run": applied.id, "outcome": "passed"} and applied.json["run"] == done.id
+    assert applied.json["recheck"] == {"run": applied.id, "outcome": done.outcome} and applied.json["run"] == done.id
     assert (project.root / "text").read_text() == LINES.replace("1", "one") + "good\n"
     assert os.listdir(project.root / ".venv") == ["new" if (project.root / "overlay").exists() else "old"]
     assert call(project, "verify", applied.id, "--deep").code == 0 and not list((project.state / "copies").iterdir())
@@ -143,13 +152,16 @@ def test_retry_is_rechecked_from_the_first_start_and_an_edit_meanwhile_stops_it(
 def test_job_gets_its_new_files_through_a_bad_ending_and_a_conflict(project):
     project.write("a", "a")
     project.write("b", "b")
-    done = project.run("echo 1 > a; echo 1 > b; mkdir out; echo 1 > out/model", "--copy")
+    project.write("out/latest", "0")
+    script = "echo 1 | tee a b out/latest out/model"
+    done = project.run(script, "--copy", *project.policy('record.ignore = ["out/"]'))
+    project.write("out/latest", "other")
     arguments = RunFolder(done.path), StateDir(project.state)
     assert apply_job(*arguments, ended_well=False).applied == [b"out/model"]
-    (project.root / "out/model").rename(project.root / "best")
     project.write("a", "other")
     result = apply_job(*arguments, ended_well=True)
-    assert (result.applied, list(result.conflicts), result.is_whole) == ([], [b"a"], False)
+    assert (result.applied, list(result.conflicts), result.is_whole) == ([], [b"a", b"out/latest"], False)
     project.write("a", "a")
+    project.write("out/latest", "1\n")
     result = apply_job(*arguments, ended_well=True)
     assert (result.applied, result.is_whole, copy_of(done).exists()) == ([b"a", b"b"], True, False)
