@@ -131,7 +131,7 @@ class Attempt:
         self.refusal = "conflict", f"run {self._run} has {text.count(len(self._plan.conflicts), 'conflict')}"
         if find_repository(self._application.copy.project) and self._application.branch is None:
             self._advice.append(f"to merge it with git: supervisor apply {self._run}{' --force' * force} --branch NAME")
-        if path := next((path for path in self._plan.conflicts if path in self._plan.files), None):
+        for path in self._plan.clashes[:1]:
             name = text.path(os.path.relpath(self._application.copy.project / os.fsdecode(path)))
             self._advice.append(f"to take the copy's version of a file: supervisor apply {self._run} --force {name}")
 

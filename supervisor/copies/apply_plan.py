@@ -30,6 +30,7 @@ class ApplyPlan:
         self.work, self.disk, self.only, self._force = work, disk, only, force
         self.changes = Transaction(disk, work.store)
         self.conflicts: dict[bytes, str] = {}  # Any of these prevents the apply.
+        self.clashes: list[bytes] = []  # Those that are edits of one file, which `force` can settle.
         self.left: dict[bytes, str] = {}  # What stays in the copy, which is kept for it.
         self.skipped: dict[bytes, str] = {}  # What is not applied, and is no reason to keep the copy.
         self.files: dict[bytes, Version | None] = {}  # The copy's version of each recorded file to apply.
@@ -135,6 +136,7 @@ class ApplyPlan:
         except (Conflict, ContentMissing):
             if not (self._force and path in self.only):
                 self.conflicts[path] = _describe_conflict(base, current, version)
+                self.clashes.append(path)
                 return
             desired = theirs
         if not same(current, desired.version() if desired else None):
