@@ -3,10 +3,11 @@
 import os
 import signal
 import stat
+import time
 from pathlib import Path
 
 from supervisor import limits
-from supervisor.copies.apply import apply_job
+from supervisor.copies.apply import apply_job, open_application
 from supervisor.replay.transaction import Transaction
 from supervisor.state_dir import RunFolder, StateDir
 from support.inprocess import call
@@ -163,5 +164,11 @@ def test_job_gets_its_new_files_through_a_bad_ending_and_a_conflict(project):
     assert (result.applied, list(result.conflicts), result.is_whole) == ([], [b"a", b"out/latest"], False)
     project.write("a", "a")
     project.write("out/latest", "1\n")
-    result = apply_job(*arguments, ended_well=True)
-    assert (result.applied, result.is_whole, copy_of(done).exists()) == ([b"a", b"b"], True, False)
+    with open_application(*arguments) as application:
+        plan = application.plan()
+        time.sleep(0.02)  # A tick of the clock that files have.
+        (late := copy_of(done) / "edited while it was being applied").touch()
+        application.commit(plan)
+    late.unlink()
+    assert (project.root / "a").read_text() == (project.root / "b").read_text() == "1\n"
+    assert apply_job(*arguments, ended_well=True).is_whole and not copy_of(done).exists()
