@@ -42,6 +42,7 @@ MAX_OUTPUT_PART_BYTES = 8 * MIB
 MAX_GIT_OUTPUT_BYTES = 4 * MIB
 MAX_GIT_STATUS_LINES = 1000
 MAX_GIT_SECONDS = 60
+MAX_APPLY_GIT_SECONDS = 1800  # To verify and merge the commits of a private copy.
 
 # The network
 MAX_MODEL_BODY_BYTES = 64 * MIB

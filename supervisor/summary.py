@@ -23,6 +23,7 @@ from .outcome.metrics import metric_values
 from .outcome.rules import Judgement, exited_cleanly, judge
 from .policy.hosts import LOCALHOST
 from .recording.output import AGENT_OUTPUT, check_output_name, read_output_log, read_output_tail
+from .runs import copy_state
 from .runs.pending import PendingJob
 from .state_dir import RunFolder
 from .verdict.acceptance import load_acceptance
@@ -128,7 +129,7 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *(_denial_rows(facts, judgement) if judgement else ()),
         *_change_rows(facts),
         *unrecorded_rows(facts),
-        *_copy_rows(facts),
+        *_copy_rows(facts, folder),
         *_temp_rows(facts, folder),
         *_network_rows(facts),
         *_model_rows(facts),
@@ -139,6 +140,7 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *_evidence_rows(facts),
         *(_proof_rows(folder) if in_full else ()),
         *_next_command_rows(facts, judgement, accepted=acceptance is not None),
+        *(copy_state.next_rows(facts.start.data, judgement.outcome) if judgement else ()),
     ]
 
 
@@ -235,9 +237,9 @@ def _change_rows(facts: Facts) -> Iterator[Row]:
             yield "changes", "none" if complete else "none seen"
 
 
-def _copy_rows(facts: Facts) -> Iterator[Row]:
-    if copy := facts.start.data.copy:
-        yield "copy", name_text(copy)
+def _copy_rows(facts: Facts, folder: RunFolder) -> Iterator[Row]:
+    if facts.start.data.copy:
+        yield from copy_state.copy_rows(facts.start.data, folder)
 
 
 def _temp_rows(facts: Facts, folder: RunFolder) -> Iterator[Row]:

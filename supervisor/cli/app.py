@@ -23,6 +23,7 @@ HELP_SECTIONS = {
     "See what happened": {"show": "show", "report": "show", "diff": "show", "logs": "show", "replay": "replay"},
     "Rank a sweep": {"compare": "compare"},
     "Check an agent's word": {"audit": "audit", "lanes": "lanes", "callsites": "lanes", "snapshot": "snapshot"},
+    "Take the work of a private copy": {"apply": "apply", "discard": "apply"},
     "Go back": {"bisect": "replay", "restore": "restore"},
     "Prove it": dict.fromkeys(("accept", "verify", "receipt", "anchor", "export", "key"), "proof"),
     "Tidy up": {"prune": "prune"},

@@ -13,6 +13,7 @@ from ..journal.entries import Entry, RunStart
 from ..journal.values import parse_timestamp
 from ..journal.writer import is_being_written
 from ..runs.archive import OUTPUT_FILE_NAME
+from ..runs.copy_state import has_copy
 from ..runs.lookup import first_entry, read_start
 from ..state_dir import UNDO_PREFIX, RunFolder, StateDir
 from ..store.gc import GarbageCollector, freeze_pins
@@ -54,7 +55,8 @@ def prune(home: StateDir, limits: RetentionLimits, *, records: bool, dry_run: bo
         folders = _list_folders_newest_first(home)
         running = {folder for _, folder in folders if _may_be_running(folder)}
         followed = {run for start in list_unfinished(home) for run in start.data.predecessors}
-        for folder in running:
+        unapplied = {folder for _, folder in folders if (start := first_entry(folder)) and has_copy(start.data)}
+        for folder in running | unapplied:
             needed |= _needed_objects(folder, collector, store)
         size, count, to_prune = sum(collector.sizes[digest] for digest in needed), 0, []
         for started, folder in folders:
@@ -62,6 +64,8 @@ def prune(home: StateDir, limits: RetentionLimits, *, records: bool, dry_run: bo
             result.runs += not is_undo
             if folder in running:
                 result.unsealed.append(folder.path.name)
+                continue
+            if folder in unapplied:  # Applying its copy needs its record and its contents.
                 continue
             count += not is_undo
             expired = (limits.seconds is not None and time.time() - started > limits.seconds) or (

@@ -91,7 +91,7 @@ class Run:
             self.id, request.argv, request.project, request.policy, mask, request.queued, request.submission
         )
         start.format, start.base = request.format, unset_if_none(request.base)
-        start.own_output = [] if request.copy else to_journal_value(_own_output_files(request.workspace))
+        start.own_output = [] if request.copy else to_journal_value(own_output_files(request.workspace))
         if request.workspace != request.project:
             start.worked_in = to_journal_value(request.workspace)
         if not (request.queued or request.base):  # A job's was saved when it was queued.
@@ -236,7 +236,7 @@ def contract_entry(policy: Policy, mask: SecretMask) -> ContractDeclare:
     return load(to_journal_value(contract), ContractDeclare)
 
 
-def _own_output_files(workspace: Path) -> list[Path]:
+def own_output_files(workspace: Path) -> list[Path]:
     """Return the files in the workspace, such as nohup.out, that our own output goes to."""
     found = set()
     for fd in (1, 2):

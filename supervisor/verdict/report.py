@@ -7,6 +7,7 @@ from ..outcome.changes import changes_json
 from ..outcome.facts import Facts, group_changes_by_kind
 from ..outcome.metrics import metrics_json
 from ..outcome.rules import judge
+from ..runs.copy_state import copy_json
 from ..state_dir import RunFolder
 from .acceptance import load_acceptance, to_json
 from .sign import predicate
@@ -24,7 +25,7 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
         "path": to_journal_value(folder.source or folder.path),
         "changes": to_journal_value(group_changes_by_kind(facts.changes)),
         **changes_json(facts),
-        "copy": facts.start.data.copy or None,
+        **copy_json(facts.start.data, folder),
         "metrics": metrics_json(facts),
         "attempts": facts.attempt if facts.sandbox else 0,
         "network": {"reached": dict(facts.totals.reached), "refused": dict(facts.totals.refused)},
