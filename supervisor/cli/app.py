@@ -25,6 +25,7 @@ HELP_SECTIONS = {
     "Count the cost": {"cost": "cost"},
     "Rank a sweep": {"compare": "compare"},
     "Check an agent's word": {"audit": "audit", "lanes": "lanes", "callsites": "lanes", "snapshot": "snapshot"},
+    "Take the work of a private copy": {"apply": "apply", "discard": "apply"},
     "Go back": {"bisect": "replay", "restore": "restore"},
     "Prove it": dict.fromkeys(("accept", "verify", "receipt", "anchor", "export", "key"), "proof"),
     "Tidy up": dict.fromkeys(("prune", "pin", "unpin"), "prune"),
