@@ -1,18 +1,24 @@
 """Starts runs, for the command line and for Python: here, through the daemon or on Slurm, or with no agent."""
 
+import contextlib
+import itertools
 import os
 import pickle
+import shlex
+import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, overload
 
-from .. import console
-from ..errors import SupervisorError, UsageError
+from .. import console, text
+from ..contract.contract import validate
+from ..errors import Stopped, SupervisorError, UsageError
+from ..fs import memory_file
 from ..gitignore import gitignore_rules
 from ..holds.detached import without_hold
 from ..install import python_command
@@ -24,6 +30,7 @@ from ..runner.retry import rebuild
 from ..runner.run import judge_working_tree, supervise
 from ..runner.session import Run
 from ..runner.submission import Submission
+from ..runner.terminal import STOP_SIGNALS
 from ..runner.wait import wait_until_ended
 from ..runs.lookup import read_facts
 from ..settings import Settings, load_settings
@@ -41,6 +48,45 @@ def dispatch(submission: Submission, settings: Settings) -> Run | str:
     """Carry out a run in this process and return it sealed, or submit it to Slurm or the daemon and return its id."""
     with with_private_copy(submission, settings) as prepared:
         return _start(prepared, settings)
+
+
+def dispatch_group(submission: Submission, settings: Settings) -> Iterator[RunFolder]:
+    """Start the runs of `--copies`. Yield each once it is queued or, in the foreground, once all are sealed."""
+    from ..runner.group import group_members  # Other runs do not pay for this import.
+
+    home = StateDir(settings.home)
+    with group_members(submission, settings) as members:
+        if not submission.is_job:
+            first = prepare(members[0], settings)  # A mistake is then reported once, and not by every run.
+            validate(first.policy, first.confinement)
+            yield from _run_side_by_side(members)
+            return
+        with console.without_repeats():
+            for member in members:
+                yield home.run(str(_start(member, settings)))
+        group = shlex.quote(members[0].group or "")
+        console.notice(f"queued {text.count(len(members), 'run')}. To list them: supervisor ps --group {group}")
+
+
+def _run_side_by_side(members: Sequence[Submission]) -> Iterator[RunFolder]:
+    """Carry out each run in a process of its own. Yield those that were sealed, then raise the first error, if any."""
+    from ..runner.parallel import forward_signals, own_input, relay
+
+    processes: list[subprocess.Popen[bytes]] = []
+    with contextlib.ExitStack() as stack:
+        received, children = stack.enter_context(forward_signals(processes)), []
+        for member in itertools.takewhile(lambda _: set(received).isdisjoint(STOP_SIGNALS), members):
+            with own_input() as stdin:
+                streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+                children.append(stack.enter_context(_ChildRun(member, **streams)))
+            processes.append(children[-1].process)
+        relay(processes)
+        replies = [child.reply() for child in children]
+    yield from (reply for reply in replies if isinstance(reply, RunFolder))
+    if errors := [reply for reply in replies if isinstance(reply, SupervisorError)]:
+        raise errors[0]
+    if len(replies) < len(members):
+        raise Stopped("stopped before every run had started")
 
 
 def _start(submission: Submission, settings: Settings) -> Run | str:
@@ -92,6 +138,10 @@ class Result:
         return str(self.path)
 
 
+@overload
+def run(argv: Sequence[PathText], *, copies: int, **options: Any) -> list[Result]: ...
+@overload
+def run(argv: Sequence[PathText], *, copies: None = None, **options: Any) -> Result: ...
 def run(
     argv: Sequence[PathText],
     *,
@@ -104,11 +154,14 @@ def run(
     group: str | None = None,
     priority: int = 0,
     copy: bool = False,
+    copies: int | None = None,
+    live: bool = False,
     **options: Any,
-) -> Result:
+) -> Result | list[Result]:
     """Run an agent under guard, as `supervisor run` does. Each keyword is a flag, and `workspace` is `-C`.
 
     A `Result` is returned for every outcome. `UsageError` is raised only if no run could be opened at all.
+    With `copies`, a list is returned, in the order of the runs' numbers.
     """
     flagged = flagged_keys()
     if unknown := [key for key in options if key not in flagged]:
@@ -131,13 +184,21 @@ def run(
         group=group,
         priority=priority,
         copy=copy,
+        copies=copies,
+        live=live,
         detach=detach,
         on=on,
     )
-    folder = _run_in_child(submission)
-    if detach or on:
-        return Result(folder.path.name, "queued", 0, folder.path, {"run": folder.path.name, "state": "queued"})
-    return _read_result(folder)
+    with _ChildRun(submission) as child:
+        reply = child.reply()
+    if isinstance(reply, SupervisorError):
+        raise reply
+    read = _queued_result if submission.is_job else _read_result
+    return [read(folder) for folder in reply] if isinstance(reply, list) else read(reply)
+
+
+def _queued_result(folder: RunFolder) -> Result:
+    return Result(folder.path.name, "queued", 0, folder.path, {"run": folder.path.name, "state": "queued"})
 
 
 def _keyword_annotation(key: FlaggedKey) -> Any:
@@ -180,48 +241,72 @@ def _to_string_list(value: Texts) -> list[str]:
     return [os.fspath(item) for item in ([value] if isinstance(value, str | os.PathLike) else value)]
 
 
-def _run_in_child(submission: Submission) -> Any:
-    """Call `dispatch` with a submission in a new Python process, and return the run's folder.
+Reply = RunFolder | list[RunFolder] | SupervisorError
+
+
+class _ChildRun:
+    """Dispatches a submission in a new Python process. Leaving its block waits for it; an error first stops it.
 
     A run needs its own process: it takes over signals and the terminal, and must not import from the workspace.
     """
-    command = python_command("supervisor.api.run", workspace=Path(os.path.expanduser(submission.directory or ".")))
-    parent_socket, child_socket = socket.socketpair()
-    with parent_socket, child_socket, parent_socket.makefile("rwb") as channel:
+
+    def __init__(self, submission: Submission, **streams: Any) -> None:
+        workspace = Path(os.path.expanduser(submission.directory or "."))
+        command = python_command("supervisor.api.run", workspace=workspace)
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
-        child = subprocess.Popen([*command, str(child_socket.fileno())], pass_fds=[child_socket.fileno()])
-        child_socket.close()
+        self._socket, theirs = socket.socketpair()
+        with theirs, memory_file(pickle.dumps(submission)) as request:
+            fds = [request.fileno(), theirs.fileno()]
+            # Until the child can handle a Ctrl-C, that would end it with a traceback.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                self.process: subprocess.Popen[bytes] = subprocess.Popen(
+                    [*command, *map(str, fds)], pass_fds=fds, **streams
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def reply(self) -> Reply:
         try:
-            pickle.dump(submission, channel)
-            channel.flush()
-            reply = pickle.load(channel)
+            with self._socket.makefile("rb") as channel:
+                reply: Reply = pickle.load(channel)
         except (EOFError, ConnectionError):
-            reply = SupervisorError(f"the run's process ended with status {child.wait()} before it had sealed")
-        except BaseException:
-            child.terminate()
-            raise
-        finally:
-            child.wait()
-    if isinstance(reply, SupervisorError):
-        raise reply
-    return reply
+            return SupervisorError(f"the run's process ended with status {self.process.wait()} before it had sealed")
+        return reply
+
+    def __enter__(self) -> "_ChildRun":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with self._socket, self.process:
+            if error:
+                self.process.terminate()
+                self.process.wait()
 
 
-def _child_main(fd: int) -> None:
-    """Read a submission from the socket, dispatch it, and send back the run's folder or the error."""
-    with socket.socket(fileno=fd) as parent, parent.makefile("rwb") as channel:
+def _child_main(request_fd: int, reply_fd: int) -> None:
+    """Read a submission, dispatch it, and send back the folder of each run, or the error."""
+    with open(request_fd, "rb") as request:
+        submission: Submission = pickle.load(request)
+    with socket.socket(fileno=reply_fd) as parent:
         parent.set_inheritable(False)
-        submission = pickle.load(channel)
-        reply: object
+        reply: Reply
         try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             settings = load_settings()
             console.configure_log(settings.log)
-            started = dispatch(submission, settings)
-            reply = StateDir(settings.home).run(started) if isinstance(started, str) else started.folder
+            if submission.copies is not None and submission.copy_number is None:
+                reply = list(dispatch_group(submission, settings))
+            else:
+                started = dispatch(submission, settings)
+                reply = StateDir(settings.home).run(started) if isinstance(started, str) else started.folder
         except SupervisorError as error:
             reply = error
-        pickle.dump(reply, channel)
+        except KeyboardInterrupt:
+            reply = Stopped("stopped before the run had started")
+        with contextlib.suppress(ConnectionError):
+            parent.sendall(pickle.dumps(reply))
 
 
 def check(
@@ -278,4 +363,4 @@ def _store_file(commit: Commit, path: bytes, run: Run) -> bool:
 
 
 if __name__ == "__main__":
-    _child_main(int(sys.argv[1]))
+    _child_main(int(sys.argv[1]), int(sys.argv[2]))

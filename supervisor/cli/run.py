@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import signal
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +14,7 @@ import typer
 from .. import text
 from ..console import notice, write_stderr
 from ..errors import Stopped, UsageError
+from ..journal.values import name_text
 from ..policy.environment import SandboxEnvironment
 from ..policy.load import PolicyLayer, agent_warnings, flag_layer, resolve_policy
 from ..policy.secrets import redact_policy
@@ -49,7 +52,9 @@ def run(
     name: Annotated[str | None, option("NAME", "A name for the run, which works wherever its id does.")] = None,
     group: Annotated[str | None, option("GROUP", "The group, such as a sweep, that the run belongs to.")] = None,
     copy: Annotated[bool, typer.Option("--copy", help="Work in a private copy, and leave the folder alone.")] = False,
+    copies: Annotated[int | None, option("N", "Start N runs as a group, each in a private copy.")] = None,
     detach: DetachOption = False,
+    live: Annotated[bool, typer.Option("--live", help="Let a queued job see edits made while it waits.")] = False,
     after: AfterOption = None,
     priority: PriorityOption = None,
     on: Annotated[str | None, option("slurm", "Submit it through sbatch, print its id, and return.")] = None,
@@ -65,6 +70,7 @@ def run(
     Examples:
       supervisor run --hold card --holder nightly --contract "pytest -q" -- ./agent.sh
       supervisor run --detach --gpus 1 --after last -- python train.py
+      supervisor run --copies 3 --name fix --contract "pytest -q" -- ./agent.sh
     """
     if dry_run:
         print_policy(command or [], directory, policy or [], options)
@@ -85,8 +91,10 @@ def run(
         detach=detach,
         on=on,
         copy=copy,
+        copies=copies,
+        live=live,
     )
-    return _start(submission, command_settings())
+    return (_start if copies is None else _start_group)(submission, command_settings())
 
 
 def retry(
@@ -133,6 +141,30 @@ def _start(submission: "Submission", settings: "Settings") -> int:
     if sealed.signals.stop == signal.SIGINT and code == Stopped.exit_code:
         exit_by_sigint(key_withheld=sealed.signals.key_withheld)
     return code
+
+
+def _start_group(submission: "Submission", settings: "Settings") -> int:
+    """Run or queue the runs of `--copies`. Return 0 if all exited 0, or else the code of the first that did not."""
+    from ..api.run import dispatch_group
+    from ..outcome.rules import judge
+    from ..runs.lookup import read_facts
+    from .render import format_summary
+
+    ended = []
+    for folder in dispatch_group(submission, settings):
+        if submission.is_job:
+            _print_id(folder.path.name)
+            continue
+        ended.append(facts := read_facts(folder))
+        write_stderr("\n" + format_summary(facts, "done", folder, fd=2))
+    if not ended:
+        return 0
+    judgements, group = [judge(facts) for facts in ended], name_text(ended[0].start.data.group or "")
+    outcomes = Counter(judgement.outcome for judgement in judgements).most_common()
+    counted = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
+    write_stderr("")
+    notice(f"{counted}, of {text.count(len(ended), 'run')}. Next: supervisor compare --group {shlex.quote(group)}")
+    return next((judgement.exit_code for judgement in judgements if judgement.exit_code), 0)
 
 
 def _print_id(run: str) -> None:

@@ -4,7 +4,7 @@ import os
 import select
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,7 +21,12 @@ from .common import JsonOption, RunArgument, colourize, option, write, write_jso
 
 if TYPE_CHECKING:
     from ..journal.entries import ContractDeclare
+    from ..outcome.facts import Changes, Facts
     from ..runs.pending import PendingJob
+    from ..store.reader import Store
+    from ..tree.tree import Version
+
+    Files = dict[bytes, Version]
 
 FORMATS = ("html", "markdown", "json")
 FORMAT_BY_SUFFIX = {"md": "markdown", "markdown": "markdown", "json": "json"}
@@ -163,36 +168,69 @@ def report(
 
 def diff(
     run: RunArgument = "last",
+    other: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A second run, to compare the two.")] = None,
     start: Annotated[str | None, typer.Option("--from", metavar="SEQ", help="From the tree of this step.")] = None,
     at: Annotated[str | None, typer.Option(metavar="SEQ", help="To the tree of this step.")] = None,
+    stat: Annotated[bool, typer.Option("--stat", help="Count the changed lines of each file.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Print what changed during the agent's turn, or between two steps, as a patch.
+    """Print what changed during the agent's turn, between two steps, or from one run's result to another's.
 
     \b
     Examples:
       supervisor diff last > agent.patch
       supervisor diff last --from 40 --at 57
+      supervisor diff fix-1 fix-2 --stat
     """
     from ..outcome.facts import group_changes_by_kind
+    from ..replay.diffstat import count_lines, format_stat
     from ..replay.history import changes_between, open_store, parse_step, validate_path
+    from ..replay.patch import Patch
     from .render import write_patch
 
-    with common.open_run(run) as (home, folder, facts):
-        changes = facts.changes
-        if start is not None or at is not None:
+    with ExitStack() as stack:
+        runs = [stack.enter_context(common.open_run(name)) for name in ([run] if other is None else [run, other])]
+        (home, folder, facts), changes = runs[0], runs[0][2].changes
+        needs_contents = other is not None or stat or not json
+        stores = [stack.enter_context(closing(open_store(it, home))) for _, it, _ in runs if needs_contents]
+        if other is not None:
+            old = _files_at(folder, facts, stores[0], start, "--from")
+            changes = _changes_from(old, _files_at(*runs[1][1:], stores[1], at, "--at"))
+        elif start is not None or at is not None:
             last = (facts.after or facts.last).seq if at is None else parse_step(at, facts, "--at")
             changes = changes_between(folder, parse_step(start or "start", facts, "--from"), last)
         for path in changes:
             validate_path(to_journal_value(path))
+        stats = list(count_lines(Patch(changes, stores[-1], binary=False, old_store=stores[0]))) if stat else []
         if json:
-            common.write_journal_json(group_changes_by_kind(changes))
+            counts = [{"path": it.path, "insertions": it.insertions, "deletions": it.deletions} for it in stats]
+            common.write_journal_json({**group_changes_by_kind(changes), **({"stat": counts} if stat else {})})
         elif not changes:
-            notice("nothing changed")
+            notice("nothing changed" if other is None else "the two runs left the same files")
+        elif stat:
+            common.write_lines(*format_stat(stats))
         else:
-            with closing(open_store(folder, home)) as store:
-                why = "pruned" if folder.pruned.exists() else "not in the export" if store.foreign else None
-                write_patch(changes, store, why_missing=why)
+            is_pruned, is_foreign = any(it.pruned.exists() for _, it, _ in runs), any(it.foreign for it in stores)
+            why = "pruned" if is_pruned else "not in the export" if is_foreign else None
+            write_patch(changes, stores[-1], why_missing=why, old_store=stores[0])
+
+
+def _files_at(folder: RunFolder, facts: "Facts", store: "Store", step: str | None, flag: str) -> "Files":
+    """Return a run's files at a step, or else as its agent left them."""
+    from ..replay.history import History, parse_step
+
+    if facts.before is None:
+        raise UsageError(f"run {facts.run} has recorded no files to compare. See why with: supervisor show {facts.run}")
+    seq = (facts.after or facts.last).seq if step is None else parse_step(step, facts, flag)
+    return History(folder, store).tree_at(seq).files
+
+
+def _changes_from(old: "Files", new: "Files") -> "Changes":
+    from ..outcome.facts import NetChange
+    from ..tree.tree import same
+
+    changes = {path: NetChange(old.get(path), new.get(path), 0) for path in old.keys() | new.keys()}
+    return {path: change for path, change in changes.items() if not same(change.before, change.after)}
 
 
 def logs(

@@ -9,7 +9,7 @@ from typing import Any
 from .. import limits, text
 from ..console import notice
 from ..errors import SupervisorError, UsageError
-from ..journal.entries import Entry, RunEnd, RunStart
+from ..journal.entries import Entry, HoldAcquire, RunEnd, RunStart
 from ..journal.values import Json, from_name, name_text, parse_timestamp
 from ..outcome.facts import MALFORMED, Facts
 from ..outcome.rules import agent_exit_code
@@ -143,7 +143,7 @@ def _build_row(
         "priority": (start.queued and start.queued.priority) or 0,
         "waits_for": None,
         "wants": requested_holds(start.policy["hold"]),
-        "holds": [f"GPU {h.data.gpu.index}" if h.data.gpu else name_text(h.data.resource) for h in facts.holds],
+        "holds": [_describe_hold(hold.data) for hold in facts.holds],
         "declared_world": start.policy["world"],
         "world": facts.sandbox.data.world if facts.sandbox else None,
         "submitted": submitted,
@@ -152,6 +152,12 @@ def _build_row(
         "seconds": max(0, round(seconds, 1)),
         "waited": None if state in PENDING_STATES else max(0, round(waited, 1)),
     }
+
+
+def _describe_hold(hold: HoldAcquire) -> str:
+    if not (gpu := hold.gpu):
+        return name_text(hold.resource)
+    return f"GPU {gpu.index}" + (f":{gpu.slice}" if isinstance(gpu.slice, int) else "")
 
 
 def _describe_result(facts: Facts) -> str | None:

@@ -87,7 +87,9 @@ class WaitExplainer:
 
 
 def _resource_name(resource: Json) -> str:
-    return f"GPU {resource['gpu']['index']}" if resource["gpu"] else str(resource["resource"])
+    if not (gpu := resource["gpu"]):
+        return str(resource["resource"])
+    return f"GPU {gpu['index']}" + ("" if gpu["slice"] is None else f":{gpu['slice']}")
 
 
 def _describe_holder(label: Json) -> str:
@@ -97,6 +99,8 @@ def _describe_holder(label: Json) -> str:
 
 def _describe_use(resource: Json) -> str:
     name = _resource_name(resource)
+    if shares := [f"{_describe_holder(it)} with {text.size(it['gpu_memory'])}" for it in resource["shares"]]:
+        return f"{name} is shared by {text.join_first(shares, 4)}"
     if resource["holder"]:
         return f"{name} is held by {_describe_holder(resource)}"
     if outsiders := [f"{it['user'] or 'someone'} ({it['name'] or 'pid'} {it['pid']})" for it in resource["outsiders"]]:

@@ -21,14 +21,15 @@ _ESCAPES = {9: b"\\t", 10: b"\\n", 13: b"\\r", 34: b'\\"', 92: b"\\\\"}
 class Patch:
     """The lines of a patch. After iterating, `left_out` has each path that is not in it, with the reason."""
 
-    def __init__(self, changes: Changes, store: Store, *, binary: bool) -> None:
-        self._changes = changes
-        self._store = store
+    def __init__(self, changes: Changes, store: Store, *, binary: bool, old_store: Store | None = None) -> None:
+        """`old_store` has the earlier versions, if they are another run's."""
+        self.changes = changes
+        self._store, self._old_store = store, old_store or store
         self._binary = binary
         self.left_out: dict[bytes, str] = {}
 
     def __iter__(self) -> Iterator[bytes]:
-        for path, (before, after, _) in sorted(self._changes.items(), key=lambda item: item[0]):
+        for path, (before, after, _) in sorted(self.changes.items(), key=lambda item: item[0]):
             if before and after and before.sha256 == after.sha256 and "link" not in (before.kind, after.kind):
                 if before.kind == after.kind:
                     self.left_out[path] = f"mode {before.mode:o} became {after.mode:o}"
@@ -36,7 +37,7 @@ class Patch:
                     yield from _header(path, before, after)
                 continue
             try:
-                old, new = self._read(before), self._read(after)
+                old, new = self.read_both(before, after)
             except ContentMissing as error:
                 self.left_out[path] = str(error)
                 continue
@@ -45,14 +46,19 @@ class Patch:
                 before, old = None, b""
             yield from self._diff_file(path, before, after, old, new)
 
-    def _read(self, version: Version | None) -> bytes:
+    def read_both(self, before: Version | None, after: Version | None) -> tuple[bytes, bytes]:
+        """Return a file's old and new content. Raises ContentMissing."""
+        return self._read(before, self._old_store), self._read(after, self._store)
+
+    @staticmethod
+    def _read(version: Version | None, store: Store) -> bytes:
         if version is None:
             return b""
         if not version.stored:
             raise ContentMissing("hashed, not stored")
         if version.size > limits.MAX_PATCHED_FILE_BYTES:
             raise ContentMissing("too large for a patch")
-        return self._store.read(version.sha256, version.size)
+        return store.read(version.sha256, version.size)
 
     def _diff_file(
         self, path: bytes, before: Version | None, after: Version | None, old: bytes, new: bytes

@@ -71,7 +71,8 @@ class Job:
 
     @property
     def queued(self) -> QueueOrigin:
-        return QueueOrigin(on=self.on, since=self.since, priority=unset_if_none(self.submission.priority or None))
+        priority, manifest = unset_if_none(self.submission.priority or None), unset_if_none(self.submission.manifest)
+        return QueueOrigin(on=self.on, since=self.since, priority=priority, manifest=manifest)
 
     def encode(self) -> bytes:
         """Encode the job as ASCII JSON. A byte that is not UTF-8 is written as a lone surrogate, as Python reads it."""
@@ -144,7 +145,7 @@ def _strings_in(value: object) -> Iterator[str]:
 
 @contextlib.contextmanager
 def register_job(job: Job, submission: Submission, home: StateDir) -> Iterator[Job]:
-    """Reserve an id, and save the job's pending file, request and notification settings. An error undoes that."""
+    """Reserve an id, and save the job's files, pending file, request and notification settings. An error undoes it."""
     if (size := len(job.encode())) > limits.MAX_JOB_BYTES:
         raise UsageError(
             f"the command, variables and policy come to {text.size(size)}, and a job may have "
@@ -153,6 +154,11 @@ def register_job(job: Job, submission: Submission, home: StateDir) -> Iterator[J
     home.create()
     with contextlib.ExitStack() as stack:
         try:
+            if not (submission.live or submission.copy_root):
+                from ..copies.submitted import store_submitted_tree  # The daemon imports this module too.
+
+                files = store_submitted_tree(Path(job.workspace), job.resolved.policy, _build_mask(job), home)
+                job = replace(job, submitted=job.submitted | {"manifest": stack.enter_context(files)})
             while True:
                 with contextlib.suppress(FileExistsError):
                     stack.enter_context(pending.create(note := build_pending(job), home))

@@ -16,6 +16,7 @@ from ..console import notice
 from ..contract.contract import validate
 from ..errors import UsageError
 from ..fs import real_path
+from ..gitignore import exact_pattern
 from ..holds import nvml
 from ..holds.lockfile import choose_lock_folder
 from ..holds.request import HoldRequest, resolve_hold_request
@@ -30,6 +31,7 @@ from ..settings import Settings
 from ..state_dir import StateDir
 from ..verdict.sign import load_signing_key
 from ..verdict.timestamp import check_url
+from .retry import FLAGS_LAYER
 from .submission import Submission
 
 if TYPE_CHECKING:
@@ -89,6 +91,24 @@ class Request:
         return StateDir(self.settings.home)
 
     @property
+    def policy_files(self) -> list[str]:
+        """The patterns with which the workspace's files that were named with --policy are protected."""
+        *layers, always = self.resolved.layers
+        given = (layer for layer in layers if not (layer.preset or layer.from_repository))
+        names = tuple(exact_pattern(os.path.basename(layer.source)) for layer in given if layer.source != FLAGS_LAYER)
+        return [line for line in always.values.get("contract", {}).get("protect", ()) if line.endswith(names)]
+
+    def in_copy(self, copy: "PrivateCopy") -> "Request":
+        confinement = copy.confine(self.confinement)
+        return replace(self, workspace=confinement.workspace, confinement=confinement, copy=copy)
+
+    def with_program(self) -> "Request":
+        """Find the program to execute. Raises UsageError if it cannot be executed."""
+        name, search_path = self.argv[0], self.environment.for_agent().get("PATH", os.defpath)
+        start = self.copy.root if self.copy and "/" in name else self.project
+        return self if self.policy.sandbox.image else replace(self, program=find_program(name, start, search_path))
+
+    @property
     def notices(self) -> list[str]:
         return [
             *self.resolved.notices,
@@ -143,29 +163,29 @@ def build_request(submission: Submission, project: Path, resolved: ResolvedPolic
         # With PYTHONPATH=. or the like, a later import of ours could load a module that the agent wrote.
         sys.path[:] = [entry for entry in sys.path if not confinement.can_write(Path(entry))]
     environment = SandboxEnvironment(resolved, os.environ, workspace)
-    search_path = environment.for_agent().get("PATH", os.defpath)
-    copy = None
+    if submission.copy_number:
+        environment.own = {"SUPERVISOR_COPY": str(submission.copy_number), "SUPERVISOR_COPIES": str(submission.copies)}
+    request = Request(
+        argv, argv[0], project, workspace, resolved, environment, confinement, settings, lock_folder, holds, submission
+    )
     if submission.copy_root:
         from ..copies.private import PrivateCopy
 
-        copy = PrivateCopy.open(Path(submission.copy_root))
-        confinement = copy.confine(confinement)
-    start = copy.root if copy and "/" in argv[0] else workspace
-    program = argv[0] if resolved.policy.sandbox.image else find_program(argv[0], start, search_path)
-    return Request(
-        argv,
-        program,
-        project,
-        confinement.workspace,
-        resolved,
-        environment,
-        confinement,
-        settings,
-        lock_folder,
-        holds,
-        submission,
-        copy,
+        request = request.in_copy(PrivateCopy.open(Path(submission.copy_root)))
+    # A job's script may be gone, and yet be put back when the job starts.
+    return request if submission.manifest else request.with_program()
+
+
+def create_copy(project: Path, resolved: ResolvedPolicy, settings: Settings) -> "PrivateCopy":
+    """Copy a workspace. This needs no guard and no image, so it also works on a cluster's login node."""
+    from ..copies.private import PrivateCopy
+
+    sandbox = resolved.policy.sandbox.model_copy(
+        update={"image": None, "backend": "workspace", "waive": ("code", "hide")}
     )
+    resolved = replace(resolved, policy=resolved.policy.model_copy(update={"sandbox": sandbox}))
+    confinement = plan_confinement(resolved, project, settings.home, choose_lock_folder(settings.lock_dir))
+    return PrivateCopy.create(confinement, StateDir(settings.home))
 
 
 @contextlib.contextmanager
@@ -184,18 +204,12 @@ def with_private_copy(submission: Submission, settings: Settings) -> Iterator[Su
     if not submission.copy:
         yield replace(submission, copy_root=None)
         return
-    project, resolved = read_policy(submission)
-    sandbox = resolved.policy.sandbox.model_copy(
-        update={"image": None, "backend": "workspace", "waive": ("code", "hide")}
-    )
-    resolved = replace(resolved, policy=resolved.policy.model_copy(update={"sandbox": sandbox}))
-    confinement = plan_confinement(resolved, project, settings.home, choose_lock_folder(settings.lock_dir))
-    copy = PrivateCopy.create(confinement, home := StateDir(settings.home))
+    copy = create_copy(*read_policy(submission), settings)
     try:
         yield replace(submission, copy_root=str(copy.root))
     except BaseException:
         if not PrivateCopy.open(copy.root).record.runs:
-            copy.remove(home)
+            copy.remove(StateDir(settings.home))
         raise
 
 

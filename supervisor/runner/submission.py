@@ -34,6 +34,14 @@ class Submission:
     retry_of: str | None = None
     copy: bool = False
     copy_root: str | None = None  # The private copy, once it has been made.
+    copies: int | None = None  # How many runs to start together, each in a copy.
+    copy_number: int | None = None  # From 1, once this is one of them.
+    live: bool = False
+    manifest: str | None = None  # Of a job's files as they were submitted, once they have been stored.
+
+    @property
+    def is_job(self) -> bool:
+        return self.detach or self.on is not None
 
     def validate(self) -> None:
         """Raise UsageError for what is wrong on any host and under any policy."""
@@ -51,6 +59,11 @@ class Submission:
             raise UsageError('--priority does not apply on Slurm. To delay a job, set slurm.options = ["--nice=100"]')
         if self.priority and not self.detach:
             raise UsageError("--priority orders your queued jobs, and this run is not queued. Add --detach.")
+        if self.copies is not None and (type(self.copies) is not int or not 1 <= self.copies <= limits.MAX_COPIES):
+            raise UsageError(f"--copies must be a whole number from 1 to {limits.MAX_COPIES}.")
+        if self.live and (self.copy or self.copies):
+            flag = "--copies" if self.copies else "--copy"
+            raise UsageError(f"--live works in the folder itself, and {flag} in a private copy. Leave out one of them.")
 
     def plain_fields(self) -> Json:
         """Return the fields that are stored as they are."""

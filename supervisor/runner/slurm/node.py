@@ -11,9 +11,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from msgspec import structs
+
 from ... import console
 from ...fs import write_all
-from ...journal.entries import QueueOrigin
 from ...limits import MIB
 from ...state_dir import StateDir
 from ..job_main import read_job, run_job, run_reporting_errors
@@ -68,7 +69,7 @@ def _run_or_seal(files: SlurmJobFiles) -> int:
     if isinstance(share := limits.get("memory"), str) and (granted := _allocated_memory()):
         limits["memory"] = max(MIB, int(granted * float(share.rstrip("%")) / 100))
     job_id = node_env.get("SLURM_JOB_ID", "")
-    queued = QueueOrigin(job.on, job.since, job=job_id, node=node_env.get("SLURMD_NODENAME", ""))
+    queued = structs.replace(job.queued, job=job_id, node=node_env.get("SLURMD_NODENAME", ""))
     return run_job(job, SlurmAllocation(files, job_id), over=node_env, queued=queued)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -173,3 +174,15 @@ print(job.outcome, job.wait().exit_code != 0)"""
     assert "Munge encode failed" in login("logs").out
     assert "wrap" not in login.cluster.call("squeue", "-tPD", "-o%j")
     assert project.execute(*login.cluster.login, "sh", "-c", escape).code == 0
+
+
+def test_job_runs_what_was_submitted_and_copies_are_made_on_the_login_node(project, login):
+    project.write("train", "submitted\n")
+    job = login.submit("cat train > model", slurm=["--hold"])
+    script = "echo $SUPERVISOR_COPY >> train"
+    group = login("run", "--on", "slurm", "--copies", "2", "--after", job.id, "--", "sh", "-c", script).out.split()
+    project.write("train", "edited\n")
+    login.cluster.call("scontrol", "release", job.job)
+    copies = [login("wait", run, "--json").json["copy"] for run in group]
+    assert [Path(copy, "train").read_text() for copy in copies] == ["submitted\n1\n", "submitted\n2\n"]
+    assert (project.wait_for("model"), project.wait_for("train")) == ("submitted", "edited")

@@ -1,0 +1,39 @@
+"""Applies the work of a queued job that had to run in a copy. This comes before its verdict, and so its followers."""
+
+import os
+from collections.abc import Collection
+
+from .. import limits
+from ..errors import SupervisorError
+from ..journal.entries import JobApply
+from ..journal.values import Name, name_text, to_name
+from ..journal.writer import Journal
+from ..outcome.rules import judge
+from ..runs.lookup import read_facts
+from ..state_dir import RunFolder, StateDir
+
+
+def apply_job_copy(folder: RunFolder, journal: Journal, home: StateDir) -> None:
+    """Apply the copy of a job whose journal lacks only its end, and record what came of that."""
+    from ..copies.apply import apply_job  # Few runs need it.
+
+    try:
+        journal.sync()
+        facts = read_facts(folder)
+        if not os.path.isdir(name_text(facts.start.data.copy or "")):
+            return
+        judgement = judge(facts)
+        ended_well = judgement.exit_code == 0 or judgement.outcome == "review"
+        result = apply_job(folder, home, ended_well=ended_well)
+    except (OSError, SupervisorError) as error:
+        why = f"applying them failed: {getattr(error, 'strerror', None) or error}"
+        journal.append(JobApply(False, [], 0, [], 0, why))
+        return
+    why = "these conflict with changes in your folder" if result.conflicts else "the job did not succeed"
+    counted = (*first_names(result.applied), *first_names(result.conflicts))
+    journal.append(JobApply(result.is_whole, *counted, None if result.is_whole else why))
+
+
+def first_names(paths: Collection[bytes]) -> tuple[list[Name], int]:
+    """Return as many of these paths as an entry names, and the number of all."""
+    return [to_name(path) for path in sorted(paths)[: limits.MAX_NAMED_EDITS]], len(paths)
