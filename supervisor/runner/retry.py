@@ -19,7 +19,7 @@ from typing import Any
 
 from .. import limits, text
 from ..console import notice
-from ..errors import UsageError
+from ..errors import CannotDecide, UsageError
 from ..fs import read_file, real_path, write_file
 from ..holds.detached import CUDA_VARIABLES, without_hold
 from ..journal.entries import RunStart
@@ -32,7 +32,7 @@ from ..policy.secrets import SecretMask, find_secret, may_be_secret
 from ..policy.types import url_variable_name
 from ..runs import order
 from ..runs.liveness import has_ended
-from ..runs.lookup import newest_first, read_start
+from ..runs.lookup import newest_first, read_facts, read_start
 from ..state_dir import RunFolder, StateDir
 from .submission import Submission
 
@@ -250,8 +250,16 @@ def rebuild(folder: RunFolder, home: StateDir) -> Retry:
     after = [run for run in _latest_retries(submission.after, home) if read_start(home.run(run))]
     if len(after) < len(submission.after):
         notice(f"a run that {run} followed has been pruned, so this one does not wait for it")
+    if submission.is_job and not submission.copy and _has_unapplied_work(folder):
+        notice(f"run {run} left changes in its copy, which this run will not see. To list them: supervisor diff {run}")
     submission = replace(submission, policies=saved["policies"], layers=layers, after=after, retry_of=run)
     return Retry(submission, environ, saved["umask"])
+
+
+def _has_unapplied_work(folder: RunFolder) -> bool:
+    with contextlib.suppress(UsageError, CannotDecide):
+        return os.path.isdir(from_name(read_facts(folder).start.data.copy or ""))
+    return False
 
 
 def _load(folder: RunFolder) -> Json:

@@ -25,37 +25,34 @@ def read(project, *paths):
 def test_jobs_get_the_submitted_files_with_what_earlier_jobs_wrote(project, daemon, release):
     lines = "1\n2\n3\n4\n5\n"
     files = {"train.py": "old\n", "gone/a": "a\n", "mode": "", "shared": lines, "total": "0\n", "now-a-folder": "f\n"}
-    for path, content in (files | {"loop.log": "1\n", "large": "x" * 2000}).items():
+    for path, content in (files | {"loop.log": "1\n", "still-open": "1", "large": "x" * 2000}).items():
         project.write(path, content)
-    project.write("job.sh", "#!/bin/sh\ncat train.py gone/a now-a-folder new > seen; test ! -x mode\n", 0o755)
-    log = open(project.write("progress", ""), "ab", 0)
+    script = "cat train.py gone/a now-a-folder new > seen; sed -i s/1/job/ shared; echo 1 >> total; test ! -x mode"
+    project.write("job.sh", f"#!/bin/sh\n{script}\n", 0o755)
+    log = os.open(project.write("progress", ""), os.O_WRONLY | os.O_APPEND)
     flags = ("--hold", "card", *project.policy('record.keep = "1KiB"'))
-    gate = daemon.submit("true", *flags, "--live")
-    first = daemon.call("run", "--detach", *flags, "--after", gate, "--", "./job.sh").out.strip()
-    second = daemon.submit("sed -i s/1/job/ shared; echo 1 >> total", *flags, "--after", first)
-    third = daemon.submit("cat seen shared total train.py > later", *flags, "--after", second)
-    live = daemon.submit("cat train.py > live", *flags, "--after", third, "--live")
+    first = daemon.call("run", "--detach", *flags, "--", "./job.sh").out.strip()
+    second = daemon.submit("cat seen shared total train.py > later", *flags, "--after", first)
+    live = daemon.submit("cat train.py > live", *flags, "--after", second, "--live")
 
     assert project.execute("sh", "-c", "rm -r job.sh gone now-a-folder; chmod +x mode; echo 2 >> loop.log").code == 0
     edits = {"train.py": "new\n", "new": "added\n", "shared": lines.replace("5", "user"), "now-a-folder/x": ""}
     for path, content in (edits | {"large": "y" * 2000}).items():
         project.write(path, content)
-    with log:
-        log.write(b"queued\n")
-    assert daemon.call("prune", "--keep", "0").code == 0
-    release()
-
-    assert daemon.wait(live) == 0, [daemon.call("show", run).out for run in (first, second, third)]
+    os.write(log, b"queued\n"), os.close(log)
+    with open(project.root / "still-open", "w"):
+        release()
+        assert daemon.wait(live) == 0, [daemon.call("show", run).out for run in (first, second)]
     assert read(project, "later", "live") == ["old\na\nf\nadded\njob\n2\n3\n4\n5\n0\n1\nold\n", "new\n"]
     assert read(project, "shared", "train.py") == ["job\n2\n3\n4\nuser\n", "new\n"]
     assert not (project.root / "job.sh").exists() and not os.listdir(project.state / "copies")
-    entry = daemon.record(third).one("job.files")
+    entry = daemon.record(second).one("job.files")
     assert entry["put_back"] == ["gone/a", "job.sh", "mode", "now-a-folder", "shared", "train.py"]
     assert entry["changed"] == ["large"] and not daemon.record(live).data("job.files")
-    shown = daemon.call("show", third).out
+    shown = daemon.call("show", second).out
     for words in ("a copy with the submitted versions", "large changed while the job waited", "in your folder: later"):
         assert words in shown
-    assert daemon.call("verify", third).code == 0 and daemon.call("show", third, "--json").json["copy"] is None
+    assert daemon.call("verify", second).code == 0 and daemon.call("show", second, "--json").json["copy"] is None
 
 
 def test_only_new_files_are_applied_after_a_conflict_or_a_crash(project, daemon, release):

@@ -6,6 +6,7 @@ import pytest
 
 from supervisor.errors import UsageError
 from supervisor.runner.job import Job
+from support.inprocess import call
 from support.project import RunRecord, python
 from support.queueing import RUN_JOB
 
@@ -36,11 +37,13 @@ def test_job_runs_once_as_it_was_submitted(project):
     assert b"named-secret" in job and b"unnamed-secret" not in job
     assert b"-secret" not in next((project.state / "pending").iterdir()).read_bytes()
     project.write("supervisor.toml", '[[contract.check]]\nrun = "false"')
+    assert call(project, "prune", "--keep", "0").code == 0
 
     done = project.execute(*RUN_JOB, input=job, cwd="/", env={"LATER": "1", "SUPERVISOR_HOME": "/nowhere"})
     assert (done.code, done.id, done.outcome) == (0, json.loads(job)["run"], "passed"), done
     assert (project.root / "made").read_bytes() == b"named-secret none 0027 caf\xe9\n"
     assert done.one("run.start")["argv"][-1] == "[masked:TYPED_TOKEN]"
+    assert done.one("job.files")["put_back"] == ["supervisor.toml"]
     assert not list((project.state / "pending").iterdir())
 
     again = project.execute(*RUN_JOB, input=job)
@@ -65,8 +68,8 @@ def test_job_is_not_run_without_its_own_workspace(project, fate):
 
 
 def test_job_that_can_no_longer_start_leaves_a_sealed_record(project):
-    script = project.write("agent.sh", "#!/bin/sh\n", 0o755)
-    job = submit_job(project, "./agent.sh")
+    script = project.write(project.outside / "agent.sh", "#!/bin/sh\n", 0o755)
+    job = submit_job(project, script)
     script.unlink()
     assert project.execute(*RUN_JOB, input=job).code == 125
     record = RunRecord(project.state / "runs" / json.loads(job)["run"])

@@ -79,7 +79,9 @@ def test_runs_on_two_nodes_are_listed_followed_stopped_and_verified_from_the_log
     assert f"job {first.job} on n1" in login("show", first.id).out
     assert json.loads(project.wait_for(project.home / "notified"))["outcome"] == "passed"
     until(lambda: not leftover_files(project))
-    assert {path.name for path in project.state.rglob("*.sqlite")} == {"index-n1.sqlite", "index-n2.sqlite"}
+    assert {path.name for path in project.state.rglob("*.sqlite")} == {
+        f"index-{host}.sqlite" for host in ("login", "n1", "n2")
+    }
 
 
 def test_gpus_and_limits_are_slurms_and_the_run_holds_the_gpu_that_it_was_given(project, login):
