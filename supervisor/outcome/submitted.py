@@ -27,7 +27,9 @@ def with_job_copy(start: Entry[RunStart], data: SubmittedFiles | JobApply) -> En
     return structs.replace(start, data=changed)
 
 
-def submitted_rows(files: SubmittedFiles | None, apply: JobApply | None, run: str) -> Iterator[tuple[str, str]]:
+def submitted_rows(
+    files: SubmittedFiles | None, apply: JobApply | None, run: str, *, has_failed: bool
+) -> Iterator[tuple[str, str]]:
     if files and files.put_back:
         names, versions = _join(files.put_back, files.put_back_count), "version" + "s" * (files.put_back_count > 1)
         yield "edited", f"{names} changed while the job waited, so it ran on a copy with the submitted {versions}"
@@ -40,6 +42,10 @@ def submitted_rows(files: SubmittedFiles | None, apply: JobApply | None, run: st
             "edited",
             f"not known, so the job got the files as they were at its start: {name_text(files.why or '')}",
         )
+    if files and files.read_only and has_failed:
+        names = _join(files.read_only, len(files.read_only))
+        yield "", f"the copy had these read-only, since this host has no overlays: {names}"
+        yield "", f"if the job must write there, run it on the files as they are now: supervisor retry {run}"
     if apply is None:
         return
     applied = _join(apply.applied, apply.applied_count)

@@ -1,7 +1,7 @@
 """Applies the work of a queued job that had to run in a copy. This comes before its verdict, and so its followers."""
 
-import os
 from collections.abc import Collection
+from pathlib import Path
 
 from .. import limits
 from ..errors import SupervisorError
@@ -15,16 +15,20 @@ from ..state_dir import RunFolder, StateDir
 
 def apply_job_copy(folder: RunFolder, journal: Journal, home: StateDir) -> None:
     """Apply the copy of a job whose journal lacks only its end, and record what came of that."""
-    from ..copies.apply import apply_job  # Few runs need it.
+    from ..copies.apply import JobApplied, apply_job  # Few runs need these.
+    from ..copies.private import PrivateCopy
 
     try:
         journal.sync()
         facts = read_facts(folder)
-        if not os.path.isdir(name_text(facts.start.data.copy or "")):
+        if not (facts.start.data.copy and (root := Path(name_text(facts.start.data.copy))).is_dir()):
             return
-        judgement = judge(facts)
-        ended_well = judgement.exit_code == 0 or judgement.outcome == "review"
-        result = apply_job(folder, home, ended_well=ended_well)
+        if facts.sandbox:
+            judgement = judge(facts)
+            result = apply_job(folder, home, ended_well=judgement.exit_code == 0 or judgement.outcome == "review")
+        else:  # Its command never ran.
+            PrivateCopy.open(root).remove(home)
+            result = JobApplied(is_whole=True)
     except (OSError, SupervisorError) as error:
         why = f"applying them failed: {getattr(error, 'strerror', None) or error}"
         journal.append(JobApply(False, [], 0, [], 0, why))

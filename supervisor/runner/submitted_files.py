@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
+from msgspec import UNSET
+
 from ..errors import UsageError
 from ..fs import is_within
 from ..journal.entries import SubmittedFiles
@@ -51,8 +53,9 @@ def _undo_edits(run: Run, manifest: str, store: Store) -> SubmittedFiles | None:
     put_back = available.keys() - read_only
     changed, reasons = edits.keys() - put_back, [NOT_STORED] * (available != edits) + [READ_ONLY] * bool(read_only)
     entry = SubmittedFiles(*first_names(put_back), *first_names(changed), "; ".join(reasons) or None)
-    if copy := run.request.copy:
-        entry.copy = to_journal_value(copy.root)
+    if view := run.request.confinement.copy:
+        entry.copy = to_journal_value(view.root)
+        entry.read_only = first_names([path for path in view.read_only if view.shown[path][0].is_dir()])[0] or UNSET
     if run.request.workspace != request.project:
         entry.worked_in = to_journal_value(run.request.workspace)
     return entry
