@@ -50,12 +50,11 @@ def submitted_rows(
         return
     applied = _join(apply.applied, apply.applied_count)
     if apply.whole:
-        yield "applied", f"all its changes are now in your folder: {applied}" if applied else "it left nothing to apply"
+        yield "applied", f"all its changes, to your folder: {applied}" if applied else "it left nothing to apply"
         return
-    yield "applied", f"only its new files are now in your folder: {applied}" if applied else "nothing"
+    yield "applied", f"only its new files, to your folder: {applied}" if applied else "nothing"
     conflicts = f": {_join(apply.conflicts, apply.conflicts_count)}" if apply.conflicts else ""
-    yield "left", f"its other changes stay in the copy, because {name_text(apply.why or '')}{conflicts}"
-    yield "", f"see them with supervisor diff {run}, then use supervisor apply {run} or supervisor discard {run}"
+    yield "left", f"its other changes were left in the copy, because {name_text(apply.why or '')}{conflicts}"
 
 
 def _join(paths: list[Name], count: int) -> str:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ..fs import scan_folder
 from ..journal.entries import RunStart
-from ..journal.values import from_name, name_text, parse_timestamp
+from ..journal.values import from_name, loads, name_text, parse_timestamp
+from ..outcome.facts import MALFORMED
 from ..runs.lookup import first_entry
 from ..runs.pending import PendingJob
 from ..state_dir import RunFolder, StateDir
@@ -42,6 +43,15 @@ def consulted_records(jobs: Sequence[PendingJob], home: StateDir) -> set[RunFold
         for folder, _, written in records_since(since, Path(workspace), home)
         if written >= parse_timestamp(since)
     }
+
+
+def runs_in_copies(home: StateDir) -> set[RunFolder]:
+    """Return the runs whose work is still in a private copy. A job's first entry does not name one that it got later."""
+    runs = set()
+    for copy in scan_folder(home.copies):
+        with contextlib.suppress(OSError, *MALFORMED):
+            runs.update(loads(Path(copy.path, "copy.json").read_bytes())["runs"])
+    return set(map(home.run, runs))
 
 
 def records_since(since: str, workspace: Path, home: StateDir) -> Iterator[tuple[RunFolder, RunStart, float]]:

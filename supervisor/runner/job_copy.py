@@ -13,8 +13,19 @@ from ..runs.lookup import read_facts
 from ..state_dir import RunFolder, StateDir
 
 
+def applying_marker(run: str, home: StateDir) -> Path:
+    """Return the file that exists from the end of a job's work in its copy until that has been applied."""
+    return home.liveness_marks / f".applying.{run}"
+
+
 def apply_job_copy(folder: RunFolder, journal: Journal, home: StateDir) -> None:
     """Apply the copy of a job whose journal lacks only its end, and record what came of that."""
+    if entry := _apply(folder, journal, home):
+        journal.append(entry)
+    applying_marker(folder.path.name, home).unlink(missing_ok=True)
+
+
+def _apply(folder: RunFolder, journal: Journal, home: StateDir) -> JobApply | None:
     from ..copies.apply import JobApplied, apply_job  # Few runs need these.
     from ..copies.private import PrivateCopy
 
@@ -22,7 +33,7 @@ def apply_job_copy(folder: RunFolder, journal: Journal, home: StateDir) -> None:
         journal.sync()
         facts = read_facts(folder)
         if not (facts.start.data.copy and (root := Path(name_text(facts.start.data.copy))).is_dir()):
-            return
+            return None
         if facts.sandbox:
             judgement = judge(facts)
             result = apply_job(folder, home, ended_well=judgement.exit_code == 0 or judgement.outcome == "review")
@@ -30,12 +41,10 @@ def apply_job_copy(folder: RunFolder, journal: Journal, home: StateDir) -> None:
             PrivateCopy.open(root).remove(home)
             result = JobApplied(is_whole=True)
     except (OSError, SupervisorError) as error:
-        why = f"applying them failed: {getattr(error, 'strerror', None) or error}"
-        journal.append(JobApply(False, [], 0, [], 0, why))
-        return
+        return JobApply(False, [], 0, [], 0, f"applying them failed: {getattr(error, 'strerror', None) or error}")
     why = "these conflict with changes in your folder" if result.conflicts else "the job did not succeed"
     counted = (*first_names(result.applied), *first_names(result.conflicts))
-    journal.append(JobApply(result.is_whole, *counted, None if result.is_whole else why))
+    return JobApply(result.is_whole, *counted, None if result.is_whole else why)
 
 
 def first_names(paths: Collection[bytes]) -> tuple[list[Name], int]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from msgspec import UNSET
@@ -11,9 +11,12 @@ from ..errors import UsageError
 from ..fs import is_within
 from ..journal.entries import SubmittedFiles
 from ..journal.values import to_journal_value
+from ..runs.lookup import first_entry
 from ..store.reader import ContentMissing, Store
-from .job_copy import first_names
+from .job_copy import applying_marker, first_names
+from .recovery import seal_dead_runs
 from .session import Run
+from .wait import wait_until_ended
 
 if TYPE_CHECKING:
     from ..replay.checkout import Content
@@ -25,13 +28,31 @@ READ_ONLY = "this host has no overlays, so a copy shows its large folders live a
 @contextmanager
 def use_submitted_files(run: Run) -> Iterator[None]:
     """Have a job work on its submitted files in the block. Enter it only when the job has stopped waiting."""
+    had_copy = run.request.copy is not None
+    if not had_copy:
+        _wait_for_applies(run)
     if manifest := run.request.submission.manifest:
         with closing(run.recorder.open_store()) as store:
             if entry := _undo_edits(run, manifest, store):
                 run.journal.append(entry)
                 run.journal.sync()
         run.request = run.request.with_program()
-    yield
+    try:
+        yield
+    finally:
+        if run.request.copy and not had_copy:
+            with suppress(OSError):
+                applying_marker(run.id, run.request.home).touch()
+
+
+def _wait_for_applies(run: Run) -> None:
+    """Wait for jobs that have ended in a copy of this workspace. They free their holds before it has their work."""
+    home, workspace = run.request.home, to_journal_value(run.request.project)
+    if run.request.queued:
+        seal_dead_runs(home)
+    for other in (other for other in home.local_unsealed_ids() if applying_marker(other, home).exists()):
+        if (start := first_entry(home.run(other))) and start.data.workspace == workspace:
+            wait_until_ended(home.run(other), home, run.check_cancelled)
 
 
 def _undo_edits(run: Run, manifest: str, store: Store) -> SubmittedFiles | None:

@@ -50,7 +50,7 @@ def test_jobs_get_the_submitted_files_with_what_earlier_jobs_wrote(project, daem
     assert entry["put_back"] == ["gone/a", "job.sh", "mode", "now-a-folder", "shared", "train.py"]
     assert entry["changed"] == ["large"] and not daemon.record(live).data("job.files")
     shown = daemon.call("show", second).out
-    for words in ("a copy with the submitted versions", "large changed while the job waited", "in your folder: later"):
+    for words in ("a copy with the submitted versions", "large changed while the job waited", "to your folder: later"):
         assert words in shown
     assert daemon.call("verify", second).code == 0 and daemon.call("show", second, "--json").json["copy"] is None
 
@@ -59,8 +59,9 @@ def test_only_new_files_are_applied_after_a_conflict_or_a_crash(project, daemon,
     project.write("config", "old\n"), project.write("notes", "old\n")
     conflict = daemon.submit("echo job | tee config notes model.pt", "--hold", "card")
     script = f"cat model.pt config > resumed; echo 2 > notes; echo 1 > {project.outside}/up; sleep 600"
-    killed = daemon.submit(script, "--after", conflict, "--allow-write", project.outside)
+    killed = daemon.submit(script, "--hold", "card", "--hold-timeout", "1m", "--allow-write", project.outside)
     project.write("config", "user\n")
+    daemon.wait_for_states([conflict, killed], "waiting", "waiting")
     release()
     project.wait_for(project.outside / "up")
     daemon.kill_run(killed, signal.SIGKILL)
@@ -69,7 +70,7 @@ def test_only_new_files_are_applied_after_a_conflict_or_a_crash(project, daemon,
     assert read(project, "config", "notes", "resumed") == ["user\n", "old\n", "job\nold\n"]
     assert "conflict with changes in your folder: config" in daemon.call("show", conflict).out
     assert Path(daemon.call("show", conflict, "--json").json["copy"], "config").read_text() == "job\n"
-    assert daemon.call("verify", killed).code == 0
+    assert daemon.call("prune", "--keep", "0", "--records").code == daemon.call("verify", killed, "--deep").code == 0
 
 
 def test_what_a_run_wrote_causes_no_copy_and_a_policy_edit_voids_only_the_agents_run(project, daemon):
