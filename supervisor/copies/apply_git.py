@@ -26,7 +26,7 @@ from ..store.reader import ContentMissing
 from ..tree.git_folder import INDEX, STASH, GitFolder, is_valid_ref, parse_items
 from ..tree.index import parent_folders
 from ..tree.workspace import OUTER_GIT, UnlockingDisk, WorkspaceDisk
-from .apply_plan import NOT_NAMED, ApplyPlan
+from .apply_plan import BY_CHECK, NOT_NAMED, ApplyPlan
 from .private import PrivateCopy
 
 HEADS = b"refs/heads/"
@@ -72,7 +72,7 @@ class GitPlan:
             self._own += b"/worktrees/" + os.fsencode(repository.git_dir.name)
         self._in_copy = OUTER_GIT if self._copy.view().git_folder else b".git"
         self._ours, self._theirs = GitFolder(plan.disk, self._common), GitFolder(self._work.disk, self._in_copy)
-        self._moved = self._read_moves()
+        self._moved, self._head = self._read_moves(), self._read_head()
         before = self._work.first.before
         self._start = os.fsencode(before.data.git.head or "") if before and before.data.git else b""
         head = self._at_end(b"HEAD") or b""
@@ -85,11 +85,14 @@ class GitPlan:
         """Return each ref's value before and after the runs. Note what stays in the copy."""
         moved: dict[bytes, tuple[bytes | None, bytes | None]] = {}
         work, left = self._work, self._plan.left
+        checks_began = (work.last.after or work.last.last).seq
         for record in work.records:
             for (repository, name), steps in record.git.items():
-                before, after = (
-                    from_name(value) if value else None for value in (steps[0][1].before, steps[-1][1].after)
-                )
+                by_checks = [step for seq, step in steps if record is work.records[-1] and seq > checks_began]
+                values = steps[0][1].before, by_checks[0].before if by_checks else steps[-1][1].after
+                before, after = (from_name(value) if value else None for value in values)
+                if by_checks and name != INDEX and by_checks[0].before != by_checks[-1].after:
+                    self._plan.skipped[b".git/" + name] = BY_CHECK
                 if repository == self._in_copy:
                     moved[name] = moved.get(name, (before,))[0], after
                 elif name != INDEX and not name.startswith(b"refs/remotes/") and work.disk.status_or_none(repository):
@@ -109,8 +112,18 @@ class GitPlan:
             left[b".git/refs/stash"] = "stashes are not applied"
         return moved
 
+    def _read_head(self) -> tuple[bytes, bytes, bytes | None]:
+        """Return the git folder and the name of the ref that a commit of the user's would move, and its value."""
+        head = GitFolder(self._plan.disk, self._own).read(b"HEAD") or b""
+        place, ref = (self._common, head[5:]) if head.startswith(b"ref: ") else (self._own, b"HEAD")
+        return place, ref, GitFolder(self._plan.disk, place).read(ref)
+
+    def has_head_moved(self) -> bool:
+        return self._read_head() != self._head
+
     def _at_end(self, name: bytes) -> bytes | None:
-        return self._moved[name][1] if name in self._moved else self._theirs.read(name)
+        value = self._moved[name][1] if name in self._moved else self._theirs.read(name)
+        return value if name == b"HEAD" or b" " not in (value or b"") else None
 
     def _other_refs(self) -> dict[bytes, tuple[bytes | None, bytes | None]]:
         """Return the branches, tags and notes that the runs changed, but the branch on which they began and ended."""
@@ -140,10 +153,8 @@ class GitPlan:
                 self._merge(self._repository)
 
     def _merge(self, repository: Repository) -> None:
-        plan, own = self._plan, GitFolder(self._plan.disk, self._own)
-        head, index = own.read(b"HEAD") or b"", own.read(INDEX)
-        place, ref = (self._common, head[5:]) if head.startswith(b"ref: ") else (self._own, b"HEAD")
-        ours = GitFolder(plan.disk, place).read(ref)
+        plan, (place, ref, ours) = self._plan, self._head
+        index = GitFolder(plan.disk, self._own).read(INDEX)
         inputs = {"seen": b"\n".join(self._seen_blobs()), "message": b"Merge " + self._title()}
         inputs |= {"index": index} if index else {}
         inputs |= {file.name: file.read_bytes() for file in repository.git_dir.glob("sharedindex.*")}
@@ -233,7 +244,7 @@ class GitPlan:
             if any(_overlaps(name, move.name) for move in plan.changes.git_moves) and after in contained:
                 continue
             if after is None:
-                plan.dropped[b".git/" + name] = "the run deleted it"
+                plan.skipped[b".git/" + name] = "the run deleted it"
             elif is_free and _is_valid(name) and not _overlaps(name, new_branch or b""):
                 plan.changes.git_moves.append(GitMove(self._common, name, before, after))
             elif after not in contained:
@@ -243,15 +254,16 @@ class GitPlan:
 
     def _add_objects(self, out: dict[str, Path]) -> None:
         plan, work = self._plan, self._work
-        files = {b"/objects/pack/" + os.fsencode(name): file for name, file in out.items() if name.startswith("pack-")}
-        found = {
-            path: Content("file", 0o444, (s := file.stat()).st_size, None, s.st_mtime_ns, file=file)
-            for path, file in files.items()
-        }
+        found = {}
+        for name, file in out.items():
+            if name.startswith("pack-"):
+                status = file.stat()
+                content = Content("file", 0o444, status.st_size, None, status.st_mtime_ns, file=file)
+                found[b"/objects/pack/" + os.fsencode(name)] = content
         for path in {path for record in work.records for path in record.left or ()}:
             is_lfs = re.fullmatch(re.escape(self._in_copy) + rb"(/lfs/objects/\w\w/\w\w/([0-9a-f]{64}))", path)
-            if is_lfs and (content := work.unrecorded_content(path)) and content.file:
-                found[is_lfs[1]] = replace(content, sha256=is_lfs[2].decode())
+            if is_lfs and (stored := work.unrecorded_content(path)) and stored.file:
+                found[is_lfs[1]] = replace(stored, sha256=is_lfs[2].decode())
         for path, content in found.items():
             if not plan.disk.status(self._common + path):
                 plan.changes.moves.append(Move(self._common + path, None, content))
@@ -308,7 +320,8 @@ class GitPlan:
             "known": known,
         }
         inputs |= {name: b"".join(value + b"\n" for value in values) for name, values in lists.items()}
-        inputs |= {"shallow": file.read_bytes() for file in [repository.common / "shallow"] if file.is_file()}
+        if (shallow := repository.common / "shallow").is_file():
+            inputs["shallow"] = shallow.read_bytes()
         (given := self._folder / "in").mkdir(parents=True, exist_ok=True)
         for name, data in inputs.items():
             (given / name).write_bytes(data)

@@ -1,4 +1,4 @@
-"""What has become of a run's private copy. It is kept beside the record, since it outlasts the copy and is not signed."""
+"""What has become of a run's private copy. This lies beside the record, and is not signed."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import msgspec
 
 from ..fs import write_file
 from ..journal.entries import RunStart
-from ..journal.values import Name, name_text
+from ..journal.values import Json, Name, name_text
 from ..state_dir import RunFolder, StateDir
 from ..tree.tree import Version
 
@@ -83,7 +83,15 @@ def copy_rows(start: RunStart, folder: RunFolder) -> Iterator[tuple[str, str]]:
             yield "", "a part of it has been applied"
 
 
-def next_rows(start: RunStart, outcome: str, is_accepted: bool) -> Iterator[tuple[str, str]]:
+def copy_json(start: RunStart, folder: RunFolder) -> Json:
+    """Return the keys of `show --json` about a run's copy."""
+    ended = CopyState.read(folder).ended
+    if ended or not start.copy or start.base:
+        return {"copy": None, "copy_state": ended}
+    return {"copy": start.copy, "copy_state": "kept"}
+
+
+def next_rows(start: RunStart, outcome: str) -> Iterator[tuple[str, str]]:
     """Give the last of the summary's `next` rows, for a copy that is still there."""
     if not has_copy(start):
         return
@@ -91,7 +99,7 @@ def next_rows(start: RunStart, outcome: str, is_accepted: bool) -> Iterator[tupl
     if outcome == "not-started":
         yield "next", f"supervisor retry {start.run}, or {drop}"
     else:
-        then = "then " * (outcome == "review" and not is_accepted)
+        then = "then " * (outcome in ("passed", "review"))
         force = " --force" * (outcome not in ("passed", "review"))
         yield "", f"{then}supervisor apply {start.run}{force}, or {drop}"
 
