@@ -46,7 +46,7 @@ def consulted_records(jobs: Sequence[PendingJob], home: StateDir) -> set[RunFold
 
 
 def runs_in_copies(home: StateDir) -> set[RunFolder]:
-    """Return the runs whose work is still in a private copy. A job's first entry does not name one that it got later."""
+    """Return the runs whose work is still in a private copy. `run.start` does not name one that a job got later."""
     runs = set()
     for copy in scan_folder(home.copies):
         with contextlib.suppress(OSError, *MALFORMED):
