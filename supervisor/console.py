@@ -4,8 +4,8 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 from . import text
@@ -20,6 +20,17 @@ def redirect_messages(write: Callable[[bytes], None]) -> None:
     """Send messages to `write` from now on, in a process whose standard error nobody reads."""
     global _write
     _write = write
+
+
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """Write each message only once during the block."""
+    write = _write
+    redirect_messages(cache(write))
+    try:
+        yield
+    finally:
+        redirect_messages(write)
 
 
 def write_stderr(lines: str) -> None:

@@ -56,6 +56,9 @@ MAX_MODEL_SILENCE_SECONDS = 3600
 # The queue
 MAX_RUN_NAME_CHARACTERS = 100
 MAX_PRIORITY = 1_000_000
+MAX_COPIES = 64
+MAX_COPIES_INPUT_LAG_BYTES = 64 * MIB  # Of standard input, between the fastest and the slowest run of --copies.
+MAX_NAMED_EDITS = 100
 MAX_QUEUED_JOBS = 10_000
 MAX_WAITING_JOBS = 32  # Each of these has a process.
 MIN_FREE_BYTES_FOR_JOB = 16 * MIB

@@ -21,6 +21,7 @@ from .outcome.ending import command_noun, error_lines
 from .outcome.facts import Facts, group_changes_by_kind
 from .outcome.metrics import metric_values
 from .outcome.rules import Judgement, exited_cleanly, judge
+from .outcome.submitted import submitted_rows
 from .policy.hosts import LOCALHOST
 from .recording.output import AGENT_OUTPUT, check_output_name, read_output_log, read_output_tail
 from .runs.pending import PendingJob
@@ -128,6 +129,7 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *(_denial_rows(facts, judgement) if judgement else ()),
         *_change_rows(facts),
         *unrecorded_rows(facts),
+        *submitted_rows(facts.submitted, facts.job_apply, facts.run, has_failed=_has_crashed(facts)),
         *_copy_rows(facts),
         *_temp_rows(facts, folder),
         *_network_rows(facts),

@@ -36,13 +36,20 @@ MAX_INDENT = 12
 CHANGE_STYLES = {"added": ("+", "green"), "changed": ("~", "yellow"), "removed": ("-", "red")}
 
 
-def write_patch(changes: Changes, store: Store, *, readable: bool = False, why_missing: str | None = None) -> None:
+def write_patch(
+    changes: Changes,
+    store: Store,
+    *,
+    readable: bool = False,
+    why_missing: str | None = None,
+    old_store: Store | None = None,
+) -> None:
     """Print a patch: byte for byte into a pipe, and as escaped text on a terminal or with `readable`."""
     from ..replay.patch import Patch
 
     readable = readable or os.isatty(1)
     with open(1, "wb", closefd=False) as out:
-        patch = Patch(changes, store, binary=not readable)
+        patch = Patch(changes, store, binary=not readable, old_store=old_store)
         for line in patch:
             out.write(_format_patch_line(line) if readable else line)
     for path, why in patch.left_out.items():

@@ -38,6 +38,7 @@ class QueueOrigin(Struct):
     job: Name | UnsetType = UNSET  # Slurm's number for the job.
     node: Name | UnsetType = UNSET
     priority: int | UnsetType = UNSET
+    manifest: str | UnsetType = UNSET  # The object in the store that lists the files as they were submitted.
 
 
 class RunStart(EntryData):
@@ -65,6 +66,9 @@ class RunStart(EntryData):
     group: Name | UnsetType = UNSET
     after_all: list[str] | UnsetType = UNSET  # If it had to follow several runs. `after` is then the first.
     retry_of: str | UnsetType = UNSET
+    copy_number: int | UnsetType = UNSET  # From 1, among the `copies` runs that were started together.
+    copies: int | UnsetType = UNSET
+    policy_files: list[Name] | UnsetType = UNSET  # Patterns of those in the workspace, other than supervisor.toml.
 
     @property
     def predecessors(self) -> list[str]:
@@ -169,6 +173,32 @@ class HoldRelease(HoldEvent):
 class RunNeighbours(EntryData):
     TYPE = "run.neighbours"
     runs: list[str]  # The other runs that shared the workspace.
+
+
+class SubmittedFiles(EntryData):
+    """Files were edited from outside while a job waited. Each list has only the first paths."""
+
+    TYPE = "job.files"
+    put_back: list[Name]  # The job got their submitted versions, in `copy`.
+    put_back_count: int
+    changed: list[Name]  # The job got them as they were when it started.
+    changed_count: int
+    why: Name | None = None  # Why they could not be put back.
+    copy: Name | UnsetType = UNSET
+    worked_in: Name | UnsetType = UNSET
+    read_only: list[Name] | UnsetType = UNSET  # The folders that the copy could only show, for lack of overlays.
+
+
+class JobApply(EntryData):
+    """What became of the changes in the copy that `job.files` names. Each list has only the first paths."""
+
+    TYPE = "job.apply"
+    whole: bool  # Whether all were applied. The copy is then gone.
+    applied: list[Name]
+    applied_count: int
+    conflicts: list[Name]
+    conflicts_count: int
+    why: Name | None  # Why the rest stays in the copy.
 
 
 class SandboxImage(Struct):

@@ -11,6 +11,7 @@ from ..journal.entries import AnyEntry, ContractDeclare, Entry, FileChange, Malf
 from ..journal.values import Json, from_name, name_text, parse_timestamp
 from ..policy.hosts import join_host_port
 from ..tree.tree import Version, same
+from .submitted import is_policy_file, with_job_copy
 
 
 def request_destination(data: NetworkRequest) -> str:
@@ -119,6 +120,8 @@ class Facts:
     git_history: dict[tuple[bytes, bytes], entries.GitHistory] = field(default_factory=dict)
     ignored: list[entries.ChangeCounts] = field(default_factory=list)
     temp: entries.TempKept | None = None
+    submitted: entries.SubmittedFiles | None = None
+    job_apply: entries.JobApply | None = None
     stop: Entry[entries.RunStop] | None = None
     end: Entry[entries.RunEnd] | None = None
     commands: int = 0
@@ -260,6 +263,10 @@ class Facts:
                 self.git_history[from_name(data.repository), from_name(data.name)] = data
             case entries.IgnoredChanges():
                 self.ignored = data.counts
+            case entries.SubmittedFiles():
+                self.submitted, self.start = data, with_job_copy(self.start, data)
+            case entries.JobApply():
+                self.job_apply, self.start = data, with_job_copy(self.start, data)
             case entries.RunStop():
                 self.stop = entry
             case entries.RunEnd():
@@ -267,6 +274,8 @@ class Facts:
 
     def _add_change(self, entry: Entry[FileChange]) -> None:
         data = entry.data
+        if data.outside and is_policy_file(self.start.data, data.path):
+            return  # The run has its policy already, so the user may edit it for the next.
         if data.outside or data.mixed:
             merge_change(self.outside_changes, entry)
         if data.outside:

@@ -71,6 +71,7 @@ class SandboxEnvironment:
         check_entries = [entry for check in resolved.policy.contract.check for entry in check.env]
 
         self._requested = self._select(entries)
+        self.own: dict[str, str] = {}  # Those that supervisor sets for the agent and the checks alike.
         self._keys = [model.key for model in resolved.policy.model if model.key]
         for_checks = [item for entry in check_entries for item in self._select([entry]).items()]
         self.mask = build_mask(resolved.policy, host_env, [*self._requested.items(), *for_checks])
@@ -151,7 +152,7 @@ class SandboxEnvironment:
         return [upstream for upstream in served if upstream.variables[0] in asked]
 
     def for_agent(self) -> dict[str, str]:
-        return AGENT_DEFAULTS | self._inherited | self._requested
+        return AGENT_DEFAULTS | self._inherited | self._requested | self.own
 
     def without_secrets(self) -> dict[str, str]:
         """Return the agent's variables without secrets, models' keys, and inherited ones that would alter a check."""
@@ -165,7 +166,7 @@ class SandboxEnvironment:
         }
 
     def for_check(self, check: CheckSpec) -> dict[str, str]:
-        return self.without_secrets() | self._select(check.env)
+        return self.without_secrets() | self._select(check.env) | self.own
 
     @cached_property
     def _altering_checks(self) -> list[str]:

@@ -196,6 +196,8 @@ class Timeline:
         step = self._last = Step(entry.seq, parse_timestamp(entry.time), "event")
         if isinstance(data, entries.RunStart):
             self._workspace = name_text(data.worked_in or data.workspace)
+        if isinstance(data, entries.SubmittedFiles) and data.worked_in:
+            self._workspace = name_text(data.worked_in)
         if isinstance(data, CommandStart):
             self.add_output(data.output)
             self._add_command(step, data)

@@ -125,6 +125,8 @@ def _attempt_variables(source: RerunSource, command: StepCommand, env: RerunEnvi
     """Return the variables that gave the command its attempt's number and feedback."""
     attempt = 1 + sum(earlier.next.seq < command.start.seq for earlier in source.facts.earlier)
     variables = {"SUPERVISOR_ATTEMPT": str(attempt)}
+    if (start := source.facts.start.data).copy_number:
+        variables |= {"SUPERVISOR_COPY": str(start.copy_number), "SUPERVISOR_COPIES": str(start.copies)}
     if attempt > 1:
         kept = b"".join(data for _, data in read_output_log(source.folder.path / feedback_name(attempt)))
         (feedback := env.helper_dir / "feedback.txt").write_bytes(kept)

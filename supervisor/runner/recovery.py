@@ -35,6 +35,7 @@ from ..tree.index import TreeIndex, parent_folders
 from ..tree.tree import Tree, file_change, same
 from ..verdict.sign import load_signing_key, seal_run, write_verdict
 from ..verdict.timestamp import anchor_if_configured
+from .job_copy import apply_job_copy
 from .temp_files import keep_temp_files
 
 # A writer died at most this long after its journal's modification time.
@@ -93,6 +94,8 @@ def _seal(folder: RunFolder, home: StateDir) -> None:
             found += filter(None, [None if facts.temp else keep_temp_files(folder, lambda: True)])
             journal = stack.enter_context(contextlib.closing(Journal(folder.journal, lambda: None, resume=reader)))
             _append_closing_entries(folder, journal, facts, reader.whole_bytes, found)
+            if facts.submitted and facts.submitted.copy and not facts.job_apply:
+                apply_job_copy(folder, journal, home)
             facts = seal_run(folder, journal, key)
     delete_started_calls(folder.journal)
     assert facts.end is not None

@@ -12,10 +12,12 @@ from ..verdict.sign import load_signing_key, seal_run
 from ..verdict.timestamp import anchor_if_configured, check_url
 from .agent import attempts, record_guards, run_agent, watch_hook_settings
 from .holds import create_backend, take_holds, track_neighbours
+from .job_copy import apply_job_copy
 from .recovery import seal_dead_runs
 from .request import Request
 from .self_copy import survive_upgrades
 from .session import Run
+from .submitted_files import use_submitted_files
 from .temp_files import record_temp_files
 from .transcripts import TranscriptAudit
 from .wait import wait_for_predecessor
@@ -25,11 +27,11 @@ def supervise(request: Request) -> Run:
     """Run an agent and its checks. Return the sealed run, however it ended."""
 
     def steps(run: Run) -> None:
-        audit = TranscriptAudit(run)
         wait_for_predecessor(run)
         run.attach_copy()
         run.recorder.scan_before_holds()
-        with take_holds(run) as held, track_neighbours(run), watch_hook_settings(run):
+        with take_holds(run) as held, use_submitted_files(run), track_neighbours(run), watch_hook_settings(run):
+            audit = TranscriptAudit(run)
             contract = Contract(create_backend(run, held), run.recorder, request.environment, run.folder.path)
             run.recorder.snapshot_before(contract.backend)
             contract.run_baseline()
@@ -90,6 +92,8 @@ def _run_and_seal(request: Request, steps: Callable[[Run], None]) -> Run:
         run.requeue_if_stopped_early()
         record_temp_files(run)  # The holds are free by now.
         run.finish_journal(error)
+        if run.request.copy and not request.copy:  # Before the verdict, for which its followers wait.
+            apply_job_copy(run.folder, run.journal, request.home)
         run.facts = seal_run(run.folder, run.journal, key)
         delete_started_calls(run.folder.journal)
         if run.notify_config:

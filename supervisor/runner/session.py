@@ -69,21 +69,25 @@ class Run:
             self.journal = (
                 _LoggedJournal(self) if request.settings.log else Journal(self.folder.journal, self.store.sync)
             )
-            self.recorder = Recorder(
-                request.confinement,
-                request.policy,
-                request.environment,
-                self.journal,
-                self.store,
-                self.folder,
-                self.check_cancelled,
-            )
+            self.recorder = self.create_recorder()
             self._write_opening_entries()
         except (OSError, RecordingFailed) as error:
             shutil.rmtree(self.folder.path, ignore_errors=True)
             if not request.queued:
                 notify.pop(self.id, home)
             raise home.unusable_error(error if isinstance(error, OSError) else OSError(0, str(error))) from None
+
+    def create_recorder(self) -> Recorder:
+        request = self.request
+        return Recorder(
+            request.confinement,
+            request.policy,
+            request.environment,
+            self.journal,
+            self.store,
+            self.folder,
+            self.check_cancelled,
+        )
 
     def _write_opening_entries(self) -> None:
         request, mask = self.request, self.request.environment.mask
@@ -92,6 +96,7 @@ class Run:
         )
         start.format, start.base = request.format, unset_if_none(request.base)
         start.own_output = [] if request.copy else to_journal_value(_own_output_files(request.workspace))
+        start.policy_files = unset_if_none(to_journal_value(request.policy_files) or None)
         if request.workspace != request.project:
             start.worked_in = to_journal_value(request.workspace)
         if not (request.queued or request.base):  # A job's was saved when it was queued.
@@ -215,6 +220,8 @@ def start_entry(
         group=unset_if_none(submission.group and mask.without_words().mask_nested(submission.group)),
         retry_of=unset_if_none(submission.retry_of),
         copy=unset_if_none(to_journal_value(submission.copy_root)),
+        copy_number=unset_if_none(submission.copy_number),
+        copies=unset_if_none(submission.copies),
     )
     return with_this_process(start)
 
