@@ -3,6 +3,8 @@
 import os
 import pwd
 import re
+import socket
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -209,3 +211,9 @@ def _read_sizes(path: str) -> dict[bytes, int]:
     """Read the `Name: 123 kB` lines of a file in /proc, and return the sizes in bytes."""
     with open(path, "rb", 0) as file:
         return {name: KIB * int(value) for name, value in re.findall(rb"(?m)^(\w+): +(\d+) kB", file.read())}
+
+
+def is_peer_our_user(connection: socket.socket) -> bool:
+    """Return whether the process at the other end of a Unix socket runs as our user."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())

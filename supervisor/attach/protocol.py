@@ -8,7 +8,6 @@ so a sandbox that could reach the socket is still refused. The server sends only
     KEYS BYTES                 what was typed
 """
 
-import os
 import socket
 import struct
 from pathlib import Path
@@ -39,8 +38,3 @@ def token_path(socket_path: Path) -> Path:
 
 def new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-
-
-def is_peer_our_user(connection: socket.socket) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())

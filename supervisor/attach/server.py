@@ -15,6 +15,7 @@ from pathlib import Path
 
 from .. import limits, text
 from ..fs import pin_folder, write_file
+from ..procfs import is_peer_our_user
 from ..state_dir import StateDir
 from ..threads import start_thread
 from . import protocol
@@ -155,7 +156,7 @@ class TerminalServer:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             connection, _ = self._listener.accept()
-            if not protocol.is_peer_our_user(connection):
+            if not is_peer_our_user(connection):
                 connection.close()
                 return
             connection.setblocking(False)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from ..fs import pin_folder, read_file
+from ..procfs import is_peer_our_user
 from . import protocol
 from .protocol import PACKET_BYTES, SIZE, TOKEN_BYTES
 from .sequences import ALTERNATE_SCREEN_MODES, MODES, PLAIN, set_modes
@@ -56,7 +57,7 @@ def connect(path: Path) -> Connection | None:
     except (FileNotFoundError, ConnectionError):
         channel.close()
         return None
-    if not protocol.is_peer_our_user(channel):
+    if not is_peer_our_user(channel):
         raise UsageError(f"run {path.stem} belongs to another user, and only its owner can attach to it.")
     return Connection(channel, token)
 

@@ -56,6 +56,10 @@ def prune(
         ("runs", text.join_first(done.pruned, 4)),
         ("undo", text.join_first(done.undos)),
         ("unsealed", done.unsealed and f"{text.join_first(done.unsealed)}: left alone"),
+        (
+            "copies",
+            done.unapplied and f"{text.join_first(done.unapplied)}: left alone until supervisor apply or discard",
+        ),
         ("pinned", done.pinned and f"{text.join_first(done.pinned)}: left alone until supervisor unpin RUN"),
         ("awaited", done.awaited and f"{text.join_first(done.awaited)}: the record stays for a job that is to follow"),
         ("private", private and f"caches and agents' sessions of {text.join_first(private)}"),

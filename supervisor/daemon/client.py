@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import socket
-import struct
 import subprocess
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +24,7 @@ from ..install import python_command
 from ..journal.values import Json
 from ..locking import is_locked
 from ..policy.secrets import find_secret
+from ..procfs import is_peer_our_user
 from ..runner.job import HOST_VARIABLES, create_job, register_job
 from ..runner.process_limits import ProcessLimits
 from ..runner.request import Request, missing_gpu_notices, preflight
@@ -103,11 +103,6 @@ def connect(connection: socket.socket, info: Json) -> None:
         connection.connect(path)
     if not is_peer_our_user(connection):
         raise PermissionError(0, "another user is listening there")
-
-
-def is_peer_our_user(connection: socket.socket) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
 @contextlib.contextmanager

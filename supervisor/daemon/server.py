@@ -22,10 +22,11 @@ from ..holds.lockfile import choose_lock_folder
 from ..install import VERSION
 from ..journal.values import Json
 from ..locking import try_lock
+from ..procfs import is_peer_our_user
 from ..settings import Settings
 from ..state_dir import StateDir
 from .backlog import BacklogPublisher
-from .client import INFO_BYTES, LOCK_FILE, create_queue_folder, is_peer_our_user, read_info, short_socket_path
+from .client import INFO_BYTES, LOCK_FILE, create_queue_folder, read_info, short_socket_path
 from .control import list_runs
 from .scheduler import Scheduler, log_event
 

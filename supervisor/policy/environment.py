@@ -72,6 +72,7 @@ class SandboxEnvironment:
         check_entries = [entry for check in resolved.policy.contract.check for entry in check.env]
 
         self._requested = self._select(entries)
+        self.own: dict[str, str] = {}  # Those that supervisor sets for the agent and the checks alike.
         self._keys = [model.key for model in resolved.policy.model if model.key]
         for_checks = [item for entry in check_entries for item in self._select([entry]).items()]
         self.mask = build_mask(resolved.policy, host_env, [*self._requested.items(), *for_checks])
@@ -154,7 +155,7 @@ class SandboxEnvironment:
     def for_agent(self, *, tty: bool = False) -> dict[str, str]:
         """Return the agent's variables. With `tty` it has a terminal of its own, which is not the submitter's."""
         inherited = {name: value for name, value in self._inherited.items() if not (tty and _TERMINAL.fullmatch(name))}
-        return AGENT_DEFAULTS | ({"TERM": "xterm-256color"} if tty else {}) | inherited | self._requested
+        return AGENT_DEFAULTS | ({"TERM": "xterm-256color"} if tty else {}) | inherited | self._requested | self.own
 
     def without_secrets(self) -> dict[str, str]:
         """Return the agent's variables without secrets, models' keys, and inherited ones that would alter a check."""
@@ -168,7 +169,7 @@ class SandboxEnvironment:
         }
 
     def for_check(self, check: CheckSpec) -> dict[str, str]:
-        return self.without_secrets() | self._select(check.env)
+        return self.without_secrets() | self._select(check.env) | self.own
 
     @cached_property
     def _altering_checks(self) -> list[str]:

@@ -20,12 +20,15 @@ from ..journal.entries import Entry, RunEnd, RunStart
 from ..journal.reader import JournalReader
 from ..journal.values import parse_timestamp
 from ..journal.writer import is_being_written
+from ..runs import pending
 from ..runs.archive import OUTPUT_FILE_NAME
-from ..runs.lookup import newest_first, read_start
+from ..runs.copy_state import has_copy
+from ..runs.lookup import first_entry, newest_first, read_start
 from ..state_dir import UNDO_PREFIX, RunFolder, StateDir
 from ..store.gc import GarbageCollector, freeze_pins
 from ..store.reader import ContentMissing, Store
 from .disk_usage import content_sizes, remove_content_folders
+from .queued import consulted_records, runs_in_copies, submitted_objects
 
 _DIGEST = re.compile(rb'"([0-9a-f]{64})"')
 _MANIFEST = re.compile(rb'"manifest":"([0-9a-f]{64})"')
@@ -56,6 +59,7 @@ class PruneResult:
     unsealed: list[str] = field(default_factory=list)
     awaited: list[str] = field(default_factory=list)  # Their records stay, since a job is waiting to follow them.
     pinned: list[str] = field(default_factory=list)
+    unapplied: list[str] = field(default_factory=list)  # Applying their private copies needs their records.
     damaged: list[str] = field(default_factory=list)  # Runs that stay, and whose needs cannot be known.
     left: list[str] = field(default_factory=list)  # Folders that could not be removed.
     freed: int = 0
@@ -68,11 +72,15 @@ def prune(home: StateDir, limits: RetentionLimits, *, records: bool, dry_run: bo
         return result
     with freeze_pins(home.store), contextlib.closing(Store(home.store)) as store:
         needs = _Needs(home, store)
-        folders = _list_folders_newest_first(home)
+        jobs = pending.read_all(home)  # Before the runs, which a job joins before it leaves the queue.
+        needs.objects |= needs.collector.with_chunks(submitted_objects(jobs, store) & needs.collector.sizes.keys())
+        consulted, folders = consulted_records(jobs, home), _list_folders_newest_first(home)
+        unapplied = runs_in_copies(home) & {folder for folder, _ in folders}
+        unapplied |= {folder for folder, _ in folders if (start := first_entry(folder)) and has_copy(start.data)}
         running = {folder for folder, _ in folders if _may_be_running(folder)}
         pinned = {folder for folder, _ in folders if folder.pinned.exists()}
         followed = {run for start in list_unfinished(home) for run in start.data.predecessors}
-        for folder in running | pinned:
+        for folder in running | pinned | unapplied | {it for it in consulted if it.path.parent == home.undos}:
             needs.keep(folder)
         count, to_prune = 0, []
         for folder, started in folders:
@@ -81,12 +89,15 @@ def prune(home: StateDir, limits: RetentionLimits, *, records: bool, dry_run: bo
             if folder in running or folder in pinned:
                 (result.unsealed if folder in running else result.pinned).append(name)
                 continue
+            if folder in unapplied or (is_undo and folder in consulted):
+                result.unapplied += [name] * (folder in unapplied)
+                continue
             count += not is_undo
             too_old = limits.seconds is not None and time.time() - started > limits.seconds
             expired = name in limits.named or too_old or (limits.runs is not None and max(count, 1) > limits.runs)
             if not expired and needs.keep(folder, limits.size, records=records):
                 continue
-            if is_awaited := records and name in followed:
+            if is_awaited := records and (name in followed or folder in consulted):
                 result.awaited.append(name)
             remove_record = is_undo or (records and not is_awaited)
             if remove_record or not folder.pruned.exists():

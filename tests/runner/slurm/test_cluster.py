@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -78,7 +79,9 @@ def test_runs_on_two_nodes_are_listed_followed_stopped_and_verified_from_the_log
     assert f"job {first.job} on n1" in login("show", first.id).out
     assert json.loads(project.wait_for(project.home / "notified"))["outcome"] == "passed"
     until(lambda: not leftover_files(project))
-    assert {path.name for path in project.state.rglob("*.sqlite")} == {"index-n1.sqlite", "index-n2.sqlite"}
+    assert {path.name for path in project.state.rglob("*.sqlite")} == {
+        f"index-{host}.sqlite" for host in ("login", "n1", "n2")
+    }
 
 
 def test_gpus_and_limits_are_slurms_and_the_run_holds_the_gpu_that_it_was_given(project, login):
@@ -173,3 +176,15 @@ print(job.outcome, job.wait().exit_code != 0)"""
     assert "Munge encode failed" in login("logs").out
     assert "wrap" not in login.cluster.call("squeue", "-tPD", "-o%j")
     assert project.execute(*login.cluster.login, "sh", "-c", escape).code == 0
+
+
+def test_job_runs_what_was_submitted_and_copies_are_made_on_the_login_node(project, login):
+    project.write("train", "submitted\n")
+    job = login.submit("cat train > model", slurm=["--hold"])
+    script = "echo $SUPERVISOR_COPY >> train"
+    group = login("run", "--on", "slurm", "--copies", "2", "--after", job.id, "--", "sh", "-c", script).out.split()
+    project.write("train", "edited\n")
+    login.cluster.call("scontrol", "release", job.job)
+    copies = [login("wait", run, "--json").json["copy"] for run in group]
+    assert [Path(copy, "train").read_text() for copy in copies] == ["submitted\n1\n", "submitted\n2\n"]
+    assert (project.wait_for("model"), project.wait_for("train")) == ("submitted", "edited")
