@@ -51,7 +51,9 @@ class ComparedRun:
 
     @property
     def gpu_hours(self) -> float:
-        return round(sum(bool(hold.data.gpu) for hold in self.facts.holds) * (self.seconds or 0) / 3600, 6)
+        """The hours for which cards were held. A share or a slice counts as its part of the card."""
+        cards = sum(float(hold.data.gpu.part or 1) for hold in self.facts.holds if hold.data.gpu)
+        return round(cards * (self.seconds or 0) / 3600, 6)
 
     def may_be_best(self, metric: str | None) -> bool:
         return may_be_best(self.outcome, self.metrics.get(metric or ""), accepted=self.accepted)
@@ -108,6 +110,8 @@ def compare(
     direction = typed_direction if metric and column == _metric_column(metric) else None
     if metric:
         values = [run.metrics[metric] for run in found if metric in run.metrics]
+        goals = (run.facts.improvement.start.data for run in found if run.facts.improvement)
+        direction = direction or next((goal.better for goal in goals if goal.key == metric), None)
         direction = direction or better_direction(values[0].key, values)
         _sort(found, metrics, _metric_column(metric), direction)
         found.sort(key=lambda run: not run.may_be_best(metric))

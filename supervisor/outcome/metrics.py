@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..journal.entries import DeclaredMetric, Number, load
 from ..journal.values import Json, name_text
+from . import noise
 from .facts import Facts
 
 
@@ -42,6 +43,12 @@ def metric_values(facts: Facts) -> dict[str, MetricValue]:
         if name not in found or status in ("failed", "void"):
             bounds = _to_float(metric.min), _to_float(metric.max)
             found[name] = MetricValue(key, name_text(file), _to_float(value), status, _to_float(step), *bounds)
+    if improvement := facts.improvement:  # The evaluator's figure replaces the agent's own of that name.
+        start = improvement.start.data
+        key, status = name_text(start.key), "passed" if improvement.best else "failed"
+        found.pop(key, None)
+        best = MetricValue(key, name_text(start.check), noise.mean(improvement.best_values), status, None, None, None)
+        found = {key: best} | found
     return found
 
 

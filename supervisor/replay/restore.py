@@ -50,12 +50,13 @@ class RestorePlan:
         *,
         force: bool = False,
         is_trusted: bool = True,
+        work: RunWork | None = None,
     ) -> None:
         self.changes = Transaction(disk, store)
         self.conflicts: dict[bytes, str] = {}
         self.outside: list[bytes] = []  # Files that only others changed during the run.
         self._facts, self._store, self._disk, self._seq, self._only, self._force = facts, store, disk, seq, only, force
-        self._work = work = RunWork.read(folder, facts, store, is_trusted=is_trusted)
+        self._work = work = work or RunWork.read(folder, facts, store, is_trusted=is_trusted, since=seq)
         self._git = GitRestore(work, seq, self.changes, self.conflicts, force)
         self._add_unreadable_files()
         self._check_selection()

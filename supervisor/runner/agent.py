@@ -1,12 +1,11 @@
-"""Runs the agent: each attempt from its launch until its last process has gone, and the feedback for the next."""
+"""Runs the agent: one attempt, from its launch until its last process has gone."""
 
 import os
 import signal
-import stat
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -20,138 +19,27 @@ from ..backends.home.plan import workspace_editables
 from ..backends.launcher import Backend, SandboxCommand
 from ..backends.sandbox import POLL_SECONDS, Sandbox
 from ..console import notice
-from ..contract.contract import Contract
 from ..fs import is_within, real_path, scan_folder
 from ..gitignore import Patterns
 from ..journal import entries
-from ..journal.reader import JournalReader
-from ..journal.values import name_text, to_journal_value, to_name
-from ..outcome.facts import Facts, gather_facts
-from ..outcome.rules import Judgement, judge
+from ..journal.values import to_journal_value, to_name
 from ..recording.denials import DenialRecorder
 from ..recording.observer import Observer, SamplingObserver
-from ..recording.output import AGENT_OUTPUT, OutputLog, check_output_name, feedback_name, read_output_tail
+from ..recording.output import OutputLog
 from ..recording.trace import TracingObserver
 from ..recording.usage import UsageSampler
-from ..summary import agent_reason_rows, describe_metric, path_rows
 from ..tree.index import TreeIndex, parent_folders
+from .attempts import Attempt
+from .give_up import HOW_TO_GIVE_UP, read_reason
+from .instructions import with_instructions
 from .session import Run
-from .temp_files import FEEDBACK_FILE, prepare_attempt
+from .temp_files import FEEDBACK_FILE, GIVE_UP_FILE, INSTRUCTIONS_FILE, prepare_attempt
 from .terminal import Streams
 
 # The exit statuses of a program that Ctrl-C or Ctrl-\ has ended.
 INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT, -signal.SIGQUIT, 128 + signal.SIGQUIT)
-# Reason codes that no later attempt can fix.
-UNFIXABLE = {
-    "protected-changed-by-check": "a check changed a protected path",
-    "finding": "a finding has reached fail_on",
-    "passed-before": "a check that had to fail at the start passed",
-}
 MAX_NAMED_LINKS = 3
 CLOCK_TICK_NS = 20_000_000  # A file's times come from a coarser clock.
-TRUNCATION_NOTE = "\n[the rest was left out]\n"
-STATUS_PHRASES = {
-    "failed": "failed",
-    "void": "is void, since its result cannot be believed",
-    "review": "needs a person's review",
-}
-
-
-@dataclass(frozen=True)
-class Attempt:
-    number: int
-    output: OutputLog  # Shared by all attempts of a run.
-    feedback: bytes | None = None
-
-
-def attempts(run: Run, contract: Contract) -> Iterator[Attempt]:
-    """Yield attempts until the contract passes. The caller runs each, with its checks, before it takes the next."""
-    total, mask = run.request.policy.limits.attempts, run.request.environment.mask
-    attempt = Attempt(1, OutputLog(run.folder.path / AGENT_OUTPUT, mask))
-    declared = run.request.policy.contract
-    if total > 1 and not (declared.check or declared.artifacts or declared.metric or declared.scope):
-        notice('nothing is declared that an attempt could fail. Declare it with --contract "pytest -q"')
-    stdin_offset = None
-    with suppress(OSError):
-        stdin_offset = os.lseek(0, 0, os.SEEK_CUR)
-    yield attempt
-    for number in range(2, total + 1):
-        run.journal.sync()
-        facts = gather_facts(JournalReader(run.folder.journal))
-        judgement = judge(facts)
-        if judgement.outcome not in ("failed", "void"):
-            return
-        if why := _reason_to_give_up(run, facts, judgement):
-            run.recorder.record_finding(
-                "attempts-given-up", "low", f"attempt {number} of {total} was not made: {why}", []
-            )
-            return
-        feedback = _feedback(run, facts, judgement, contract)
-        saved = OutputLog(run.folder.path / feedback_name(number), mask)
-        saved.add(None, feedback)
-        run.check_cancelled()
-        run.journal.append(entries.AttemptStart(attempt=number, after=judgement.outcome, output=saved.close()))
-        result = "failed" if judgement.outcome == "failed" else "was void"
-        # No details here: our own output may be going to a file that the agent can read.
-        notice(f"attempt {number - 1} of {total} {result}. Starting again.")
-        if stdin_offset is not None:
-            os.lseek(0, stdin_offset, os.SEEK_SET)
-        elif number == 2 and stat.S_ISFIFO(os.fstat(0).st_mode):
-            notice(
-                "standard input is a pipe, so what was read from it is gone. To give it to every attempt, use < FILE"
-            )
-        yield replace(attempt, number=number, feedback=mask(feedback))
-
-
-def _reason_to_give_up(run: Run, facts: Facts, judgement: Judgement) -> str | None:
-    if run.limit_reached:
-        return run.limit_reached.why
-    if facts.agent and facts.agent.data.ended == "disk":
-        return "the disk is nearly full"
-    if not run.request.policy.sandbox.image and not os.access(run.request.workspace / run.request.program, os.X_OK):
-        return f"{run.request.argv[0]} is gone, or can no longer be executed"
-    codes = {reason.code for reason in judgement.reasons}
-    codes.update(problem.code for check in facts.checks for problem in check.data.problems)
-    return next((why for code, why in UNFIXABLE.items() if code in codes), None)
-
-
-def _feedback(run: Run, facts: Facts, judgement: Judgement, contract: Contract) -> bytes:
-    """Describe why the last attempt did not pass, using only what the agent could have found out by itself."""
-    total = run.request.policy.limits.attempts
-    parts = [f"Attempt {facts.attempt} of {total} did not pass. Its changes are still in the workspace."]
-    if facts.agent and (why := facts.agent.data.why):
-        parts.append(f"It was ended at a limit: {name_text(why)}.")
-    for label, value in (*agent_reason_rows(facts, judgement), *path_rows(facts, judgement)):
-        parts.append(text.printable(f"{label}: {value}"))
-    parts += [text.printable(f"metric: {describe_metric(m.data)}") for m in facts.metrics if m.data.status != "passed"]
-
-    checks = enumerate(zip(facts.declared.checks, facts.checks, strict=True), start=1)
-    bad = [(number, declared, result.data) for number, (declared, result) in checks if result.data.status != "passed"]
-    max_tail = limits.MAX_FEEDBACK_BYTES // (2 * max(len(bad), 1))
-    for number, declared, result in bad:
-        name, tail = name_text(declared.name), b""
-        if declared.holdout:
-            # Leave out its counts, output, command and even its status: each may come from a held-out test.
-            lines = [f"The check {name} did not pass. It includes held-out tests, of which nothing is told."]
-            problems, output = contract.visible_failures(number)
-            if problems:
-                lines += ["Without them:", *(f"- {problem}" for problem in problems)]
-                tail = output[-max_tail:]
-        else:
-            lines = [f"The check {name} {STATUS_PHRASES[result.status]}: {name_text(declared.run)}"]
-            for problem in result.problems:
-                lines.append(f"- {name_text(problem.says)}")
-                if len(problem.culprits) > 3:
-                    lines += [f"  {name_text(culprit)}" for culprit in problem.culprits]
-            tail = read_output_tail(run.folder.path / check_output_name(number, facts.attempt), max_tail)
-        parts.append("\n".join(map(text.printable, lines)))
-        if plain := text.plain_output(tail).strip("\n"):
-            parts[-1] += f"\nThe end of its output:\n{plain}"
-    encoded = ("\n\n".join(parts) + "\n").encode("utf-8", "backslashreplace")
-    if len(encoded) <= limits.MAX_FEEDBACK_BYTES:
-        return encoded
-    kept = encoded[: limits.MAX_FEEDBACK_BYTES - len(TRUNCATION_NOTE)]
-    return (kept.decode(errors="ignore") + TRUNCATION_NOTE).encode()  # The cut may have split a character.
 
 
 def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
@@ -161,12 +49,14 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
     if attempt.number == 1:
         _warn_of_hidden_links(run, backend.confinement)
         _warn_of_unmatched(request.resolved.written_by_user("contract", "protect"), run.recorder.index)
-    began_ns = time.time_ns() - CLOCK_TICK_NS
+    began_ns, output_before = time.time_ns() - CLOCK_TICK_NS, output.size
+    temp_link = prepare_attempt(run.folder, attempt.number)
     with ExitStack() as stack:
         stack.enter_context(private_dirs.sync_logins(backend.private.logins))
         with closing(Streams(output, signals)) as streams:
             run.output_pumps += streams.pumps
-            with backend.launch(_agent_command(run, backend, streams, attempt), run.check_cancelled) as sandbox:
+            command = _agent_command(run, backend, streams, attempt, temp_link)
+            with backend.launch(command, run.check_cancelled) as sandbox:
                 streams.close_agent_ends()
                 if attempt.number == 1:
                     _warn_of_unkeepable(run, sandbox)
@@ -197,6 +87,9 @@ def run_agent(run: Run, backend: Backend, attempt: Attempt) -> None:
             coding_agent=watch.name,
             logs=[*watch.logs],
         )
+        if reason := read_reason(temp_link, output, output_before):
+            masked = request.environment.mask.mask_nested(reason)
+            data.gave_up = text.shorten(" ".join(masked.split()), limits.MAX_GIVE_UP_CHARACTERS)
         try:
             observer.finish()
         finally:
@@ -268,7 +161,7 @@ def _warn_of_unmatched(lines: list[str], index: TreeIndex) -> None:
             notice(f'the protected pattern "{line}" matches nothing yet. If it should, check its spelling.')
 
 
-def _agent_command(run: Run, backend: Backend, streams: Streams, attempt: Attempt) -> SandboxCommand:
+def _agent_command(run: Run, backend: Backend, streams: Streams, attempt: Attempt, temp_link: Path) -> SandboxCommand:
     request, terminal, confinement = run.request, streams.terminal, backend.confinement
     monitors: list[resource_limits.LimitMonitor] = []  # For the limits that do not apply to the checks.
     if disk_free := request.policy.limits.disk_free:
@@ -278,14 +171,22 @@ def _agent_command(run: Run, backend: Backend, streams: Streams, attempt: Attemp
         monitors.append(
             resource_limits.IdleMonitor(idle, lambda: (attempt.output.size, run.recorder.changes), backend.gpus)
         )
+    instructions = attempt.feedback or f"{HOW_TO_GIVE_UP}\n".encode()
+    variables = {"SUPERVISOR_INSTRUCTIONS": INSTRUCTIONS_FILE, "SUPERVISOR_GIVE_UP": GIVE_UP_FILE}
+    files = {INSTRUCTIONS_FILE: instructions}
+    if attempt.feedback:
+        variables["SUPERVISOR_FEEDBACK"], files[FEEDBACK_FILE] = FEEDBACK_FILE, attempt.feedback
+    argv = [request.argv[0], *request.policy.agent.arguments, *request.argv[1:]]
     return SandboxCommand(
-        [request.argv[0], *request.policy.agent.arguments, *request.argv[1:]],
+        with_instructions(argv, instructions.decode(errors="replace").strip())
+        if request.policy.agent.instruct
+        else argv,
         request.program,
         request.environment.for_agent() | {"SUPERVISOR_ATTEMPT": str(attempt.number)},
         streams.stdio,
-        temp_variables={"SUPERVISOR_FEEDBACK": FEEDBACK_FILE} if attempt.feedback else {},
-        temp_files={FEEDBACK_FILE: attempt.feedback} if attempt.feedback else {},
-        temp_link=prepare_attempt(run.folder, attempt.number),
+        temp_variables=variables,
+        temp_files=files,
+        temp_link=temp_link,
         monitors=monitors,
         trace=request.policy.record.recorder == "trace",
         terminal=terminal.slave if terminal else None,

@@ -10,7 +10,8 @@ from ..recording.network import delete_started_calls
 from ..tree.tree import Version
 from ..verdict.sign import load_signing_key, seal_run
 from ..verdict.timestamp import anchor_if_configured, check_url
-from .agent import attempts, record_guards, run_agent, watch_hook_settings
+from .agent import record_guards, run_agent, watch_hook_settings
+from .attempts import plan_attempts
 from .holds import create_backend, take_holds, track_neighbours
 from .recovery import seal_dead_runs
 from .request import Request
@@ -33,12 +34,14 @@ def supervise(request: Request) -> Run:
             contract = Contract(create_backend(run, held), run.recorder, request.environment, run.folder.path)
             run.recorder.snapshot_before(contract.backend)
             contract.run_baseline()
-            for attempt in attempts(run, contract):
-                with audit.store_transcripts(attempt.number), contract.record_series():
-                    run_agent(run, contract.backend, attempt)
-                run.recorder.snapshot_after(contract.backend)
-                run.signals.resume_stops()
-                contract.run_checks(attempt.number)
+            with plan_attempts(run, contract) as attempts:
+                for attempt in attempts:
+                    with audit.store_transcripts(attempt.number), contract.record_series():
+                        run_agent(run, contract.backend, attempt)
+                    run.recorder.snapshot_after(contract.backend)
+                    run.signals.resume_stops()
+                    if attempts.needs_checks():
+                        contract.run_checks(attempt.number)
         audit.finish()
 
     with survive_upgrades(request):
