@@ -1,5 +1,6 @@
 """The agent's attempts under one hold and journal, their feedback, and the paths that are protected from it."""
 
+import json
 import os
 
 import pytest
@@ -225,3 +226,14 @@ def test_hook_setting_is_watched_though_ignored_or_behind_a_link(project, landlo
     if how == "linked":
         (project.root / ".claude/settings.json").symlink_to(project.write("scripts/s.json", ""))
     assert project.run("echo {} > .claude/settings.json").findings("hook-setting")
+
+
+def test_agent_that_gives_up_fails_with_its_reason_and_is_not_started_again(project):
+    script = '#!/bin/sh\necho "$@"; echo x > work; printf "no data\\n\\033[2Jhere" > "$SUPERVISOR_GIVE_UP"\n'
+    agent = project.write(project.outside / "bin/claude", script, 0o755)
+    project.configure(f'notify.command = "cat > {project.outside}/sent"')
+    done = project.run([str(agent), "-p", "go"], *TWICE, "--contract", "true", "--ignore-exit")
+    assert (done.code, done.one("agent.exit")["attempt"]) == (1, 1) and "you may give up" in done.out
+    assert "the agent gave up" in done.err and "no data" in done.err and "\033[2J" not in done.err
+    sent = json.loads((project.outside / "sent").read_text())
+    assert sent["gave_up"] == "no data \033[2Jhere" and "gave up: no data" in sent["summary"] and sent["tmp"] is None
