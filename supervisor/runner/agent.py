@@ -177,10 +177,10 @@ def _agent_command(run: Run, backend: Backend, streams: Streams, attempt: Attemp
     if attempt.feedback:
         variables["SUPERVISOR_FEEDBACK"], files[FEEDBACK_FILE] = FEEDBACK_FILE, attempt.feedback
     argv = [request.argv[0], *request.policy.agent.arguments, *request.argv[1:]]
+    if request.policy.agent.instruct is not False:
+        argv = with_instructions(argv, instructions.decode(errors="replace").strip())
     return SandboxCommand(
-        with_instructions(argv, instructions.decode(errors="replace").strip())
-        if request.policy.agent.instruct
-        else argv,
+        argv,
         request.program,
         request.environment.for_agent() | {"SUPERVISOR_ATTEMPT": str(attempt.number)},
         streams.stdio,
