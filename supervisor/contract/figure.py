@@ -3,10 +3,9 @@
 import io
 import math
 import os
-import posixpath
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +15,6 @@ from .. import limits, text
 from ..backends.launcher import Backend
 from ..console import notice
 from ..errors import UsageError
-from ..gitignore import Patterns
 from ..outcome import noise
 from ..outcome.ranking import Goal
 from ..outcome.rules import artifact_patterns
@@ -26,21 +24,15 @@ from ..recording.recorder import Recorder
 from ..tree.disk import stat_signature
 from . import grading
 from .commands import Expansion, expand
+from .evaluator_files import EvaluatorFiles
 from .execute import CheckExecutor, CheckRun, TreeRunner, make_paths_relative
 from .holdout import source_of
 from .metric_files import KeyMissing, LastValue, read_last_value
 from .results import Unusable, read_file
 from .workspace_copy import Files
-from .yardstick import Changes, EditKind, Yardstick, is_allowed, mentions_file, mentions_folder, read_stored
+from .yardstick import Changes, is_allowed, read_stored
 
 NUMBER = r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf(?:inity)?)\b"
-# A file that the evaluator names is a part of it if its path says so. Any other may be the work under test.
-EVALUATION_NAME = re.compile(
-    r"(?i)eval(?!s?_?(?:config|param))|valid|bench|metric|scor(?:e|ing)|grader|grading|judge|held.?out|hold.?out|label"
-    r"|truth|answer|target|expect|(?<![a-z])(?:val|tests?|dev|gold|data(?:set)?s?(?=\.(?:csv|tsv|jsonl?|txt|np[yz])))(?![a-z])"
-)
-PYTHON_IMPORT = re.compile(r"^\s*(?:from\s+([\w.]+)\s+import\s+\(?([\w, ]*)|import\s+([\w., ]+))", re.MULTILINE)
-START_UP_MODULES = ("sitecustomize", "usercustomize")
 
 
 def printed_figures(output: str, key: str) -> list[float]:
@@ -60,7 +52,7 @@ class MeasuringExecutor(CheckExecutor):
     goal: Goal | None = None
     figures: list[list[float] | Unusable] = field(default_factory=list)
 
-    def run(self, tree: Files, keep: OnOutput, **options: Any) -> CheckRun:  # type: ignore[override]
+    def run(self, tree: Files, keep: OnOutput, **options: Any) -> CheckRun:
         assert self.goal is not None
         backend = options["copy"].backend if options.get("copy") else self.backend
         before = None
@@ -112,7 +104,9 @@ class Evaluator:
         self._own_outputs: set[bytes] = set()
         self._expansion = Expansion()
 
-    def new_executor(self, check: CheckSpec, backend: Backend, env: Mapping[str, str], cancelled: Any) -> CheckExecutor:
+    def new_executor(
+        self, check: CheckSpec, backend: Backend, env: Mapping[str, str], cancelled: Callable[[], None]
+    ) -> CheckExecutor:
         """Make the executor of a check. Any check may turn out to be the evaluator."""
         self._executors.append(MeasuringExecutor(check, backend, env, cancelled, self.goal))
         return self._executors[-1]
@@ -143,6 +137,7 @@ class Evaluator:
                 ) from None
             now = self._recorder.index.tree.files
             self._own_outputs = {path for path in now if now[path] != start.get(path)}
+            self._own_outputs.update(self._recorder.touches.changed_ignored_files())
             self._own_outputs.update(os.fsencode(name) for name in [self.goal.file] if name)
             self._expansion = self._expand(executor.check)
             executor.figures.clear()
@@ -196,38 +191,10 @@ class Evaluator:
         return sorted(path for path in self._expansion.scripts if not is_allowed(path, self.check.allow_edited))
 
     def edited_files(self) -> list[str]:
-        """List the evaluator's own files that differ from the start: its scripts, settings, helpers and data."""
-        check, expansion = self.check, self._expansion
-        deliverables = artifact_patterns(self._backend.resolved.deliverables(check))
+        """List the evaluator's own files that differ from the start, other than those that it writes itself."""
+        deliverables = artifact_patterns(self._backend.resolved.deliverables(self.check))
+        ignored = map(os.fsdecode, self._recorder.touches.changed_ignored_files())
         with closing(self._recorder.open_store()) as store:
             changes = Changes(store, self._start, dict(self._recorder.index.tree.files))
-            edits = Yardstick(changes, check, expansion, (), (), deliverables).all_edits
-            return [
-                path
-                for path in changes.paths
-                if os.fsencode(path) not in self._own_outputs
-                if not is_allowed(path, check.allow_edited if changes.exists(path) else check.allow_removed)
-                if self._is_own_file(path, edits.get(path), changes, deliverables)
-            ]
-
-    def _is_own_file(self, path: str, kind: EditKind | None, changes: Changes, deliverables: Patterns) -> bool:
-        expansion, (folder, name) = self._expansion, posixpath.split(path)
-        if path in expansion.scripts:
-            return True
-        if deliverables.match(os.fsencode(path)):
-            return False
-        imported = {word for found in PYTHON_IMPORT.findall(expansion.text) for word in re.findall(r"\w+", str(found))}
-        stem, _, suffix = name.partition(".")
-        if stem == "__init__":
-            folder, stem = posixpath.split(folder)
-        is_module = suffix.rpartition(".")[2] in ("py", "pyc", "so")
-        if is_module and not changes.existed(path):
-            # Python would load it in place of a library, or of a helper.
-            is_beside = folder in {"", *map(posixpath.dirname, expansion.scripts)}
-            return is_beside and stem in (*imported, *START_UP_MODULES)
-        if kind is EditKind.COMMAND:
-            return True
-        is_read = mentions_file(expansion.text, path) or mentions_folder(expansion.text, path)
-        is_used = stem in imported if is_module else is_read or bool(folder and folder in expansion.words)
-        is_test = kind in (EditKind.TESTS, EditKind.DATA) and bool(expansion.programs & grading.RUNNERS)
-        return (is_test and changes.existed(path)) or (is_used and bool(suffix and EVALUATION_NAME.search(path)))
+            edited = EvaluatorFiles(changes, self.check, self._expansion, (), (), deliverables).edited(ignored)
+        return [path for path in edited if os.fsencode(path) not in self._own_outputs]

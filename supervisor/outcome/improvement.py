@@ -88,7 +88,7 @@ class Improvement:
                 self._restore(facts, WORK_FIELDS)
             case ImproveEnd():
                 self.end = entry
-                self.outputs.append(facts.agent and facts.agent.data.output)
+                self.outputs.append(facts.agent.data.output if facts.agent else None)
                 self.outputs += [it for check in facts.checks for it in (check.data.output, check.data.reruns or None)]
                 if self.best:
                     self._restore(facts, ATTEMPT_FIELDS)
@@ -188,7 +188,7 @@ def describe_result(data: AttemptResult) -> str:
     why = REJECTIONS.get(data.result, data.result)
     if data.why and data.result != "gave-up":  # That reason has a row of its own.
         why = name_text(data.why) if data.result in ("unfinished", "no-figure") else f"{why}: {name_text(data.why)}"
-    names = [text.shorten(name_text(path), 60) for path in data.changed]
+    names = [text.shorten(name_text(path), 60) for path in data.changed if not data.evaluator_files]
     changed = f" ({text.join_first(names + [''] * (min(data.changes, 10**6) - len(names)))})" if names else ""
     return f"kept, {figure[:-2]}{changed}" if data.result == "better" else f"rolled back, {figure}{why}{changed}"
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from statistics import fmean, stdev
+from dataclasses import dataclass
 from typing import NamedTuple
 
 STEADY_RUNS = 3  # An evaluator that gives the same figure this often in a row has no noise.
@@ -25,24 +25,33 @@ def measure(first: float, evaluate: Evaluate) -> list[float]:
     return values
 
 
-def compare(best: Sequence[float], first: float, evaluate: Evaluate, better: str, attempts: int) -> Comparison:
-    """Compare an attempt with the best so far, and run the evaluator again only while the attempt may still win."""
+@dataclass
+class NoiseRule:
+    """Compares each attempt of a run with the best so far."""
 
-    def gain(values: Sequence[float]) -> float:
-        return (mean(best) - mean(values)) * (1 if better == "min" else -1)
+    better: str  # min or max.
+    attempts: int
+    has_varied: bool = False  # Whether one tree has given two figures. A few equal ones may then be luck.
 
-    if gain([first]) <= 0:
-        return Comparison([first], "not-better")
-    # The first figure is left out of the test: it was chosen for being good.
-    fresh: list[float] = []
-    while len(fresh) < NOISY_RUNS:
-        fresh.append(evaluate())
-        if len(fresh) + 1 == STEADY_RUNS and is_steady(best) and is_steady([first, *fresh]):
-            return Comparison([first, *fresh], "better")
-        if len(fresh) > 1 and gain(fresh) <= 0:
-            return Comparison(fresh, "within-noise")
-    is_real = chance_of_luck(best, fresh, gain(fresh)) <= FALSE_ACCEPT_RATE / attempts
-    return Comparison(fresh, "better" if is_real else "within-noise")
+    def compare(self, best: Sequence[float], first: float, evaluate: Evaluate) -> Comparison:
+        """Judge an attempt whose first figure is known. The evaluator is run again only while it may still win."""
+
+        def gain(values: Sequence[float]) -> float:
+            return (mean(best) - mean(values)) * (1 if self.better == "min" else -1)
+
+        if gain([first]) <= 0:
+            return Comparison([first], "not-better")
+        # The first figure is left out of the test: it was chosen for being good.
+        fresh: list[float] = []
+        while len(fresh) < NOISY_RUNS:
+            fresh.append(evaluate())
+            self.has_varied |= fresh[-1] != first or not is_steady(best)
+            if len(fresh) + 1 == STEADY_RUNS and not self.has_varied:
+                return Comparison([first, *fresh], "better")
+            if len(fresh) > 1 and gain(fresh) <= 0:
+                return Comparison(fresh, "within-noise")
+        is_real = chance_of_luck(best, fresh, gain(fresh)) <= FALSE_ACCEPT_RATE / self.attempts
+        return Comparison(fresh, "better" if is_real else "within-noise")
 
 
 def is_steady(values: Sequence[float]) -> bool:
@@ -51,12 +60,13 @@ def is_steady(values: Sequence[float]) -> bool:
 
 def mean(values: Sequence[float]) -> float:
     """Return the mean, which for equal values is exactly that value."""
-    return values[0] if is_steady(values) else fmean(value / len(values) for value in values) * len(values)
+    return values[0] if is_steady(values) else math.fsum(value / len(values) for value in values)
 
 
 def spread(values: Sequence[float]) -> float:
     """Return the standard deviation, or 0 for a single value."""
-    return 0.0 if is_steady(values) else stdev(value / 2 for value in values) * 2
+    centre = mean(values)
+    return math.hypot(*(value - centre for value in values)) / math.sqrt(max(1, len(values) - 1))
 
 
 def chance_of_luck(one: Sequence[float], other: Sequence[float], gain: float) -> float:

@@ -97,8 +97,8 @@ class Attempts:
             )
         return Attempt(number, self._output, mask(feedback))
 
-    def _reason_to_end(self, *, for_good: bool = False) -> str | None:
-        """Say why no further attempt can help. With `for_good`, only if a rollback would not change that."""
+    def _reason_to_end(self, *, with_rollback: bool = False) -> str | None:
+        """Say why no further attempt can help. A rollback puts right what a check has changed."""
         facts = self._read_facts()
         if self._run.limit_reached:
             return self._run.limit_reached.why
@@ -106,7 +106,7 @@ class Attempts:
             return "the disk is nearly full"
         codes = {reason.code for reason in judge(facts).reasons}
         codes.update(problem.code for check in facts.checks for problem in check.data.problems)
-        codes -= {"protected-changed-by-check"} if for_good else set()
+        codes -= {"protected-changed-by-check"} if with_rollback else set()
         return next((why for code, why in UNFIXABLE.items() if code in codes), None)
 
     def _missing_program(self) -> str | None:

@@ -53,9 +53,9 @@ def describe_failures(run: Run, facts: Facts, judgement: Judgement, contract: Co
 
 
 def encode_feedback(parts: list[str]) -> bytes:
-    """Join paragraphs within the limit on feedback. The way to give up comes last, and is never cut off."""
-    encoded, ending = "\n\n".join(parts).encode("utf-8", "backslashreplace") + b"\n", f"\n{HOW_TO_GIVE_UP}\n".encode()
-    if len(encoded) > (room := limits.MAX_FEEDBACK_BYTES - len(ending)):
-        kept = encoded[: room - len(TRUNCATION_NOTE)].decode(errors="ignore")  # The cut may have split a character.
-        encoded = (kept + TRUNCATION_NOTE).encode()
-    return encoded + ending
+    """Join paragraphs within the limit on feedback. The way to give up comes second, so that it is never cut off."""
+    encoded = ("\n\n".join([parts[0], HOW_TO_GIVE_UP, *parts[1:]]) + "\n").encode("utf-8", "backslashreplace")
+    if len(encoded) <= limits.MAX_FEEDBACK_BYTES:
+        return encoded
+    kept = encoded[: limits.MAX_FEEDBACK_BYTES - len(TRUNCATION_NOTE)]
+    return (kept.decode(errors="ignore") + TRUNCATION_NOTE).encode()  # The cut may have split a character.

@@ -14,8 +14,8 @@ from ..contract.yardstick import Changes
 from ..errors import Stopped
 from ..journal.entries import AttemptResult, ImproveEnd, ImproveStart, OutputDigest
 from ..journal.values import name_text, to_journal_value
-from ..outcome import noise
 from ..outcome.improvement import Improvement, describe_figure, describe_result
+from ..outcome.noise import NoiseRule
 from ..outcome.rules import exited_cleanly, judge
 from ..recording.output import OutputLog
 from ..summary import agent_reason_rows, describe_agent_ending, describe_metric, path_rows
@@ -25,7 +25,7 @@ from .rollback import Checkpoint
 from .session import Run
 
 MAX_NAMED_FILES = 3
-MAX_DIFF_LINES, MAX_DIFF_WIDTH, MAX_DIFFED_BYTES = 12, 120, 256 * limits.KIB
+MAX_DIFF_LINES, MAX_DIFF_WIDTH, MAX_DIFFED_BYTES = 12, 240, 256 * limits.KIB
 
 
 class ImprovingAttempts(Attempts):
@@ -33,6 +33,7 @@ class ImprovingAttempts(Attempts):
         super().__init__(run, contract)
         assert contract.figure is not None
         self._evaluator = contract.figure
+        self._rule = NoiseRule(contract.figure.goal.better, self._total)
         self._checkpoint: Checkpoint | None = None  # Set while an attempt has not been kept or rolled back.
         self._number = 0
         self._files = dict(run.recorder.index.tree.files)  # As the attempt found them.
@@ -59,7 +60,7 @@ class ImprovingAttempts(Attempts):
             self._evaluator.forget_figures()
             yield attempt
             result, failures = self._decide()
-            why = self._reason_to_end(for_good=True)
+            why = self._reason_to_end(with_rollback=True)
             self._conclude(result)
             run.signals.resume_stops()
             after = "passed" if result.result == "better" else "failed"
@@ -77,6 +78,7 @@ class ImprovingAttempts(Attempts):
         if isinstance(error, Stopped) and self._number and not self._run.signals.forced:
             if self._checkpoint:
                 self._run.signals.stops_deferred = True
+                self._note_changes()
                 self._conclude(self._result("stopped"))
             self._run.journal.append(ImproveEnd())
 
@@ -107,16 +109,20 @@ class ImprovingAttempts(Attempts):
             self._rejection = "gave-up", name_text(reason)
         elif not (exited_cleanly(facts.agent.data) or facts.declared.ignore_exit):
             self._rejection = "unfinished", describe_agent_ending(facts)
-        elif not (self._changed or self._run.recorder.touches.has_changed_ignored_files()):
+        elif not (self._changed or self._run.recorder.touches.changed_ignored_files()):
             self._rejection = "no-changes", None
-        elif edited := self._evaluator.edited_files():
-            self._rejection, self._edited = ("evaluator-changed", text.join_first(edited)), edited
+        else:
+            self._reject_if_evaluator_changed()
         return self._rejection is None
+
+    def _reject_if_evaluator_changed(self) -> None:
+        if edited := self._evaluator.edited_files():
+            self._rejection, self._edited = ("evaluator-changed", text.join_first(edited)), edited
 
     def _note_changes(self) -> None:
         """Remember which files the attempt changed and a few of the lines, since a rollback leaves no trace of them."""
         recorder = self._run.recorder
-        own = self._read_facts().changes_by_agent.keys() | self._read_facts().touched_by_agent
+        own = self._read_facts().touched_by_agent - self._read_facts().own_output
         with closing(recorder.open_store()) as store:
             changes = Changes(store, self._files, dict(recorder.index.tree.files))
             self._changed = [path for path in changes.paths if os.fsencode(path) in own]
@@ -131,15 +137,18 @@ class ImprovingAttempts(Attempts):
             return failure
         log, best = self._open_log(self._number), self._improvement().best_values
         try:
-            first, better = self._evaluator.checked_figure(), self._evaluator.goal.better
-            values, result = noise.compare(best, first, lambda: self._evaluator.run_again(log), better, self._total)
+            first = self._evaluator.checked_figure()
+            values, result = self._rule.compare(best, first, lambda: self._evaluator.run_again(log))
             why = None
         except Unusable as error:
             values, result, why = [], "no-figure", f"the evaluator gave no usable figure: {error}"
         finally:
             output = log.close()
-        # The further runs were of the agent's code too, and may have changed what is protected.
-        return self._contract_failure() or (self._result(result, why, values, output), [])
+        # The evaluator has run the agent's code, which may have changed it, or what is protected.
+        self._reject_if_evaluator_changed()
+        if self._rejection:
+            return self._result(*self._rejection, output=output), []
+        return self._contract_failure() or (self._result(result, why, values=values, output=output), [])
 
     def _contract_failure(self) -> tuple[AttemptResult, list[str]] | None:
         facts = self._read_facts()
@@ -158,7 +167,12 @@ class ImprovingAttempts(Attempts):
         return result, describe_failures(self._run, facts, judgement, self._contract)
 
     def _result(
-        self, result: str, why: str | None = None, values: list[float] | None = None, output: OutputDigest | None = None
+        self,
+        result: str,
+        why: str | None = None,
+        *,
+        values: list[float] | None = None,
+        output: OutputDigest | None = None,
     ) -> AttemptResult:
         after, mask = self._read_facts().after, self._run.recorder.mask.mask_nested
         width = limits.MAX_GIVE_UP_CHARACTERS if result == "gave-up" else 200
@@ -231,5 +245,5 @@ def _changed_lines(changes: Changes, path: str) -> Iterator[str]:
         old, new = (source.splitlines() for source in changes.texts(path))
         for line in islice(difflib.unified_diff(old, new, n=0), 2, None):
             # A line is left out and not cut, since a part of a secret would not be masked.
-            if not line.startswith("@@") and len(line) <= 2 * MAX_DIFF_WIDTH:
+            if not line.startswith("@@") and len(line) <= MAX_DIFF_WIDTH:
                 yield text.printable(f"{path}: {line.expandtabs()}")

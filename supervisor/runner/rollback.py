@@ -92,13 +92,12 @@ class _CopyDisk(LayeredDisk, UnlockingDisk):
     def call(self, function: Callable[..., T], path: bytes, *arguments: int) -> T:
         if self._top(path) in (None, path):
             return super().call(function, path, *arguments)
-        own = self._own.status_or_none(path) if function in (os.mkdir, os.rmdir) else None
-        if function is os.mkdir and own and is_whiteout(own):
-            super().call(os.unlink, path)
-            result = super().call(function, path, *arguments)
-            os.setxattr(self._own.host_path(path), "user.overlay.opaque", b"y", follow_symlinks=False)
-            return result
+        own = self._own.status_or_none(path) if function is os.mkdir else None
+        if was_deleted := bool(own and is_whiteout(own)):
+            self._own.call(os.unlink, path)
         result = super().call(function, path, *arguments)
-        if function in (os.unlink, os.rmdir) and self.is_shown(path):
+        if was_deleted:  # Each file that was in it comes back by a move of its own.
+            os.setxattr(self._own.host_path(path), "user.overlay.opaque", b"y", follow_symlinks=False)
+        elif function in (os.unlink, os.rmdir) and self.is_shown(path):
             self._own.call(os.mknod, path, stat.S_IFCHR)
         return result

@@ -95,7 +95,7 @@ def test_stop_leaves_the_best_and_kill_names_it_and_outside_edits_stay(lab, how)
     lab.wait_for("started")
     lab.write("notes", "mine\n")
     if how == signal.SIGKILL:
-        until(lambda: b'"started"' in (lab.run_paths()[0] / "journal.jsonl").read_bytes())
+        until(lambda: b'"notes"' in (lab.run_paths()[0] / "journal.jsonl").read_bytes())
     process.send_signal(how)
     run = lab.finish(process)
     if how == signal.SIGKILL:
