@@ -19,6 +19,7 @@ from .journal.values import Json, Name, from_name, name_text, parse_timestamp
 from .outcome.changes import unrecorded_rows
 from .outcome.ending import command_noun, error_lines
 from .outcome.facts import Facts, group_changes_by_kind
+from .outcome.improvement import improvement_rows
 from .outcome.metrics import metric_values
 from .outcome.rules import Judgement, exited_cleanly, judge
 from .policy.hosts import LOCALHOST
@@ -75,6 +76,8 @@ def describe_agent_ending(facts: Facts) -> str | None:
     if facts.agent is None:
         return None
     data, noun = facts.agent.data, command_noun(facts)
+    if data.gave_up:
+        return "the agent gave up"
     match data.ended:
         case "stopped":
             return None
@@ -117,7 +120,8 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
         *(_command_rows(facts) if in_full else ()),
         *(_wait_rows(facts) if in_full else ()),
         *_interruption_rows(facts, state),
-        *check_rows(facts, folder),
+        *improvement_rows(facts),
+        *(() if facts.improvement and facts.improvement.found_nothing else check_rows(facts, folder)),
         *(path_rows(facts, judgement) if judgement else ()),
         *_latest_metric_rows(facts),
         *_agent_rows(facts),
@@ -208,7 +212,7 @@ def _time_limit_hint(facts: Facts, judgement: Judgement) -> Iterator[Row]:
 
 
 def _attempt_rows(facts: Facts) -> Iterator[Row]:
-    if facts.earlier:
+    if facts.earlier and not facts.improvement:
         limit = facts.start.data.policy["limits"]["attempts"]
         earlier = [attempt.next.data.after for attempt in facts.earlier]
         yield "attempt", f"{facts.attempt} of {limit}; before it: {text.join_first(earlier, 6)}"
@@ -277,7 +281,7 @@ def _evidence_rows(facts: Facts) -> Iterator[Row]:
 def _next_command_rows(facts: Facts, judgement: Judgement | None, *, accepted: bool) -> Iterator[Row]:
     if judgement is None or judgement.outcome == "not-started":
         return
-    if _has_crashed(facts) and judgement.outcome != "review":
+    if (_has_crashed(facts) and judgement.outcome != "review") or (facts.agent and facts.agent.data.gave_up):
         yield "next", f"supervisor logs {facts.run}"
     elif judgement.outcome == "unchecked" and command_noun(facts) == "job":
         yield "next", "nothing was declared, so nothing was checked. Add --metric FILE:KEY, --artifact or --contract"

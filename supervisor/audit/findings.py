@@ -70,6 +70,11 @@ class ChurnDetector:
             self._track_test_command(seq, data)
         elif isinstance(data, SandboxStart):
             self._sampled |= data.recorder != "trace"
+        elif isinstance(data, FileChange) and data.rollback:  # Not the agent's change of mind.
+            self._versions.pop(path := name_text(data.path), None)
+            self._track_edits_and_reverts(seq, path, data.before, data.after)
+            self._versions.pop(path, None)
+            self._untested.pop(path, None)
         elif isinstance(data, FileChange) and not data.check:
             author = data.command
             if (author is not None or self._sampled) and author not in self._in_test:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..backends.access import Confinement
 from ..backends.launcher import Backend
 from ..journal.values import Json
+from ..outcome.ranking import parse_goal
 from ..policy.environment import SandboxEnvironment
 from ..policy.schema import Policy
 from ..policy.secrets import redact_policy
@@ -18,10 +19,14 @@ from ..recording.recorder import Recorder
 from ..tree.tree import Version
 
 if TYPE_CHECKING:
+    from .figure import Evaluator
     from .results import Problem
 
 # Recorded only when set, so that a policy file still matches the records of earlier versions.
-OPTIONAL_KEYS = ("second_scope", "fail_on", "ignore_exit", "allow_edited", "allow_removed", "allow_already_failing")
+OPTIONAL_KEYS = (
+    *("second_scope", "fail_on", "ignore_exit", "improve"),
+    *("allow_edited", "allow_removed", "allow_already_failing"),
+)
 
 
 def contract_record(policy: Policy) -> Json:
@@ -44,6 +49,7 @@ def validate(policy: Policy, confinement: Confinement) -> None:
 
             source_of(check.holdout, confinement)
     artifacts.validate(policy, confinement)
+    parse_goal(policy.contract)
 
 
 class Contract:
@@ -55,6 +61,12 @@ class Contract:
             from .evaluate import ContractEvaluator
 
             self._evaluator = ContractEvaluator(backend, recorder, environment, folder)
+        self.figure: Evaluator | None = None
+        if self._evaluator and (goal := parse_goal(declared)):
+            from . import figure
+
+            self.figure = figure.Evaluator(goal, backend, recorder)
+            self._evaluator.new_executor = self.figure.new_executor
         self.backend = self._evaluator.backend if self._evaluator else backend  # For every sandbox of the run.
 
     def run_baseline(self, start: Mapping[bytes, Version] | None = None) -> None:

@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -313,6 +313,7 @@ class ContractEvaluator:
         self.backend = backend.with_paths(hide=hidden)
         self._recorder, self._environment, self._folder = recorder, environment, folder
         self._metrics = MetricEvaluator(self._spec.metric, recorder)
+        self.new_executor: Callable[..., CheckExecutor] = CheckExecutor
         self._checks: list[CheckEvaluator] = []
         self._start: Files = {}
         self._packages: PackageAuditor | None = None
@@ -324,7 +325,7 @@ class ContractEvaluator:
             verify_hidden(hidden, backend, recorder.check_cancelled)
         for number, check in enumerate(spec.check, start=1):
             env = self._environment.for_check(check)
-            executor = CheckExecutor(spec.with_shared_keys(check), backend, env, recorder.check_cancelled)
+            executor = self.new_executor(spec.with_shared_keys(check), backend, env, recorder.check_cancelled)
             source = self._holdout_folders.get(check.name)
             deliverables = artifact_patterns(backend.resolved.deliverables(check))
             evaluator = CheckEvaluator(number, executor, recorder, self._folder, source, deliverables)

@@ -12,6 +12,7 @@ from ..errors import SupervisorError, UsageError
 from ..journal.entries import Entry, RunEnd, RunStart
 from ..journal.values import Json, from_name, name_text, parse_timestamp
 from ..outcome.facts import MALFORMED, Facts
+from ..outcome.improvement import describe_figure
 from ..outcome.rules import agent_exit_code
 from ..procfs import boot_id, start_ticks
 from ..recording.output import part_offsets
@@ -112,7 +113,8 @@ def _build_row(
     folder: RunFolder, entries: list[Entry[Any]], end: Entry[RunEnd] | None, *, queued: bool = False
 ) -> Json:
     facts = Facts(entries[0], entries[0])
-    for entry in (*entries, *([*lookup.read_closing_entries(folder), end] if end else ())):
+    improves = bool(facts.start.data.policy.get("contract", {}).get("improve"))
+    for entry in (*entries, *([*lookup.read_closing_entries(folder, every_attempt=improves), end] if end else ())):
         facts.add(entry)
     start = facts.start.data
     state = "queued" if queued else lookup.state_of(folder, facts)
@@ -157,7 +159,12 @@ def _build_row(
 def _describe_result(facts: Facts) -> str | None:
     """Sum up in a few words how the agent ended, its tests and checks, and its metrics."""
     parts, agent = [], facts.agent and facts.agent.data
-    if agent and agent.ended != "exit":
+    if found := facts.improvement:
+        figure = f"{name_text(found.start.data.key)} {describe_figure((found.best or found.start).data.values)}"
+        return text.printable(figure if found.best else f"{figure}, not improved")
+    if agent and agent.gave_up:
+        parts.append("gave up")
+    elif agent and agent.ended != "exit":
         parts.append(agent.ended if agent.ended in ("stopped", "timeout") else f"{agent.ended} limit")
     elif agent and (agent.code != 0 or not (facts.checks or facts.metrics)):
         parts.append(f"exit {agent.code}" if agent.signal is None else text.signal_name(agent.signal))

@@ -118,6 +118,7 @@ class ContractDeclare(EntryData):
     allow_edited: list[Name] | UnsetType = UNSET
     allow_removed: list[Name] | UnsetType = UNSET
     allow_already_failing: bool | UnsetType = UNSET
+    improve: Name | UnsetType = UNSET
 
 
 class HeldGpu(Struct):
@@ -125,6 +126,7 @@ class HeldGpu(Struct):
     name: Name | None
     slice: int | UnsetType = UNSET  # Its index within the card, for a MIG slice.
     share: int | UnsetType = UNSET  # The bytes held, if not the whole GPU.
+    part: Number | UnsetType = UNSET  # How much of a card that or the slice is.
 
 
 class GpuProcess(Struct):
@@ -261,6 +263,7 @@ class FileChange(EntryData):
     after_death: bool | UnsetType = UNSET  # And it may have been made after the crash.
     outside: bool | UnsetType = UNSET  # It was not made by this run's processes.
     mixed: bool | UnsetType = UNSET  # It was made by this run's processes and by others.
+    rollback: bool | UnsetType = UNSET  # Supervisor made it, to undo an attempt that was not kept.
 
 
 class FileKeep(EntryData):
@@ -476,6 +479,7 @@ class AgentExit(EntryData):
     why: Name | None = None  # A sentence, for a limit.
     coding_agent: str | None = None  # The name of a known one that has run.
     logs: list[Name] = field(default_factory=list)  # Patterns of the files that are only the agent's logs.
+    gave_up: Name | UnsetType = UNSET  # The agent's reason, if it gave up.
 
 
 class TempFile(Struct):
@@ -501,6 +505,52 @@ class AttemptStart(EntryData):
     attempt: int
     after: str  # The outcome of the attempt before.
     output: OutputDigest  # The feedback that this attempt is given.
+
+
+class ImproveStart(EntryData):
+    """The figure of the starting tree, in a run with `--improve`."""
+
+    TYPE = "improve.start"
+    key: Name
+    better: str  # min or max.
+    check: Name  # The evaluator.
+    values: list[Number]  # One for each of its runs.
+    output: OutputDigest
+
+
+class AttemptResult(EntryData):
+    """Whether an attempt of `--improve` is kept."""
+
+    TYPE = "attempt.result"
+    attempt: int
+    result: str  # better if it is kept, and otherwise why not.
+    why: Name | None
+    values: list[Number]
+    tree: str | None  # The digest of the tree that the agent left.
+    changed: list[Name]  # The first files that it changed.
+    changes: int  # How many there were in all.
+    evaluator_files: list[Name]  # The first of those that belong to the evaluator.
+    output: OutputDigest | None  # Of the evaluator's further runs.
+
+
+class NotRolledBack(Struct):
+    path: Name
+    why: Name
+
+
+class AttemptRollback(EntryData):
+    """The run's own changes after the step `to` have been undone, except those in `left`."""
+
+    TYPE = "attempt.rollback"
+    attempt: int
+    to: int
+    left: list[NotRolledBack]
+
+
+class ImproveEnd(EntryData):
+    """No attempt follows. From here on the best attempt is the one that is judged."""
+
+    TYPE = "improve.end"
 
 
 # The results.

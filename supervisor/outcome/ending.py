@@ -18,6 +18,8 @@ POINTER = re.compile(r"^(?:\[\w+\]:)?[\s~^=*_-]*$")
 
 def command_noun(facts: Facts) -> str:
     """Return "agent" if there is a sign of a coding agent, and otherwise "job"."""
+    if facts.improvement or (facts.agent and facts.agent.data.gave_up):
+        return "agent"
     if (facts.agent and facts.agent.data.coding_agent) or facts.totals.models or facts.transcripts:
         return "agent"
     # An agent that is not known by name is still judged by tests, and has no model to deliver.

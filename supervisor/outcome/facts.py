@@ -11,6 +11,7 @@ from ..journal.entries import AnyEntry, ContractDeclare, Entry, FileChange, Malf
 from ..journal.values import Json, from_name, name_text, parse_timestamp
 from ..policy.hosts import join_host_port
 from ..tree.tree import Version, same
+from .improvement import Improvement
 
 
 def request_destination(data: NetworkRequest) -> str:
@@ -129,12 +130,18 @@ class Facts:
     changes_by_baseline: Changes = field(default_factory=dict)
     changes_by_check: dict[str, Changes] = field(default_factory=dict)
     earlier: list[EarlierAttempt] = field(default_factory=list)
+    improvement: Improvement | None = None  # It saves and restores the fields that describe an attempt's work.
     _by_checks: list[Entry[FileChange]] = field(default_factory=list)  # In this attempt.
     _left_by_checks: Changes = field(default_factory=dict)  # In earlier ones, on paths that are not in `changes`.
 
     @property
     def attempt(self) -> int:
-        """The number of the latest attempt, from 1."""
+        """The number of the attempt that is judged, from 1: the latest, or at the end of `--improve` the best."""
+        best = self.improvement.best if self.improvement and self.improvement.end else None
+        return best.data.attempt if best else self.attempts_made
+
+    @property
+    def attempts_made(self) -> int:
         return len(self.earlier) + 1
 
     @property
@@ -212,6 +219,10 @@ class Facts:
                 pass  # These are frequent, so they skip the cases below.
             case entries.AttemptStart():
                 self._start_attempt(entry)
+            case entries.ImproveStart():
+                self.improvement = Improvement.begin(entry, self)
+            case entries.AttemptResult() | entries.AttemptRollback() | entries.ImproveEnd() if self.improvement:
+                self.improvement.add(entry, self)
             case NetworkRequest():
                 self.totals.add_request(data)
             case entries.ModelExchange():

@@ -55,6 +55,8 @@ def judge(facts: Facts) -> Judgement:
     if facts.contract is None:
         raise ValueError("the journal has no contract.declare")
     checks, artifacts, metrics = facts.declared.checks, facts.declared.artifacts, facts.declared.metrics
+    if (improvement := facts.improvement) and improvement.end and improvement.found_nothing and not facts.stop:
+        return Judgement("failed", [Reason("not-improved", improvement.end.seq), *_attempt_reasons(facts)], 1)
     unfinished = len(facts.checks) < len(checks) or len(facts.metrics) < len(metrics)
     if facts.stop or not (facts.agent or facts.base) or not facts.before or not facts.after or unfinished:
         return Judgement("interrupted", cut_short, 130 if why == "stopped" else 70)
@@ -68,6 +70,8 @@ def judge(facts: Facts) -> Judgement:
         *_scope_reasons(facts, unreadable, end.seq),
         *_finding_reasons(facts),
     ]
+    for reason in _attempt_reasons(facts):
+        (failed if reason.code == "gave-up" else review).append(reason)
     if agent and facts.format == 1:
         if (artifacts or metrics) and not checks and not exited_cleanly(agent.data):
             failed.append(Reason("agent-failed", agent.seq))
@@ -89,6 +93,13 @@ def judge(facts: Facts) -> Judgement:
     if checks or artifacts or metrics or agent is None:
         return Judgement("passed", [], 0)
     return Judgement("unchecked", [], agent_exit_code(agent.data))
+
+
+def _attempt_reasons(facts: Facts) -> Iterator[Reason]:
+    if facts.agent and facts.agent.data.gave_up:
+        yield Reason("gave-up", facts.agent.seq)
+    if facts.improvement and facts.improvement.rollback and facts.improvement.leftovers:
+        yield Reason("not-rolled-back", facts.improvement.rollback.seq)
 
 
 def exited_cleanly(agent: AgentExit) -> bool:

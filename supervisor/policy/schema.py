@@ -266,6 +266,9 @@ class ContractPolicy(PolicyTable):
         "metric", "FILE:KEY", "A number that the job must write. A bound may follow: 'm.json:loss<=0.5'.", order=45,
         convert_item=parse_metric_flag,
     )] = ()
+    improve: Annotated[Label | None, Flag(
+        "improve", "KEY[:min|:max]", "Keep an attempt only if this figure of a check gets better.", order=205,
+    )] = None
     # These three apply to every check.
     allow_edited: Annotated[TestPatterns, _SHARED, Flag(
         "allow_edited", "PATTERN", "Tests, data or scripts that it is the task to change.", order=50, check=True,
@@ -405,6 +408,7 @@ class WarningSpec(PolicyTable):
 
 class AgentPolicy(PolicyTable):
     arguments: Many[Text] = ()
+    instruct: bool | None = None  # Unset means true.
     gateway: Many[Text] = ()
     gateway_program: Text | None = None
     gateway_env: Many[Text] = ()

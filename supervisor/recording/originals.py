@@ -33,6 +33,7 @@ class Originals:
         self._disk, self._index, self._kept, self._journal, self._record_gap = disk, index, kept, journal, record_gap
         self._free_when_kept = 0
         self._next_look = 0.0
+        self._older: frozenset[str] = frozenset()
 
     def keep(self, entry: FileKeep, path: bytes, status: os.stat_result, *, in_place: bool) -> None:
         """Keep a file's content and journal `entry`. A failure is a gap in the record, and never stops the job."""
@@ -63,7 +64,8 @@ class Originals:
         needed = self._kept.reserve + min(SPARE_BYTES, (self._free_when_kept - self._kept.reserve) // 2)
         if self._kept.free_bytes() >= needed:
             return
-        for name, (path, _) in sorted(self._kept.files.items(), key=lambda item: -item[1][1].st_size):
+        by_size = sorted(self._kept.files.items(), key=lambda item: (item[0] not in self._older, -item[1][1].st_size))
+        for name, (path, _) in by_size:
             if self._kept.free_bytes() < needed and (self._kept.path / name).lstat().st_nlink == 1:
                 self._kept.remove(name)
                 self._record_loss(path, "its room on the disk was needed")
@@ -73,6 +75,15 @@ class Originals:
         for name, (path, status) in list(self._kept.files.items()):
             if (now := self._disk.status_or_none(path)) and stat_signature(now) == stat_signature(status):
                 self._kept.remove(name)
+
+    def start_over(self) -> None:
+        """Mark the files kept so far as the first to give up. A rollback needs only those that are kept from now on."""
+        self._older = frozenset(self._kept.files)
+
+    def drop_newer(self) -> None:
+        """Remove the files that were kept since `start_over`."""
+        for name in self._kept.files.keys() - self._older:
+            self._kept.remove(name)
 
     def warn_of_unkeepable(self, paths: Iterable[bytes], state: Path, *, watched: bool) -> None:
         """Of these writable, unstored files, name those that could not be kept."""

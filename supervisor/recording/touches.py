@@ -295,6 +295,16 @@ class Touches:
         touch.is_mixed, touch.is_journalled = False, touch.active_since is None or not is_ours
         return author
 
+    def forget(self) -> None:
+        """After `finish`, start anew: the next change to any path keeps its state again."""
+        self._touches.clear()
+        self._written.clear()
+
+    def changed_ignored_files(self) -> list[bytes]:
+        """List the ignored paths that the run has changed, other than in caches and git folders."""
+        changed = (path for path, touch in self._touches.items() if touch.first != touch.stamp and not is_cache(path))
+        return [path for path in changed if self._index.ignore_rules.ignores_file(path) and not split_git_path(path)]
+
     def finish(self) -> None:
         """Journal how the run left each folder and ignored path. Call it after the last sandbox has ended."""
         self.settle(list(self._active))

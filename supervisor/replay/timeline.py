@@ -13,6 +13,7 @@ from ..journal import entries
 from ..journal.entries import AgentExit, AnyEntry, CheckResult, CommandExit, CommandStart, FileChange
 from ..journal.values import Json, from_name, name_text, parse_timestamp
 from ..outcome.facts import request_destination
+from ..outcome.improvement import describe_figure, describe_result
 
 
 def describe_exit(data: entries.ExitStatus | CommandExit | AgentExit) -> str:
@@ -85,6 +86,14 @@ def _describe_entry(entry: AnyEntry) -> tuple[str, bool] | None:
             return f"the agent ended: {describe_exit(data)}{how}", data.code != 0 or bool(how)
         case entries.AttemptStart():
             return f"attempt {data.attempt}", False
+        case entries.ImproveStart():
+            return f"{name_text(data.key)} is {describe_figure(data.values)} at the start", False
+        case entries.AttemptResult():
+            return f"attempt {data.attempt}: {describe_result(data)}", False
+        case entries.AttemptRollback():
+            return f"the files are back at step {data.to}{', but not all' * bool(data.left)}", bool(data.left)
+        case entries.ImproveEnd():
+            return "no further attempt", False
         case CheckResult() if data.method == "collect" and data.status == "passed" and data.tests:
             # None of them was run, so none has passed.
             return f"baseline of {name_text(data.name)}: found {text.count(data.tests.discovered, 'test')}", False

@@ -167,6 +167,16 @@ class Transaction:
         self._drop_failed()
         self.git_moves = [move for move in self.git_moves if move.repository + b"/" + move.name not in self.failed]
 
+    def commit_without_undo(self, temporary: bytes) -> None:
+        """Make the moves for a run that journals them itself. Those that fail go into `failed`."""
+        for path, step in self._steps(temporary, False):
+            try:
+                if path not in self.failed:
+                    step()
+            except (OSError, ContentMissing) as error:
+                self.failed[path] = str(getattr(error, "strerror", error))
+        self.git_moves = [move for move in self.git_moves if move.repository + b"/" + move.name not in self.failed]
+
     def _steps(self, temporary: bytes, atomic: bool) -> Iterator[tuple[bytes, Callable[[], object]]]:
         """Yield each step with its path. Refs come after the objects that they name."""
         moves = sorted(self.moves, key=lambda move: move.path)

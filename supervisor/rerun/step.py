@@ -124,7 +124,7 @@ def rerun(source: RerunSource, seq: int, timeout: float, show: Callable[[object,
 def _attempt_variables(source: RerunSource, command: StepCommand, env: RerunEnvironment) -> dict[str, str]:
     """Return the variables that gave the command its attempt's number and feedback."""
     attempt = 1 + sum(earlier.next.seq < command.start.seq for earlier in source.facts.earlier)
-    variables = {"SUPERVISOR_ATTEMPT": str(attempt)}
+    variables = {"SUPERVISOR_ATTEMPT": str(attempt), "SUPERVISOR_GIVE_UP": str(env.helper_dir / "give-up.txt")}
     if attempt > 1:
         kept = b"".join(data for _, data in read_output_log(source.folder.path / feedback_name(attempt)))
         (feedback := env.helper_dir / "feedback.txt").write_bytes(kept)

@@ -66,6 +66,8 @@ def _record_holds(run: Run, event: type[HoldEvent], held: HeldResources) -> None
             inherited=resource not in held.locks,
             neighbours=neighbours,
         )
+        if gpu and data.gpu and (part := gpu.part_of_card(held.share)) != 1:
+            data.gpu.part = repr(round(part, 6))
         run.journal.append(data)
 
 

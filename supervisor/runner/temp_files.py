@@ -28,7 +28,8 @@ from ..state_dir import RunFolder
 if TYPE_CHECKING:
     from .session import Run
 
-FEEDBACK_FILE = "feedback.txt"  # Ours, in $TMPDIR.
+# Ours, in $TMPDIR.
+OWN_FILES = FEEDBACK_FILE, INSTRUCTIONS_FILE, GIVE_UP_FILE = "feedback.txt", "supervisor.txt", "supervisor-give-up.txt"
 LINK_PREFIX = ".temp-"
 COPY_BYTES = 8 * limits.MIB
 SPARE_BYTES = limits.GIB  # A copy leaves this much room on the state folder's disk, or as much as it takes if less.
@@ -128,7 +129,7 @@ def _remove_scratch(scratch: Path) -> list[Path]:
     kept, unwanted, small = [], [], {}
     for top in (scratch / "tmp", scratch / "t"):
         for path in _list(top):
-            if path == scratch / "t" / FEEDBACK_FILE or re.fullmatch(TOOL_FILES, path.name):
+            if (top.name == "t" and path.name in OWN_FILES) or re.fullmatch(TOOL_FILES, path.name):
                 unwanted.append(path)
             elif path.is_symlink():
                 kept.append(path)  # Such as `latest`, for a checkpoint beside it.

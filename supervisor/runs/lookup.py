@@ -191,6 +191,7 @@ def state_of(folder: RunFolder, facts: Facts) -> str:
 OPENING_LINE_ENDS = tuple(
     b',"type":"%s"}\n' % type for type in b"run.start hold.acquire tree.snapshot sandbox.start".split()
 )
+ATTEMPT_LINE_END = re.compile(rb',"type":"(?:agent\.exit|run\.stop|\w+\.result|attempt\.start|improve\.\w+)"\}\n')
 CLOSING_LINE_END = re.compile(rb',"type":"(?:agent\.exit|check\.result|metric\.result|run\.stop)"}\n')
 TAIL_BYTES = 4096
 
@@ -215,7 +216,7 @@ def read_end(folder: RunFolder) -> Entry[RunEnd] | None:
     return None
 
 
-def read_closing_entries(folder: RunFolder) -> list[AnyEntry]:
+def read_closing_entries(folder: RunFolder, *, every_attempt: bool = False) -> list[AnyEntry]:
     """Read the last attempt's `agent.exit`, and the results after it. Only for a sealed journal: it is mapped."""
     found: list[AnyEntry] = []
     with (
@@ -223,7 +224,8 @@ def read_closing_entries(folder: RunFolder) -> list[AnyEntry]:
         open(open_regular(folder.journal), "rb") as file,
         mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as journal,
     ):
-        for match in CLOSING_LINE_END.finditer(journal, max(0, journal.rfind(b',"type":"agent.exit"}\n'))):
+        last = max(0, journal.rfind(b',"type":"agent.exit"}\n'))
+        for match in ATTEMPT_LINE_END.finditer(journal) if every_attempt else CLOSING_LINE_END.finditer(journal, last):
             found.append(_decode_line(journal[journal.rfind(b"\n", 0, match.start()) + 1 : match.end()]))
     return found
 

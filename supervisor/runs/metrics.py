@@ -20,6 +20,8 @@ LINE_ENDS = (b',"type":"metric.result"}', b',"type":"metric.sample"}', b',"type"
 def read_metrics(folder: RunFolder, opening: Facts) -> Json:
     """Return the `metrics` key of `ps --json`. `opening` needs only the run's first entry. Nothing is verified."""
     facts, count = Facts(opening.start, opening.start), len(declared_metrics(opening))
+    if opening.improvement:  # It has the best attempt's results.
+        return metrics_json(opening)
     if not count:
         return {}
     with contextlib.suppress(OSError, *MALFORMED), open(open_regular(folder.journal), "rb") as file:

@@ -5,6 +5,7 @@ from ..journal.entries import dump
 from ..journal.values import Json, to_journal_value
 from ..outcome.changes import changes_json
 from ..outcome.facts import Facts, group_changes_by_kind
+from ..outcome.improvement import reason_for_giving_up
 from ..outcome.metrics import metrics_json
 from ..outcome.rules import judge
 from ..state_dir import RunFolder
@@ -26,7 +27,9 @@ def run_json(facts: Facts, state: str, folder: RunFolder) -> Json:
         **changes_json(facts),
         "copy": facts.start.data.copy or None,
         "metrics": metrics_json(facts),
-        "attempts": facts.attempt if facts.sandbox else 0,
+        "attempts": facts.attempts_made if facts.sandbox else 0,
+        "improve": facts.improvement and facts.improvement.to_json(facts),
+        "gave_up": reason_for_giving_up(facts),
         "network": {"reached": dict(facts.totals.reached), "refused": dict(facts.totals.refused)},
         "models": facts.totals.models_json(models_recorded, facts.connections_unknown),
         "tmp": facts.temp and dump(facts.temp) | {"path": to_journal_value(folder.tmp)},

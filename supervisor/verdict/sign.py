@@ -170,6 +170,7 @@ def predicate(facts: Facts, judgement: Judgement | None) -> Json:
         "world": sandbox.world if sandbox else None,
         "holds": [hold.data.resource for hold in facts.holds],
         "tree": {"before": _tree_digest(facts.before), "after": _tree_digest(facts.after)},
+        **({"improve": facts.improvement.to_statement(facts)} if facts.improvement else {}),
         "journal": {"head": facts.last.hash, "entries": facts.last.seq + 1},
     }
 

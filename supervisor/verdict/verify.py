@@ -260,6 +260,7 @@ def _output_digests(facts: Facts) -> Iterator[OutputDigest | None]:
         for check in attempt.checks:
             yield from (check.data.output, check.data.reruns or None)
     yield from (attempt.next.data.output for attempt in facts.earlier)
+    yield from facts.improvement.outputs if facts.improvement else ()
 
 
 @dataclass

@@ -17,6 +17,7 @@ from ..journal.reader import JournalReader
 from ..journal.values import Json, Name, from_name, name_text, parse_timestamp
 from ..outcome.ending import command_noun
 from ..outcome.facts import MALFORMED, Facts, gather_facts
+from ..outcome.improvement import improvement_rows
 from ..outcome.rules import AGENT_REASONS, OUTCOMES, Judgement, judge
 from ..replay.timeline import Timeline, describe_exit
 from ..runs.lookup import read_if_queued
@@ -107,6 +108,9 @@ def _explain_pass(facts: Facts) -> str:
 
 def _explain_first_reason(facts: Facts, judgement: Judgement) -> str:
     code, seq, _ = judgement.reasons[0]
+    if label := {"gave-up": "gave up", "not-improved": "improve", "not-rolled-back": "rollback"}.get(code):
+        says = next((says for name, says in improvement_rows(facts) if name == label), code)
+        return f"The agent gave up: {says}" if code == "gave-up" else _as_sentence(says)
     if code in PATH_REASON_SENTENCES:
         paths = [text.printable(reason.about or b".") for reason in judgement.reasons if reason.code == code]
         return f"{PATH_REASON_SENTENCES[code]}: {text.join_first(paths)}"

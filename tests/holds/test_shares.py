@@ -185,6 +185,8 @@ def test_only_the_job_that_exceeds_its_share_is_stopped(project, rig, take):
     done = project.finish(run)
     assert (done.code, done.one("agent.exit")["ended"]) == (143, "gpu-memory"), done
     assert "it used 9.8 GiB of GPU 0, and its share (--gpu-memory) is 8 GiB" in done.err
+    (row,) = project.cli("compare", done.id, "--json").json["runs"]
+    assert row["gpu_hours"] == pytest.approx(row["seconds"] / 3600 * 8 / 80, abs=1e-6)
     assert "8 GiB of GPU 0 held by" in done.err and len(done.one("hold.release")["neighbours"]) == 2
     assert (hold.poll(), script.poll()) == (None, None)
     rig.set("0.pids", f"{c}=8193 {script.pid}=8193")

@@ -109,6 +109,8 @@ class Evidence:
             name_text(item.path) for tree in (facts.before, facts.after) if tree for item in tree.data.unreadable
         }
         for entry in JournalReader(folder.journal):
+            if isinstance(entry.data, AttemptStart) and entry.data.attempt > facts.attempt:
+                break  # With --improve, the attempts after the best were rolled back.
             self.churn.add(entry.seq, entry.data)
             self._index_entry(entry)
             if self.churn.code_hash != self._code_hashes[-1][1]:
