@@ -124,7 +124,7 @@ def rerun(source: RerunSource, seq: int, timeout: float, show: Callable[[object,
 def _attempt_variables(source: RerunSource, command: StepCommand, env: RerunEnvironment) -> dict[str, str]:
     """Return the variables that gave the command its attempt's number and feedback."""
     attempt = 1 + sum(earlier.next.seq < command.start.seq for earlier in source.facts.earlier)
-    variables = {"SUPERVISOR_ATTEMPT": str(attempt)}
+    variables = {"SUPERVISOR_ATTEMPT": str(attempt), "SUPERVISOR_GIVE_UP": str(env.helper_dir / "give-up.txt")}
     if (start := source.facts.start.data).copy_number:
         variables |= {"SUPERVISOR_COPY": str(start.copy_number), "SUPERVISOR_COPIES": str(start.copies)}
     if attempt > 1:
