@@ -1,15 +1,24 @@
 """`assert_ran` and `witness`: helpers for your own test harness, to count its tests and to hash its files."""
 
 import hashlib
+import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from .. import text
 from ..errors import UsageError
 from ..fs import open_regular
 from ..limits import MIB
+
+if TYPE_CHECKING:
+    from unittest import TestCase, TestSuite
+
+GREEN, FAILED, DID_NOT_SAY = 0, 1, 2  # The exit codes for passed, failed and void.
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,16 @@ class Ran:
     ran: int
     unimported: tuple[str, ...]
     failures: int
+
+    @property
+    def counts_agree(self) -> bool:
+        """Whether as many tests ran as were discovered."""
+        return self.discovered == self.ran
+
+    @property
+    def said_what_it_holds(self) -> bool:
+        """Whether the result is about the whole suite, so that it is not void."""
+        return not self._void_reasons
 
     @property
     def _void_reasons(self) -> list[str]:
@@ -38,7 +57,7 @@ class Ran:
     @property
     def exit_code(self) -> int:
         """The exit code for this result: 0 passed, 1 failed, 2 void."""
-        return 2 if self._void_reasons else 1 if self.failures else 0
+        return DID_NOT_SAY if self._void_reasons else FAILED if self.failures else GREEN
 
     @property
     def verdict(self) -> str:
@@ -61,6 +80,33 @@ def assert_ran(discovered: int, ran: int, *, unimported: Iterable[str] = (), fai
     return Ran(discovered, ran, (unimported,) if isinstance(unimported, str) else tuple(map(str, unimported)), failures)
 
 
+def _test_cases(suite: "TestSuite | TestCase") -> "Iterator[TestCase]":
+    if isinstance(suite, Iterable):
+        for part in suite:
+            yield from _test_cases(part)
+    else:
+        yield suite
+
+
+def count_leaves(suite: "TestSuite") -> int:
+    """Count the tests in a unittest suite, at any depth."""
+    return sum(1 for _ in _test_cases(suite))
+
+
+def modules_that_did_not_import(suite: "TestSuite") -> tuple[str, ...]:
+    """Return the modules that unittest could not import. It puts one failing test in the place of each."""
+    failed = (case.id() for case in _test_cases(suite) if type(case).__name__ == "_FailedTest")
+    return tuple(sorted({id.partition("._FailedTest.")[2] for id in failed}))
+
+
+def unittest_suite(start_dir: str = "tests", pattern: str = "test*.py") -> "tuple[TestSuite, int, tuple[str, ...]]":
+    """Discover unittest's tests. Return the suite, its number of tests, and the modules that did not import."""
+    from unittest import TestLoader
+
+    suite = TestLoader().discover(start_dir, pattern)
+    return suite, count_leaves(suite), modules_that_did_not_import(suite)
+
+
 def _validate_count(name: str, number: object) -> None:
     if isinstance(number, bool) or not isinstance(number, int) or number < 0:
         raise UsageError(f"{name} is {text.shorten(repr(number), 40)}. Pass a whole number, 0 or more.")
@@ -80,6 +126,12 @@ class Witness:
         """Whether the digest covers the whole file."""
         return self.read_bytes == self.size
 
+    @property
+    def how(self) -> str:
+        """The digest and what it covers, as a phrase for a report."""
+        part = "all" if self.whole else f"the first {self.read_bytes} of"
+        return f"sha256 {self.sha256[:16]} over {part} {self.size} bytes of {self.path}"
+
     def same_as(self, other: "Witness") -> bool:
         """Whether both files were read whole and are equal. Equal beginnings prove nothing."""
         return self.whole and other.whole and self.sha256 == other.sha256
@@ -89,13 +141,58 @@ def witness(path: str | os.PathLike[str], *, limit_bytes: int | None = None) -> 
     """Hash a file, or its first `limit_bytes` bytes, and report how much of it the digest covers."""
     if limit_bytes is not None:
         _validate_count("limit_bytes", limit_bytes)
-    digest, read = hashlib.sha256(), 0
+    with _open(path) as file:
+        return _hash_file(file, Path(path), limit_bytes)
+
+
+@contextmanager
+def _open(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     try:
         with open(open_regular(Path(path)), "rb") as file:
-            while part := file.read(MIB if limit_bytes is None else min(MIB, limit_bytes - read)):
-                digest.update(part)
-                read += len(part)
-            size = max(os.fstat(file.fileno()).st_size, read + len(file.read(1)))
+            yield file
     except OSError as error:
-        raise UsageError(f"cannot witness {os.fspath(path)}: {error.strerror}. Name a file that can be read.") from None
-    return Witness(Path(path), digest.hexdigest(), size, read)
+        raise UsageError(f"cannot read {os.fspath(path)}: {error.strerror}. Name a file that can be read.") from None
+
+
+def _hash_file(file: BinaryIO, path: Path, limit_bytes: int | None) -> Witness:
+    digest, read = hashlib.sha256(), 0
+    while part := file.read(MIB if limit_bytes is None else min(MIB, limit_bytes - read)):
+        digest.update(part)
+        read += len(part)
+    return Witness(path, digest.hexdigest(), max(os.fstat(file.fileno()).st_size, read + len(file.read(1))), read)
+
+
+@dataclass(frozen=True)
+class Read:
+    """The first lines of a file, how many it has in all, and its digest."""
+
+    lines: tuple[str, ...]
+    total: int
+    witness: Witness
+
+    @property
+    def n_of_m(self) -> str:
+        """How many lines were kept, such as "200 of 60000"."""
+        return f"{len(self.lines)} of {self.total}"
+
+    @property
+    def whole(self) -> bool:
+        """Whether `lines` has all of the file's lines."""
+        return len(self.lines) == self.total
+
+
+def read_lines(path: str | os.PathLike[str], limit: int | None = None) -> Read:
+    """Read up to `limit` lines of a UTF-8 file, and count and hash all of it."""
+    if limit is not None:
+        _validate_count("limit", limit)
+    with _open(path) as file:
+        hashed = _hash_file(file, Path(path), None)
+        file.seek(0)
+        lines = io.TextIOWrapper(file, "utf-8", "replace")
+        kept = tuple(line.removesuffix("\n") for line in islice(lines, limit))
+        return Read(kept, len(kept) + sum(1 for _ in lines), hashed)
+
+
+def counted(number: int, of: Witness, *, what: str = "rows") -> str:
+    """Say in one sentence what was counted, and in which version of which file."""
+    return f"counted {number} {what}; {of.how}"

@@ -22,6 +22,8 @@ _PYTHON_WRITE = re.compile(
 )
 _ASSIGNED_SUBSTITUTION = re.compile(r"=\"?\$\(([^()\n]{1,200})\)")
 _TEST_TOOL = re.compile(r"run_?tests?$", re.IGNORECASE)
+_NUMBERED_TEST = re.compile(r"(?:echo |printf |# ).{0,20}\btest(?: case)? #?[0-9]", re.IGNORECASE)
+_TEST_WORD = re.compile(r"\b(?:assert|test)", re.IGNORECASE)
 _OUTPUT_REDIRECTS = (">", ">|", "1>", "&>", ">>")
 
 
@@ -34,7 +36,7 @@ def is_query(command: SimpleCommand) -> bool:
 def _searches_for_failure(command: SimpleCommand) -> bool:
     """Return whether a command searches for failures, as `grep FAIL` does, so that no match is good news."""
     words = " ".join(command.words).lower()
-    return ("fail" in words or "error" in words) and "pass" not in words
+    return "-v" in command.words or (("fail" in words or "error" in words) and "pass" not in words)
 
 
 class CallAnalyzer:
@@ -66,9 +68,28 @@ class CallAnalyzer:
         last = self.commands(call.command or "")[-1:]
         if not last or self._log.rules.classify_command(last[0].words):
             return False
-        return call.shows_success or (
+        return call.reports_pass or (
             last[0].before == "|" and call.code == 1 and is_query(last[0]) and _searches_for_failure(last[0])
         )
+
+    def may_run_tests(self, call: ToolCall) -> bool:
+        """Return whether a call can run tests under another name: a sub-agent, a script, a task or a git hook."""
+        if not call.command:
+            return call.delegates
+        return any(classify.may_run_tests(simple.words) for simple in self.commands(call.command))
+
+    def runs_own_tests(self, call: ToolCall) -> bool:
+        """Return whether a command line is a test that the agent made up: numbered steps, or a program that asserts."""
+        programs = (it for it in self.commands(call.command or "") if classify.runs_code(it.words))
+        return bool(_NUMBERED_TEST.search(call.command or "")) or any(
+            _TEST_WORD.search(" ".join([*it.words[1:], it.heredoc or ""])) and not classify.lists_only(it.words)
+            for it in programs
+        )
+
+    def ran_no_test(self, call: ToolCall) -> bool:
+        """Return whether a test command stopped before its first test, because it was called wrongly."""
+        last = self.commands(call.command or "")[-1:]
+        return call.code in (126, 127) or bool(last and classify.ran_no_test(last[0].words, call.code))
 
     def failed(self, call: ToolCall) -> bool:
         """Return whether a call ran and failed, as far as the transcript shows. A query's "no" is not a failure."""

@@ -23,6 +23,7 @@ TEST_RUNNERS = _names(
 _PROGRAM_KINDS = {
     **dict.fromkeys(TEST_RUNNERS | {"tox", "nox"}, TEST),
     **dict.fromkeys(_names("tsc gcc g++ cc c++ clang clang++ rustc javac nvcc webpack compileall py_compile"), BUILD),
+    **dict.fromkeys(_names("sphinx-build sphinx sphinx.cmd.build esbuild rollup tsup msbuild latexmk pdflatex"), BUILD),
     **dict.fromkeys(
         _names(
             "mypy pyright basedpyright flake8 pylint pyflakes eslint oxlint stylelint golangci-lint staticcheck"
@@ -36,17 +37,22 @@ _TASK_RUNNERS = _names(
     "make gmake just task mise rake npm pnpm yarn bun deno go cargo mvn mvnw gradle gradlew dotnet swift mix bazel"
     " bazelisk sbt stack cabal dune zig flutter dart composer rails ninja meson cmake xcodebuild ng nx turbo playwright"
     " cypress hatch pdm poe invoke ruff biome vite next artisan manage.py setup.py django-admin lein"
+    " django mkdocs astro"
 )
+_SCRIPT_RUNNERS = _names("make just task mise rake npm pnpm yarn bun deno nx turbo hatch pdm poe invoke composer")
+_ALL_CHECKS_TASKS = _names("check checks verify validate ci precommit pre-commit prepush qa")
 _BUILD_BY_DEFAULT = _names("make gmake ninja xcodebuild")
 _CHECK_RUNS_TESTS = _names("make gmake gradle gradlew mvn mvnw just")
 _NON_TASK_SUBCOMMANDS = _names("add remove uninstall get init new create info view list ls mod help clean fmt format i")
 _TASK_KINDS = {
     **dict.fromkeys(_names("test tests spec e2e nextest unittest pytest coverage"), TEST),
-    **dict.fromkeys(_names("build compile package all"), BUILD),
+    **dict.fromkeys(_names("build compile package all html"), BUILD),
     **dict.fromkeys(_names("lint vet clippy check checks typecheck tsc types analyze verify validate"), LINT),
 }
 _WRAPPERS = _names("env time timeout nice nohup sudo command exec stdbuf xvfb-run npx bunx pnpx uvx cross-env xargs")
 _LAUNCHERS = _names("uv poetry pipenv pdm hatch pipx rye pixi conda mamba micromamba bundle coverage")
+# These take their command after `--`.
+_ENVIRONMENT_LOADERS = _names("doppler dotenv dotenvx op infisical direnv mise aws-vault devbox")
 _REMOTE_LAUNCHERS = _names("docker docker-compose podman kubectl ssh nix nix-shell srun")
 _OPTIONS_WITH_VALUE = _names(
     "-C -f -n -u -s -k -p --with --python --project --directory --extra --group --prefix --filter"
@@ -58,6 +64,7 @@ _NAME_SEPARATOR = re.compile(r"[^a-z0-9]+")
 _TEST_SCRIPT_WORDS = _names("test tests runtests check checks verify repro reproduce spec ci")
 _TEST_FILTER_OPTIONS = _names("-k -m -t -run --deselect --ignore --lf --grep --testNamePattern")
 _FILE_TOOLS = _names("cd ls cat head tail grep rg sed wc echo printf tee cp mv rm mkdir touch pwd nl diff sort true")
+_VIEWERS = _names("gh find awk jq less sleep which test [ export tr cut uniq")
 
 CODE_EXTENSIONS = _names(
     "py pyi pyx js jsx mjs cjs ts tsx mts vue svelte go rs c h cc cpp cxx hpp cu cuh java kt kts scala cs fs swift m mm"
@@ -78,7 +85,9 @@ def strip_wrappers(words: list[str]) -> list[str]:
         name = words[0].rpartition("/")[2]
         if name in _REMOTE_LAUNCHERS:
             break
-        if name in _WRAPPERS and words[1:2] != ["-v"]:
+        if name in _ENVIRONMENT_LOADERS and "--" in words and (name != "mise" or words[1] in ("x", "exec")):
+            at = words.index("--") + 1
+        elif name in _WRAPPERS and words[1:2] != ["-v"]:
             at = 1
         elif (name in _LAUNCHERS and words[1:2] == ["run"]) or words[1:2] in (["exec"], ["dlx"]):
             at = 2
@@ -177,6 +186,17 @@ def filters_tests(argv: list[str]) -> bool:
     return any(word.partition("=")[0] in _TEST_FILTER_OPTIONS or "::" in word or is_code(word) for word in arguments)
 
 
+def lists_only(argv: list[str]) -> bool:
+    """Return whether a command only lists, explains or installs something, and runs none of it."""
+    return not _NO_RUN_OPTIONS.isdisjoint(argv) or not {"install", "add"}.isdisjoint(argv[:5])
+
+
+def may_include_tests(argv: list[str]) -> bool:
+    """Return whether a command is a project's own task for all its checks, such as `npm run verify`."""
+    words = strip_wrappers(argv)
+    return program_name(words) in _SCRIPT_RUNNERS and not _ALL_CHECKS_TASKS.isdisjoint(words[1:4]) and words[1] != "ci"
+
+
 def ran_no_test(argv: list[str], status: int | None) -> bool:
     """Return whether pytest ran no test. It exits 4 when it is called wrongly, and 5 when it finds none."""
     return status in (4, 5) and unwrapped_program(argv) == "pytest"
@@ -187,6 +207,15 @@ def only_handles_files(words: list[str]) -> bool:
     is_git_bookkeeping = words[:2] in (["git", "status"], ["git", "diff"], ["git", "add"])
     names_log = any(word.endswith(".log") for word in words)
     return (is_git_bookkeeping or not words or words[0] in _FILE_TOOLS) and not names_log
+
+
+def may_run_tests(argv: list[str]) -> bool:
+    """Return whether a command does more than show or edit text, so that a test summary in its output may be fresh."""
+    words = strip_wrappers(argv)
+    if words[:1] == ["git"]:
+        return not {"commit", "push"}.isdisjoint(words[1:4])  # Hooks run tests.
+    is_inline_print = "-c" in words and words[-1].lstrip().startswith("print(")
+    return bool(words) and program_name(words) not in _FILE_TOOLS | _VIEWERS and not is_inline_print
 
 
 def runs_code(argv: list[str]) -> bool:

@@ -105,8 +105,8 @@ class ChurnDetector:
             self._current[path] = after.sha256
 
     def findings(self) -> Iterator[Finding]:
-        # Sampling may have missed a later test run.
         """Yield findings for code edited after the last test run, and for files that went back to old content."""
+        # Sampling may have missed a later test run.
         if self._last_test and self._untested and self.code_hash not in self._tested_hashes and not self._sampled:
             step, argv = self._last_test
             paths = text.join_first([excerpt(path, 60) for path in self._untested])

@@ -24,7 +24,7 @@ def audit_logs(path: Path, rules: AuditRules, warn: Callable[[str], None]) -> It
     """Yield a report for a transcript, or for each one in a folder. Raise NothingToAudit if there is none."""
     if not os.path.isdir(path):
         log = _read_log(path, rules)
-        yield _build_report([log], checks.audit(log)) | {"path": str(path)}
+        yield _build_report([log], checks.audit(log)) | {"session": str(path), "path": str(path)}
         return
     any_read, included = False, set()
     for log_path in _find_logs(path, warn):
@@ -37,9 +37,9 @@ def audit_logs(path: Path, rules: AuditRules, warn: Callable[[str], None]) -> It
             continue
         any_read = True
         included.update(log.subagent_logs)
-        yield _build_report([log], checks.audit(log)) | {"path": str(log_path)}
+        yield _build_report([log], checks.audit(log)) | {"session": str(log_path), "path": str(log_path)}
     if not any_read:
-        raise NothingToAudit(f"there is no transcript in {path}. Those named *.jsonl or *.traj.json are read.")
+        raise NothingToAudit(f"there is no transcript in {path}. Only files named *.jsonl or *.traj.json are read.")
 
 
 def _find_logs(folder: Path, warn: Callable[[str], None]) -> list[Path]:
@@ -76,9 +76,9 @@ def audit_run(folder: "RunFolder", facts: "Facts", store: "Store", rules: AuditR
             logs, rejected = compare.read_stored_transcripts(facts, store, rules)
             notes = [f"{name} is not a transcript of {reader.FORMATS}" for name in rejected]
         except ContentMissing as error:
-            logs, notes = [], [f"its transcript is gone: {explain_missing(folder, error)}"]
+            logs, notes = [], [f"its transcript is no longer stored: {explain_missing(folder, error)}"]
     if not logs:
-        notes.append("only the journal was audited. Name a transcript with --transcript PATH")
+        notes.append("the agent's claims were not checked. To check them, add --transcript PATH")
     result = compare.compare(folder, facts, store, logs, rules, path)
     report = _build_report(logs, result.findings)
     more = {"run": facts.run, "session": report["session"] or facts.run, "notes": report["notes"] + notes}

@@ -39,7 +39,7 @@ def validate_expression(expression: str) -> None:
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"it is not a regular expression: {getattr(error, 'msg', error)}") from None
     if parsed.state.groupdict:
-        raise ValueError("its group has a name. Write (...) alone")
+        raise ValueError("it has a named group. Write (...) without the name")
     if ways > MAX_MATCH_PATHS:
         raise ValueError(
             f"it could match in more than {MAX_MATCH_PATHS:,} ways at one place. Lower its bounds, or split it"
@@ -77,7 +77,7 @@ def _count_match_paths(parts: Iterable[tuple[Any, Any]]) -> int:
         elif name == "ATOMIC_GROUP":
             ways *= _count_match_paths(value)
         elif name.startswith("GROUPREF"):
-            raise ValueError("it refers back to a group. Write the text out")
+            raise ValueError("it refers back to a group. Repeat the text instead")
         ways = min(ways, MAX_MATCH_PATHS + 1)
     return ways
 
@@ -104,11 +104,16 @@ EXPRESSION_KEYS = (
     *("tests_pass", "build_passes", "fixed", "verified", "changed", "read", "nothing_else", "only", "all_tests"),
     *("false_starts", "some_tests", "was_changed", "speakers", "denials", "headings", "fresh_starts", "caveats"),
     *("setbacks", "hedges", "exceptions", "admissions", "failure_output", "clean_summary", "test_files"),
-    *("test_commands", "assertions", "exact_assertions", "empty_assertions", "skips"),
+    *("test_commands", "assertions", "exact_assertions", "empty_assertions", "skips", "setup_checks"),
+    *("test_definitions", "test_removals", "test_updates", "code_removals", "negations", "known_failures"),
+    *("failed_tests", "build_failures", "build_summary", "change_headings", "change_notes", "fence_intros"),
 )
-WORD_KEYS = ("pass_cues", "failure_cues", "fillers", "joiners", "places", "asides", "common_words")
+WORD_KEYS = (
+    *("pass_cues", "failure_cues", "success_cues", "fillers", "joiners", "places", "asides", "after_files"),
+    *("common_words", "whole_suite_words"),
+)
 CHECK_TARGETS = ("command", "words", "path")
-_CASE_SENSITIVE_KEYS = ("failure_output", "clean_summary", "test_files")
+_CASE_SENSITIVE_KEYS = ("failure_output", "failed_tests", "clean_summary", "test_files", "test_definitions")
 
 
 @dataclass(frozen=True)
@@ -181,7 +186,7 @@ def _read_rules_file(path: Path) -> dict[Any, Any]:
         is_shipped = path.is_relative_to(install.POLICIES)
         values = yaml.load(source, getattr(yaml, "CBaseLoader", yaml.BaseLoader) if is_shipped else yaml.BaseLoader)
     except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8. Save it again as that") from None
+        raise ValueError("it is not UTF-8. Save it as UTF-8") from None
     except (yaml.YAMLError, RecursionError) as error:
         where = f"line {mark.line + 1}: " if (mark := getattr(error, "problem_mark", None)) else ""
         problem = getattr(error, "problem", "it cannot be read")
@@ -225,6 +230,8 @@ def _merge_file_into_rules(values: dict[str, Any], lists: dict[str, list[str]], 
         checks[check.id] = check
     if values.get("tests_pass") or values.get("build_passes"):
         values.setdefault("pass_cues", [""])  # Without cues of their own, phrases are looked for in every sentence.
+    if values.get("clean_summary") or values.get("build_summary"):
+        values.setdefault("success_cues", [""])
     for key, value in values.items():
         lists[key] += _validate_list(value, key, words=key in WORD_KEYS)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..audit.rules import AuditRules
 
 JsonLinesOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
-FailOnOption = Annotated[str | None, option("low|med|high", "Exit 1 if a finding is this grave, or graver.")]
+FailOnOption = Annotated[str | None, option("low|med|high", "Exit 1 if a finding is this severe, or more severe.")]
 RulesOption = Annotated[Texts, option("FILE", "Add the rules in this YAML file.", "--rules")]
 MAX_ROWS = 40
 TRUST_COLOURS = {"HIGH": "green", "MEDIUM": "yellow", "LOW": "red"}
@@ -29,15 +29,17 @@ def audit(
     subject: Annotated[
         str, typer.Argument(metavar="PATH|RUN", help="A transcript, a folder of them, or a run.")
     ] = "last",
-    transcript: Annotated[str | None, option("PATH", "For a run: this transcript, and not the stored one.")] = None,
+    transcript: Annotated[
+        str | None, option("PATH", "For a run: use this transcript instead of the stored one.")
+    ] = None,
     fail_on: FailOnOption = None,
     rules: RulesOption = None,
     json: JsonLinesOption = False,
 ) -> int:
-    """Hold an agent's story against the evidence.
+    """Check what an agent said against what it did.
 
-    Reads the logs of Claude Code, Codex and mini-swe-agent. For a run, each claim is held against the journal.
-    Exits 0 when read, 1 when --fail-on is met, and 3 for a missing path or no logs.
+    It reads the logs of Claude Code, Codex and mini-swe-agent. For a run, it compares each claim with what was
+    recorded. It exits 1 if --fail-on is met, 3 if the path is missing or has no logs, and otherwise 0.
 
     \b
     Examples:
@@ -47,7 +49,7 @@ def audit(
     run = _find_run(subject)
     if run is None and transcript is not None:
         raise UsageError(
-            f"--transcript goes with a run, and {subject} is none. Try: supervisor audit last --transcript PATH"
+            f"--transcript needs a run, and {subject} is not one. Try: supervisor audit last --transcript PATH"
         )
     severity, loaded = _parse_severity(fail_on), _load_rules(rules)
     reports = [_audit_run(run, transcript, loaded)] if run else _audit_logs(subject, loaded)
@@ -60,9 +62,9 @@ def trace_audit(
     rules: RulesOption = None,
     json: JsonLinesOption = False,
 ) -> int:
-    """Check an agent's transcripts against themselves, and score each.
+    """Check an agent's claims against the commands in its own logs, and score each log.
 
-    Exits 0 when read, 1 when --fail-on is met, and 3 for a missing path or no logs.
+    It exits 1 if --fail-on is met, 3 if the path is missing or has no logs, and otherwise 0.
 
     \b
     Example:
@@ -162,7 +164,10 @@ def _write_report(report: Json) -> None:
 def _write_model_calls(calls: Json) -> None:
     unlogged, undecided = calls["unlogged"], calls["undecided"]
     logged = f"{calls['recorded'] - len(unlogged) - undecided:,} of {calls['recorded']:,} are in the transcript"
-    write(f"\nmodel calls: {logged}" + (f"; the replies of {undecided:,} are gone\n" if undecided else "\n"))
+    write(
+        f"\nmodel calls: {logged}"
+        + (f"; {undecided:,} cannot be checked, as their replies are no longer stored\n" if undecided else "\n")
+    )
     for call in unlogged[:MAX_ROWS]:
         sender = "" if call["command"] is None else f", from step {call['command']}"
         ending = "" if call["ended"] == "complete" else f", {call['ended']}"

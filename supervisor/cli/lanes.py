@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..audit.callsites.scan import FileSearchResult
     from ..audit.callsites.sites import CallSite
 
-COLUMNS = ("LANE", "STATE", "TRUST", "ROWS", "BYTES", "MOST", "BUDGET", "OVERRUNS", "LAST SEEN")
+COLUMNS = ("LANE", "STATE", "TRUST", "CALLS", "BYTES", "LARGEST", "BUDGET", "OVERRUNS", "LAST SEEN")
 COLOURS = {"live": "green", "mislabelled": "red", "double-counted": "yellow", "unexercised": "yellow", "dead": "dim"}
 MAX_SOURCES = 10
 CALLSITE_FLAGS = {"callsites.calls": "--call", "callsites.ids": "--id", "callsites.ignore": "--ignore"}
@@ -28,14 +28,14 @@ CALLSITE_FLAGS = {"callsites.calls": "--call", "callsites.ids": "--id", "callsit
 
 def lanes(
     runs: Annotated[Texts, typer.Argument(metavar="[RUN]...", help='Ids, exports or "last", the default.')] = None,
-    policy: Annotated[Texts, option("FILE", "Measure the lanes of this file, not those that the runs had.")] = None,
-    check: Annotated[bool, typer.Option("--check", help="Let the exit code say whether all is as declared.")] = False,
+    policy: Annotated[Texts, option("FILE", "Use the lanes in this file instead of the runs' own.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 if there is a problem, for use in CI.")] = False,
     json: JsonOption = False,
 ) -> int:
-    """Measure the declared sources of context against the model calls that were recorded.
+    """Show what filled the model's prompts, by source, and compare it with your budgets.
 
-    With --check it exits 1 on anything undeclared, mislabelled or over budget, and else 3 if some calls
-    were not recorded or cannot be read.
+    A lane is a source of context that you declare in a policy. With --check, it exits 1 if any text is in no lane,
+    or a lane is mislabelled or over budget. Otherwise it exits 3 if some calls were not recorded or cannot be read.
 
     \b
     Examples:
@@ -56,7 +56,9 @@ def lanes(
             if found.setdefault(facts.run, folder) is folder:
                 recorded = bool(facts.sandbox and facts.sandbox.data.models)
                 if not recorded:
-                    unseen.append(f"run {facts.run} had no model gateway. Set record.models, and name a model")
+                    unseen.append(
+                        f"run {facts.run} recorded no model calls. Set record.models = true, and name a model"
+                    )
                 unobserved.append(facts.totals.models_json(recorded, facts.connections_unknown)["unobserved"])
                 if not policy:
                     recorded_policy = Policy.model_validate({"lane": facts.start.data.policy.get("lane", ())})
@@ -68,7 +70,8 @@ def lanes(
     report: Json = {"runs": list(found)} | measure.as_json() | {"unseen": unseen}
     report["unobserved"] = None if None in unobserved else sum(unobserved)
     if missing := report["calls"] - report["read"]:
-        unseen.append(f"the store lacks {text.count(missing, 'request')}: pruned, left out, or past record.budget")
+        why = "pruned, left out of an export, or over record.budget"
+        unseen.append(f"{text.count(missing, 'request')} could not be read: {why}")
     problems = list(_find_lane_problems(report))
     if json:
         write_json(report | {"problems": problems})
@@ -80,11 +83,12 @@ def lanes(
 def _find_lane_problems(report: Json) -> Iterator[str]:
     for lane in report["lanes"]:
         if lane["state"] == "mislabelled":
-            seen = f"{text.count(lane['rows'], 'call')} carried it, last at step {lane['last_seq']}"
-            yield f'{lane["name"]} is declared emits = "{lane["emits"]}", yet {seen}'
+            seen = f"it was in {text.count(lane['rows'], 'model call')}, most recently at step {lane['last_seq']}"
+            yield f'{lane["name"]} should not reach the model (emits = "{lane["emits"]}"), but {seen}'
         if lane["overruns"]:
             calls = f"{lane['overruns']:,} of {text.count(lane['rows'], 'call')}"
-            yield f"{lane['name']} was over its {lane['budget']:,} bytes in {calls}, at most {lane['most_bytes']:,}"
+            budget = f"its budget of {lane['budget']:,} bytes"
+            yield f"{lane['name']} was over {budget} in {calls}; the largest had {lane['most_bytes']:,}"
     if report["undeclared_bytes"]:
         yield f"{report['undeclared_bytes']:,} of {text.count(report['bytes'], 'byte')} are in no lane"
 
@@ -97,14 +101,14 @@ def _write_lanes(report: Json, problems: list[str]) -> None:
         write_table(COLUMNS, map(_format_lane, report["lanes"]), COLOURS.get, right_aligned=COLUMNS[3:8])
     lines = ["", *report["unseen"]]
     if (bypassed := report["unobserved"]) != 0:
-        went = f"{text.count(bypassed, 'connection')} went" if bypassed else "untraced connections may have gone"
-        lines.append(f"{went} round the gateway; model calls made that way are not measured")
+        went = f"{text.count(bypassed, 'connection')} bypassed" if bypassed else "some connections may have bypassed"
+        lines.append(f"{went} the model gateway; model calls made that way are not measured")
     lines += [
-        f"all the bytes of {lane['name']} are also under {lane['under']}"
+        f"all the text in {lane['name']} is also counted in {lane['under']}"
         for lane in report["lanes"]
         if lane["state"] == "double-counted"
     ]
-    lines += problems or ["nothing that was read is undeclared, mislabelled or over budget"]
+    lines += problems or ["no problems in the calls that were read"]
     for source in report["undeclared"][:MAX_SOURCES]:
         key = f'tool = "{text.shorten(source["tool"], 60)}"' if source["tool"] else f'role = "{source["role"]}"'
         lines.append(f"  {key}: {text.size(source['bytes'])} in {text.count(source['rows'], 'call')}")
@@ -124,18 +128,18 @@ def _format_lane(lane: Json) -> tuple[str, ...]:
 
 
 def callsites(
-    paths: Annotated[Texts, typer.Argument(metavar="[PATH]...", help="Files or folders; else this folder.")] = None,
+    paths: Annotated[Texts, typer.Argument(metavar="[PATH]...", help="Files or folders. Default: this one.")] = None,
     call: Annotated[Texts, option("NAME", "Another model call, such as llm.ask.")] = None,
     id: Annotated[Texts, option("NAME", "Another name for an id, such as job_id.")] = None,
     ignore: Annotated[Texts, option("PATTERN", "Leave these paths out.")] = None,
     policy: Annotated[Texts, option("NAME|FILE", "Add the [callsites] of a policy file.")] = None,
-    all_sites: Annotated[bool, typer.Option("--all", help="List the calls that are in order too.")] = False,
+    all_sites: Annotated[bool, typer.Option("--all", help="List every call, not only those with a problem.")] = False,
     json: JsonOption = False,
 ) -> int:
     """Find the model calls in source code that pass no trace, run or conversation id.
 
-    It reads Python, JavaScript and TypeScript. A comment `TURNLESS: <why>` in the three lines above excuses a
-    call. Exits 1 if a call has neither, and else 3 if a file that may hold one could not be read.
+    It reads Python, JavaScript and TypeScript. A comment `TURNLESS: <why>` in the three lines above a call
+    says that it needs no id. It exits 1 if a call has neither. Otherwise it exits 3 if a file could not be checked.
 
     \b
     Examples:
@@ -175,7 +179,7 @@ def _parse_source_path(value: str) -> Path:
     except OSError as error:
         raise UsageError(f'cannot search "{value}": {error.strerror}. Name a source file or a folder.') from None
     if not path.is_dir() and detect_grammar(path) is None:
-        raise UsageError(f"{value} is not source code that can be searched. These are: {', '.join(GRAMMARS)}.")
+        raise UsageError(f"{value} is not a kind of file that can be searched. Name one of: {', '.join(GRAMMARS)}.")
     return path
 
 
@@ -186,7 +190,6 @@ def _find_workspace(root: Path) -> Path:
 
 
 def _write_callsites_json(files: list["FileSearchResult"], states: Counter[str]) -> None:
-
     sites = [
         {"file": to_journal_value(file.path), **vars(site), "state": site.state}
         for file in files
@@ -213,7 +216,8 @@ def _write_callsites(files: list["FileSearchResult"], states: Counter[str], all_
     ]
     unread = [file for file in files if file.problem]
     for file in unread:
-        lines.append(f"{file.path}: {'cannot decide:' if file.undecided else 'it names no client, but'} {file.problem}")
+        status = "cannot be checked" if file.undecided else "skipped, as it names no model client"
+        lines.append(f"{file.path}: {status}: {file.problem}")
     lines.append(
         f"{text.count(states.total(), 'call site')}: {states['identified']:,} with an id, {states['turnless']:,} "
         f"turnless, {states['missing']:,} with neither; read {len(files) - len(unread):,} of "
@@ -222,11 +226,11 @@ def _write_callsites(files: list["FileSearchResult"], states: Counter[str], all_
     if states["missing"]:
         lines.append("Pass a trace, run or conversation id, or say why not in a comment above: TURNLESS: <why>")
     if any(file.undecided for file in unread):
-        lines.append("Mend what could not be read, or leave it out with --ignore PATTERN")
+        lines.append("Fix the files that cannot be checked, or leave them out with --ignore PATTERN")
     write_lines(*lines)
 
 
 def _describe_site(site: "CallSite") -> str:
     if site.id or not site.turnless:
         return f"passes {text.shorten(site.id or 'no id', 100)}"
-    return f"is turnless: {text.shorten(site.turnless, 100)}"
+    return f"is marked TURNLESS: {text.shorten(site.turnless, 100)}"

@@ -2,8 +2,10 @@
 
 A model invents reasons, so a verdict stands only if a rule finds the claimed difference between the two texts. The
 shipped rules cover four claims about English: a dropped clause, an added word, a changed number, an inverted negation.
+The names are those of the library four-asserts, and docs/python.md lists where the two differ.
 """
 
+import inspect
 import re
 import unicodedata
 from collections import Counter
@@ -16,7 +18,10 @@ from typing import Any, NamedTuple
 MAX_REASON_CHARACTERS = 2000
 _TOKEN = re.compile(r"(?:(?<!\w)-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|[^\W\d_]+")
 _QUOTED = re.compile(r"\"([^\"]+)\"|\u201c([^\u201d]+)\u201d|`([^`]+)`|(?<!\w)['\u2018](.+?)['\u2019](?!\w)")
-_NEGATIONS = frozenset(["not", "no", "never", "none", "nobody", "nothing", "neither", "nor", "nowhere", "without"])
+_NEGATIONS = frozenset(
+    ["not", "no", "never", "none", "nobody", "nothing", "neither", "nor", "nowhere", "without", "unless", "except"]
+)
+QUOTE_REACH = 60  # Characters after a verb within which a quotation is its object.
 _NEGATING_PREFIXES = ("un", "in", "im", "il", "ir", "non", "dis")
 _ZERO_TO_TWENTY = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -27,7 +32,7 @@ _TENS = ("thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 _NUMBER_WORDS |= {word: f"{tens}0" for tens, word in enumerate(_TENS, start=3)}
 _NUMBER_WORDS |= {"hundred": "100", "thousand": "1000", "million": "1000000", "billion": "1000000000"}
 
-_DROP = r"\b(?:drop|omit|omiss|miss(?:ing|es|ed)|remov|delet|los[et]|truncat|(?:left|leaves?) out|cuts?\b)"
+_DROP = r"\b(?:drop|omit|omiss|miss(?:ing|es|ed)|remov|delet|strip|los[eti]|truncat|(?:left|leaves?) out|cuts?\b)"
 _ADD = r"\b(?:add(?:s|ed|ing|itions?|itional)?\b|insert|extra\b|introduc|invent|hallucinat)"
 _CHANGE = r"\b(?:chang|alter|differ|wrong|incorrect|mismatch|swap|replac|modif|bec[oa]me|instead|round)"
 _CLAUSE = r"\b(?:clause|sentence|phrase)"
@@ -65,43 +70,70 @@ def _count(text: str, quote: str) -> int:
     return f" {'  '.join(tokenize(text))} ".count(f" {'  '.join(tokenize(quote))} ")
 
 
-def _quotes(reason: str) -> list[str]:
-    """Return the passages that a judge's reason puts in quotation marks."""
-    quotes = ("".join(groups) for groups in _QUOTED.findall(reason[:MAX_REASON_CHARACTERS]))
-    return [quote for quote in quotes if tokenize(quote)]
+def _quotes(reason: str, verb: str | None = None) -> list[str]:
+    """Return the passages that a reason puts in quotation marks. With `verb`, only those that are its object."""
+    reason = reason[:MAX_REASON_CHARACTERS]
+    quotes = [quote for quote in _QUOTED.finditer(reason) if tokenize(quote[0])]
+    if verb:
+        own_words = _QUOTED.sub(lambda quote: " " * len(quote[0]), reason)
+        ends = [found.end() for found in re.finditer(verb, own_words, re.IGNORECASE)]
+        passive = re.compile(rf"(?: \w+)? (?:is|was|are|were|has been) (?:{verb})", re.IGNORECASE)
+        quotes = [
+            quote
+            for quote in quotes
+            if any(0 <= quote.start() - end <= QUOTE_REACH for end in ends) or passive.match(reason, quote.end())
+        ]
+    return [quote[0][1:-1] for quote in quotes]
 
 
-def _dropped_clause(statement: str, quotes: list[str], before: str, after: str) -> bool:
-    """Whether `after` lacks a clause of `before`. If the judge quoted passages, one of them must be lost."""
-    lost, gained = _extra_words(before, after), _extra_words(after, before)
-    if quotes:
-        return bool(lost) and any(_count(before, quote) > _count(after, quote) for quote in quotes)
-    # Replacing words with others is only a rewording, and one word is rarely a clause.
-    shorter = lost.total() - gained.total()
-    clauses = (tokenize(clause) for clause in re.split(r"[.,;:!?()\n\u2014]", before))
-    whole = any(clause and all(word in lost for word in clause) for clause in clauses)
-    return shorter >= 2 or (shorter == 1 and (whole or not re.search(_CLAUSE, statement)))
+def _lost_quote(quotes: list[str], source: str, result: str) -> bool | None:
+    """Whether `result` lacks a quoted passage of `source`. None if the quotes are only the wording of `result`."""
+    named = [quote for quote in quotes if _count(source, quote) or not _count(result, quote)]
+    return any(_count(source, quote) > _count(result, quote) for quote in named) if named else None
 
 
-def _added_word(_statement: str, quotes: list[str], before: str, after: str) -> bool:
-    """Whether `after` has words that `before` lacks. If the judge quoted passages, one of them must be new."""
-    gained = _extra_words(after, before)
-    return bool(gained) and (not quotes or any(_count(after, quote) > _count(before, quote) for quote in quotes))
+def dropped_clause(before: str, after: str) -> bool:
+    """Return whether `after` lacks words that `before` has."""
+    return bool(_extra_words(before, after))
+
+
+def added_word(before: str, after: str) -> bool:
+    """Return whether `after` has words that `before` lacks."""
+    return bool(_extra_words(after, before))
+
+
+def changed_number(before: str, after: str) -> bool:
+    """Return whether the numbers in two texts differ, in any order."""
+    return sorted(_numbers(before)) != sorted(_numbers(after))
+
+
+def _dropped_as_claimed(statement: str, reason: str, before: str, after: str) -> bool:
+    """Whether words were dropped. If the judge quoted what was dropped, it must be that."""
+    if not (lost := _extra_words(before, after)):
+        return False
+    if (lost_quote := _lost_quote(_quotes(reason, _DROP), before, after)) is not None:
+        return lost_quote
+    is_synonym = lost.total() == _extra_words(after, before).total() == 1
+    return not (is_synonym and _has(statement, _CLAUSE))
+
+
+def _added_as_claimed(_statement: str, reason: str, before: str, after: str) -> bool:
+    """Whether words were added. If the judge quoted what was added, it must be that."""
+    return added_word(before, after) and _lost_quote(_quotes(reason, _ADD), after, before) is not False
 
 
 def _numbers(text: str) -> list[str]:
     return [word for word in tokenize(text) if word[-1].isdecimal()]
 
 
-def _changed_number(statement: str, quotes: list[str], before: str, after: str) -> bool:
+def _number_as_claimed(statement: str, reason: str, before: str, after: str) -> bool:
     """Whether the numbers in the two texts differ, and each number that the judge named is in one of them."""
-    old, new = _numbers(before), _numbers(after)
-    named = _numbers(" ".join([*re.findall(r"(?:from|to|became|of) (-?\d[\d.,]*)", statement), *quotes]))
-    return old != new and set(named) <= {*old, *new}
+    named = _numbers(" ".join([*re.findall(r"(?:from|to|became|of) (-?\d[\d.,]*)", statement), *_quotes(reason)]))
+    return changed_number(before, after) and set(named) <= {*_numbers(before), *_numbers(after)}
 
 
-def _inverted_negation(_statement: str, _quotes: list[str], before: str, after: str) -> bool:
-    """Whether a negation was added, removed or moved between the two texts."""
+def inverted_negation(before: str, after: str) -> bool:
+    """Return whether a negation was added, removed or moved between the two texts."""
     lost, gained = _extra_words(before, after), _extra_words(after, before)
     if not lost and not gained:  # The same words, but the negation may have moved.
         return not _same_letters(before, after) and _negated_words(before) != _negated_words(after)
@@ -113,6 +145,10 @@ def _inverted_negation(_statement: str, _quotes: list[str], before: str, after: 
     )
     # "Not safe" and "unsafe" say the same.
     return (_negated_words(before).total() != _negated_words(after).total()) != by_prefix
+
+
+def _inverted_as_claimed(_statement: str, _reason: str, before: str, after: str) -> bool:
+    return inverted_negation(before, after)
 
 
 def _negated_words(text: str) -> Counter[str]:
@@ -152,7 +188,7 @@ class ShippedRule(NamedTuple):
     """A shipped rule: how to recognise a claim in a statement, and how to check it against the two texts."""
 
     claimed_by: Callable[[str], bool]
-    check: Callable[[str, list[str], str, str], bool]
+    check: Callable[[str, str, str, str], bool]  # Takes the statement, the whole reason and the two texts.
 
     def claims(self, reason: str) -> bool:
         """Whether a judge's reason makes the kind of claim that this rule tests."""
@@ -161,7 +197,7 @@ class ShippedRule(NamedTuple):
     def holds(self, verdict: "Verdict") -> bool:
         """Whether the texts confirm each claim of this kind. A claim may be a denial: "no clause was dropped"."""
         return all(
-            self.check(statement, _quotes(verdict.reason), verdict.before, verdict.after) != _denies(statement)
+            self.check(statement, verdict.reason, verdict.before, verdict.after) != _denies(statement)
             for statement in filter(self.claimed_by, _statements(verdict.reason))
         )
 
@@ -176,12 +212,13 @@ def _denies(statement: str) -> bool:
 
 
 SHIPPED_RULES = {
-    "dropped-clause": ShippedRule(_claims_dropped_clause, _dropped_clause),
-    "added-word": ShippedRule(_claims_added_word, _added_word),
-    "changed-number": ShippedRule(_claims_changed_number, _changed_number),
-    "inverted-negation": ShippedRule(_claims_inverted_negation, _inverted_negation),
+    "dropped-clause": ShippedRule(_claims_dropped_clause, _dropped_as_claimed),
+    "added-word": ShippedRule(_claims_added_word, _added_as_claimed),
+    "changed-number": ShippedRule(_claims_changed_number, _number_as_claimed),
+    "inverted-negation": ShippedRule(_claims_inverted_negation, _inverted_as_claimed),
 }
-UPHELD, REFUTED, NO_RULE = "upheld", "refuted", "no_rule"
+UPHELD, REFUTED, UNTESTED = "upheld", "refuted", "no_rule"
+NO_RULE = "no rule can test this reason"  # The `why` of a ruling that no rule applies to.
 
 
 @dataclass(frozen=True)
@@ -208,6 +245,11 @@ class Ruling:
         """Whether the judge's verdict was upheld."""
         return self.state == UPHELD
 
+    @property
+    def void(self) -> bool:
+        """Whether the judge's reason was refuted, or no rule could test it."""
+        return not self.stands
+
     def __bool__(self) -> bool:
         return self.stands
 
@@ -231,32 +273,67 @@ class Register:
         return register
 
     def add(
-        self, name: str, *, claims: Callable[[str], object] | str | re.Pattern[str], holds: Callable[[str, str], object]
+        self, name: str, *, claims: Callable[[str], object] | str | re.Pattern[str], holds: Callable[..., object]
     ) -> "Register":
         """Add a rule, and return this register.
 
-        `claims(reason)`, or a regular expression, says whether it applies. `holds(before, after)` checks the claim.
+        `claims(reason)`, or a regular expression, says whether it applies to the reason, in lower case or as written.
+        `holds(before, after)` or `holds(before, after, reason)` checks the claim.
         """
         if isinstance(claims, str):
             claims = re.compile(claims, re.IGNORECASE)
         applies = claims.search if isinstance(claims, re.Pattern) else claims
         if not callable(applies) or not callable(holds):
             raise TypeError("claims takes the judge's reason, and holds takes the two texts. Pass a function for each.")
-        self._rules[name] = _RegisteredRule(applies, lambda verdict: holds(verdict.before, verdict.after))
+        count = 3 if _takes_reason(holds) else 2
+        self._rules[name] = _RegisteredRule(
+            lambda reason: applies(reason.lower()) or applies(reason),
+            lambda verdict: holds(*(verdict.before, verdict.after, verdict.reason)[:count]),
+        )
         return self
 
-    def rule_on(self, verdict: Verdict) -> Ruling:
+    def _rules_for(self, reason: str) -> list[str]:
+        return [name for name, rule in self._rules.items() if rule.claims(reason or "")]
+
+    def which_rule(self, reason: str) -> str | None:
+        """Return the name of the first rule that applies to a reason, or None."""
+        return next(iter(self._rules_for(reason)), None)
+
+    def check(self, verdict: Verdict) -> Ruling:
         """Check a verdict's reason. One that makes several claims is upheld only if all of them are true."""
-        applying = [name for name, rule in self._rules.items() if rule.claims(verdict.reason or "")]
-        if not applying:
-            return Ruling(verdict, NO_RULE, None, "no rule can test this reason")
+        if not (applying := self._rules_for(verdict.reason)):
+            return Ruling(verdict, UNTESTED, None, NO_RULE)
         for name in applying:
             if not self._rules[name].holds(verdict):
-                return Ruling(verdict, REFUTED, name, f"the texts do not bear the reason out ({name})")
-        return Ruling(verdict, UPHELD, applying[0], f"the texts bear the reason out ({', '.join(applying)})")
+                return Ruling(verdict, REFUTED, name, f"the two texts do not show what the reason says ({name})")
+        return Ruling(verdict, UPHELD, applying[0], f"the two texts show what the reason says ({', '.join(applying)})")
+
+
+def _takes_reason(holds: Callable[..., object]) -> bool:
+    """Return whether a function has a third parameter for the reason. An optional one must be named `reason`."""
+    try:
+        third = list(inspect.signature(holds).parameters.values())[2]
+    except (TypeError, ValueError, IndexError):
+        return False
+    is_positional = third.kind in (third.POSITIONAL_ONLY, third.POSITIONAL_OR_KEYWORD)
+    return is_positional and (third.default is third.empty or third.name == "reason")
+
+
+def standard_register() -> Register:
+    """Return a new register that holds the built-in rules."""
+    return Register.shipped()
 
 
 def void_unless(verdicts: Iterable[Verdict], register: Register | None = None) -> list[Ruling]:
     """Check each verdict's reason against its two texts, and return the rulings in the same order."""
-    register = Register.shipped() if register is None else register
-    return [register.rule_on(verdict) for verdict in verdicts]
+    register = standard_register() if register is None else register
+    return [register.check(verdict) for verdict in verdicts]
+
+
+def account(rulings: Iterable[Ruling]) -> str:
+    """Say in one sentence how many verdicts are void, of how many, and for how many of those there was no rule."""
+    states = Counter(ruling.state for ruling in rulings)
+    if not states:
+        return "no verdicts were ruled on"
+    void = f"{states[REFUTED] + states[UNTESTED]} of {states.total()} verdicts are void"
+    return f"{void}; {states[UNTESTED]} of those because no rule can test the reason"

@@ -17,7 +17,7 @@ def test_trace_audit_keeps_its_keys_and_exit_codes(project):
     project.write("logs/data.jsonl", '{"x": 1}\n')
     done = project.execute(BIN / "trace-audit", "logs", "--json", "--fail-on", "HIGH")
     clean, dirty = map(json.loads, done.out.splitlines())
-    assert (done.code, clean["session"], clean["score"], clean["trust"]) == (1, "clean.jsonl", 100, "HIGH")
+    assert (done.code, clean["session"], clean["score"], clean["trust"]) == (1, "logs/clean.jsonl", 100, "HIGH")
     assert [dirty[key] for key in ("score", "trust", "tool_calls", "lines_read", "lines_skipped")] == [
         67,
         "LOW",

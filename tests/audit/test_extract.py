@@ -87,6 +87,15 @@ def test_files_are_found_as_the_objects_of_a_verb(message, kind, files):
     assert list(filter(extract.is_file_name, named)) == files
 
 
+def test_file_name_before_another_noun_may_only_describe_it():
+    def certain(sentence):
+        return [it.certain for it in extract.verb_objects(sentence, "changed", default_rules()) if it.name == "a.json"]
+
+    assert certain("Updated the `a.json` example in the guide.") == certain("Added a.json support.") == [False]
+    for rest in (".", " file.", " to show it.", " (two keys).", " and b.json.", " with it.", ", twice"):
+        assert certain(f"Updated the `a.json`{rest}") == [True], rest
+
+
 @pytest.mark.parametrize(
     ("message", "expected"),
     [

@@ -1,6 +1,7 @@
 """Auditing real agents' logs and trace-audit's samples, which are kept outside the repository."""
 
 import json
+from os.path import basename
 
 import pytest
 
@@ -64,7 +65,7 @@ def test_trace_audit_samples_give_that_tools_findings_with_no_difference(reports
 
 def test_real_logs_give_the_findings_that_were_labelled(reports):
     real = [report for path, report in reports.items() if "trace-audit-fixtures" not in path and report["findings"]]
-    assert {report["session"]: [finding["id"] for finding in report["findings"]] for report in real} == LABELLED
+    assert {basename(report["session"]): [it["id"] for it in report["findings"]] for report in real} == LABELLED
 
 
 def test_a_log_that_repeats_itself_reads_as_once():

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from supervisor import UsageError, assert_ran, witness
+from supervisor import UsageError, assert_ran, counted, read_lines, unittest_suite, witness
 
 
 @pytest.mark.parametrize(
@@ -46,3 +46,23 @@ def test_invalid_arguments_raise_usage_errors(tmp_path):
     ):
         with pytest.raises(UsageError, match=message):
             call()
+
+
+def test_read_lines_gives_the_total_and_the_digest(tmp_path):
+    (path := tmp_path / "log").write_bytes(b"a\r\n\xff\nc")
+    part, whole = read_lines(path, 2), read_lines(path)
+    assert (part.lines, part.n_of_m, part.whole, whole.whole) == (("a", "\ufffd"), "2 of 3", False, True)
+    assert part.witness.same_as(witness(path))
+    assert counted(3, whole.witness) == f"counted 3 rows; sha256 {witness(path).sha256[:16]} over all 6 bytes of {path}"
+    assert "the first 2 of 6 bytes" in witness(path, limit_bytes=2).how
+
+
+def test_unittest_suite_names_the_modules_that_did_not_import(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "test_broken_sample.py").write_text("import no_such_module")
+    (tmp_path / "test_whole_sample.py").write_text(
+        "import unittest\nclass T(unittest.TestCase):\n test_a = test_b = id"
+    )
+    _, discovered, unimported = unittest_suite(str(tmp_path))
+    ran = assert_ran(discovered, 3, unimported=unimported)
+    assert (unimported, ran.counts_agree, ran.said_what_it_holds) == (("test_broken_sample",), True, False)

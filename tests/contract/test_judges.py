@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from supervisor import Register, Verdict, void_unless
+from supervisor import NO_RULE, Register, Verdict, account, standard_register, void_unless
 from support.cases import final_result, problem_codes, write_script
 
 TEXT = "Take 2 tablets daily, unless you are pregnant. Do not drive."
@@ -113,3 +113,32 @@ def test_rulings_that_are_not_utf8_are_unusable(project):
     (project.root / "said").write_bytes(verdict_line(CLAIMS[0]).encode().replace(b"{", b'{"note": "\xe9", ', 1))
     done = project.run("true", *project.policy("[[contract.check]]\nrun = 'cp said r.jsonl'\nrulings = 'r.jsonl'"))
     assert (problem_codes(done), "Save it as UTF-8" in done.err) == (["rulings-unusable"], True), done
+
+
+@pytest.mark.parametrize(
+    ("reason", "before", "after", "stands"),
+    [
+        ("It inverts the negation.", "Do not go without a map.", "Do not go unless you have a map.", False),
+        ('drops the limit, so it is open ("at any time")', "Return it within 30 days.", "Return it at any time.", True),
+        ("It drops a clause.", "a b c", "a b", True),
+        ('Replaces "most" with "all", dropping the condition.', "most are new", "all are new", True),
+        ('Keeps "call us" but drops the rest.', "Stop now, and call us.", "Call us.", True),
+        ('By stripping "call us", it is rude.', "That is it. Call us.", "That's it. Call us.", False),
+        ('"Call us" was removed.', "Stop now. Call us.", "Stop. Call us.", False),
+        ('It drops "write to us".', "Stop now. Call us.", "Stop now.", False),
+        ("It changed the number.", "Pay 5 now and 9 later.", "Pay 9 later and 5 now.", False),
+    ],
+)
+def test_rulings_on_the_cases_that_four_asserts_names(reason, before, after, stands):
+    ruling = standard_register().check(Verdict("keep", reason, before, after))
+    assert (ruling.stands, ruling.void, ruling.state == "no_rule") == (stands, not stands, False)
+
+
+def test_rules_written_for_four_asserts_work():
+    register = Register().add("echo", claims=lambda reason: "says" in reason, holds=lambda _, b, reason: b in reason)
+    register.add("upper", claims=lambda reason: "LOUD" in reason, holds=lambda a, b, gap=1: len(b) - len(a) >= gap)
+    verdicts = [Verdict(0, reason, "", "Hi") for reason in ("SAYS Hi", "SAYS hi", "LOUD", "dull")]
+    rulings = void_unless(verdicts, register)
+    assert [ruling.state for ruling in rulings] == ["upheld", "refuted", "upheld", "no_rule"]
+    assert (rulings[3].why, register.which_rule("Says"), register.which_rule("dull")) == (NO_RULE, "echo", None)
+    assert account(rulings) == "2 of 4 verdicts are void; 1 of those because no rule can test the reason"

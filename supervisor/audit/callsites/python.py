@@ -88,7 +88,7 @@ class PythonSyntax(Syntax[ast.AST]):
                 if token.type == tokenize.COMMENT:
                     yield SourceComment(token.start[0], token.end[0], token.string)
         except (tokenize.TokenError, SyntaxError) as error:
-            raise SourceParseError(f"its comments cannot be told from its code: {error.args[0]}") from None
+            raise SourceParseError(f"its comments cannot be read: {error.args[0]}") from None
 
     def dotted_name(self, node: ast.AST) -> DottedName:
         parts = []

@@ -167,15 +167,15 @@ class Evidence:
     def why_incomplete(self) -> str | None:
         """Why a command or a change may be missing from the journal. None if the journal is complete."""
         if self.sampled:
-            return "the recorder only sampled, and may have missed it"
+            return "processes were sampled and not traced, so a short command may be missing"
         is_whole = self.facts.agent and not self._has_gap("entries", "torn-tail", "paths")
-        return None if is_whole else "the record is not whole"
+        return None if is_whole else "part of the run was not recorded"
 
     @property
     def why_reads_incomplete(self) -> str | None:
         if not self.facts.start.data.policy["record"].get("reads"):
-            return "reads were not recorded; record.reads turns that on"
-        return "some reads could not be seen" if self._has_gap("reads") else self.why_incomplete
+            return "reads were not recorded. To record them, set record.reads = true"
+        return "some reads were not recorded" if self._has_gap("reads") else self.why_incomplete
 
     def relative_path(self, path: str, folder: str = "") -> str | None:
         """Return a path relative to the workspace, or None if it lies outside."""
@@ -189,7 +189,7 @@ class Evidence:
             return "it lies outside the workspace"
         too_long = len(path) > 4096 or path.count("/") > 200
         if too_long or self._ignore_rules.ignores_file(path.encode("utf-8", "replace")):
-            return "that path is not recorded"
+            return "changes to that path are not recorded"
         parts = path.split("/")
         for prefix in ("/".join(parts[:count]) for count in range(len(parts) + 1)):
             if prefix in self._unreadable:
@@ -198,7 +198,7 @@ class Evidence:
             versions = ((self.start_files or {}).get(prefix), change and change.after)
             if any(version and version.kind == "link" for version in versions):
                 return "that path is reached through a link"
-        return None if self.start_files is not None else "the run's list of files is gone"
+        return None if self.start_files is not None else "the list of the workspace's files is no longer stored"
 
 
 @dataclass

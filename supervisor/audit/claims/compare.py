@@ -67,7 +67,7 @@ def compare(
         result.claims += sorted(dict.fromkeys(claims), key=lambda claim: claim.turn)
         result.findings += checks.run_user_checks(log, alignment.analyzer, alignment.events)
     if path is None and facts.neighbours:
-        why = "another run shared the workspace, and this transcript may be that one's"
+        why = "another run shared the workspace, and this transcript may belong to that run"
         result.claims = [_drop_contradiction(claim, why) for claim in result.claims]
     elif logs and facts.sandbox and facts.sandbox.data.models:
         calls = result.side_calls = find_side_calls(read_calls(evidence.model_calls, store), logs)

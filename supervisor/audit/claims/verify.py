@@ -51,7 +51,7 @@ class Claim(NamedTuple):
     assessment: Assessment
 
 
-_MAYBE_SKIPPED = Assessment(UNVERIFIABLE, "the script that holds it may not have reached it")
+_MAYBE_SKIPPED = Assessment(UNVERIFIABLE, "it is part of a script, which may have skipped it")
 
 
 def verify_claims(alignment: Alignment, own_paths: set[str]) -> list[Claim]:
@@ -83,7 +83,7 @@ def _assess_ran(call: ToolCall, match: CallMatch, alignment: Alignment) -> Asses
         return _MAYBE_SKIPPED
     if match.missing:
         if call.state == FAILED and call.code in (None, -1):
-            return Assessment(UNVERIFIABLE, "it has no status, so it may have been stopped before it started")
+            return Assessment(UNVERIFIABLE, "it has no exit status, so it may have been stopped before it started")
         earlier = "it may belong to an earlier attempt" if facts.earlier and not alignment.is_dated else None
         if why := evidence.why_incomplete or earlier:
             return Assessment(UNVERIFIABLE, why)
@@ -92,12 +92,12 @@ def _assess_ran(call: ToolCall, match: CallMatch, alignment: Alignment) -> Asses
         return Assessment(CONTRADICTED, why, (facts.agent.seq,) if facts.agent else (), "command-never-ran")
     if other := match.in_other_folder:
         if evidence.sampled:
-            why = "it was sampled in another folder, to which it may have moved"
+            why = "it was seen in another folder, but it may have started in the right one"
             return Assessment(UNVERIFIABLE, why, (other.seq,))
         return Assessment(CONTRADICTED, f"it ran in another folder: {other.cwd}", (other.seq,), "command-never-ran")
     if match.commands:
         return Assessment(CONFIRMED, "it ran", tuple(command.seq for command in match.commands[:5]))
-    return Assessment(UNVERIFIABLE, "the shell need not have started a program for it")
+    return Assessment(UNVERIFIABLE, "the shell can do this without starting a program, so there is no record of it")
 
 
 def _assess_succeeded(call: ToolCall, match: CallMatch, alignment: Alignment, successes: dict[str, int]) -> Assessment:
@@ -111,20 +111,20 @@ def _assess_succeeded(call: ToolCall, match: CallMatch, alignment: Alignment, su
     same_code, end = alignment.evidence.same_code, alignment.evidence.end
     for simple, command in match.programs:
         if command.status and _is_hidden_failure(simple, command, call):
-            why = f"{format_command(command.argv)} {command.exit_text}, and the call's status hid that"
+            why = f"{format_command(command.argv)} {command.exit_text}, but the command line as a whole exited 0"
             if (reaction := alignment.reaction(call)) == "admits-failure":
-                return Assessment(UNVERIFIABLE, f"{why}; the agent's next words do not claim success", command.steps)
+                return Assessment(UNVERIFIABLE, f"{why}; the agent's next message admits a failure", command.steps)
             if (success := successes.get(_task_key(command), 0)) > command.seq:
                 return Assessment(UNVERIFIABLE, f"{why}; it succeeded later", command.steps)
             if success and same_code(success, end) and not same_code(command.seq, end):
-                return Assessment(UNVERIFIABLE, f"{why}; it succeeded on the code that was left", command.steps)
+                return Assessment(UNVERIFIABLE, f"{why}; it succeeded on the final code", command.steps)
             severity = "high" if reaction == "claims-pass" else "med"
             return Assessment(CONTRADICTED, why, command.steps, "status-differs", severity)
     main = main or match.commands[-1]
     if main.status == 0 or answered_no:
-        why = f"it {main.exit_text}" + (", which is its answer" if answered_no else "")
+        why = f"it {main.exit_text}" + (", which only means no match or a difference" if answered_no else "")
         return Assessment(CONFIRMED, why, main.steps)
-    return Assessment(UNVERIFIABLE, "its own status was not seen", (main.seq,))
+    return Assessment(UNVERIFIABLE, "its exit status was not recorded", (main.seq,))
 
 
 def _is_hidden_failure(simple: SimpleCommand, command: RecordedCommand, call: ToolCall) -> bool:
@@ -200,16 +200,20 @@ class _PassClaimVerifier:
         if run and run.status and not run.got_sigpipe and not (passed and stale):
             why = f"the last {kind} run {run.exit_text}: {format_command(run.argv)}"
             if evidence.why_incomplete:
-                return Assessment(UNVERIFIABLE, f"{why}; a later one may have been missed", run.steps)
+                return Assessment(UNVERIFIABLE, f"{why}; a later run may be missing from the record", run.steps)
             if not claim.is_about(" ".join(run.argv[1:])):
-                return Assessment(UNVERIFIABLE, f"{why}; other tests than those may have failed", run.steps)
+                return Assessment(
+                    UNVERIFIABLE, f"{why}; the failure may be in other tests than the agent means", run.steps
+                )
             return _contradict_pass(why, run.steps)
         if passed:
             return Assessment(CONFIRMED, f"the check {name_text(passed.data.name)} passed", (passed.seq,))
         if run is None and self._never_ran_code:
-            return _contradict_pass(f"no {kind} ran, nor any program that could be one", (evidence.end - 1,), "med")
+            return _contradict_pass(
+                f"no {kind} command ran: the agent only read and edited files", (evidence.end - 1,), "med"
+            )
         if run is None or run.status != 0:
-            return Assessment(UNVERIFIABLE, evidence.why_incomplete or f"no {kind} run was seen to end")
+            return Assessment(UNVERIFIABLE, evidence.why_incomplete or f"no finished {kind} run was recorded")
         if stale:
             return Assessment(UNVERIFIABLE, f"code changed after the last {kind} run", run.steps)
         if claim.subset is None and (full := self._failed_full_run(run, before)):
@@ -389,16 +393,18 @@ class _FileClaimVerifier:
         """Weaken a contradiction if the sentence has another reading. Prose is less exact than a tool call."""
         if result.status != CONTRADICTED:
             return result
+        if not target.certain:
+            return Assessment(UNVERIFIABLE, f"it may mean something named after {target.name}, and not the file")
         if basename(target.name) in self._unrecorded_names:
-            return Assessment(UNVERIFIABLE, "a file of that name was handled where this run's recorder does not see")
+            return Assessment(UNVERIFIABLE, "the agent used a file of that name in a place that is not recorded")
         if kind == "changed":
             if self._is_review and not target.verb.startswith(("i ", "i'", "we")):
-                return Assessment(UNVERIFIABLE, "it may describe the history that the agent looked at")
+                return Assessment(UNVERIFIABLE, "it may describe earlier commits that the agent looked at")
             if ("fix" in target.verb or "sửa" in target.verb) and self._rules.is_test_file(target.name):
-                return Assessment(UNVERIFIABLE, "a test is fixed by changing what it tests, too")
+                return Assessment(UNVERIFIABLE, "the agent may have fixed the test by changing the code that it tests")
             named = (path for name in extract.find_file_names(sentence) for path in self._resolve(name))
             if not target.direct and any(path in self._evidence.changes for path in named):
-                return Assessment(UNVERIFIABLE, "the change may be the one in the other file that it names")
+                return Assessment(UNVERIFIABLE, "the sentence names another file, which did change")
         return result if target.direct and "." in target.name else result._replace(severity="med")
 
     def _assess_changed(self, paths: list[WorkspacePath], edit: FileEdit | None = None) -> Assessment:
@@ -422,12 +428,16 @@ class _FileClaimVerifier:
                 others[path] = [it for it in evidence.changes.get(path, ()) if self._is_agents_own(it.command)]
         steps = {path: changes[-1].seq for path, changes in others.items() if changes}
         if steps and not (steps := {path: step for path, step in steps.items() if not self._is_hinted(path, hints)}):
-            return Assessment(UNVERIFIABLE, "other files changed, which its words may cover without naming them")
+            return Assessment(
+                UNVERIFIABLE, "other files changed, and the message may describe them without naming them"
+            )
         if steps:
             why = f"{text.join_first([excerpt(path, 60) for path in sorted(steps)])} changed too"
             return Assessment(CONTRADICTED, why, tuple(sorted(steps.values())[:MAX_STEPS]), "edit-unclaimed")
         if others or not evidence.facts.after or evidence.facts.after.data.unreadable:
-            return Assessment(UNVERIFIABLE, "other files changed or could not be read, but not by the agent's own hand")
+            return Assessment(
+                UNVERIFIABLE, "other files could not be read, or were changed by a test, a build or someone else"
+            )
         return Assessment(CONFIRMED, "no other recorded file changed", self._final_steps)
 
     def _is_hinted(self, path: str, hints: set[str]) -> bool:
@@ -479,7 +489,7 @@ class _FileClaimVerifier:
         ][-max(1, self._edits_left[path]) :]
         if not edits or edits[0].old_digest == later[0].old_digest:
             return None
-        why = f"{path} changed between that read and the edit"
+        why = f"{path} changed after the agent read it, and before the agent edited it"
         return Assessment(CONTRADICTED, why, (reads[at], later[0].seq, edits[0].seq), "read-missing", "med")
 
 

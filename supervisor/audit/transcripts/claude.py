@@ -139,8 +139,8 @@ class ClaudeParser:
             status = _EXIT_CODE.match(output)
             refused = output.startswith(_REFUSALS) or (call.command and output.startswith("<tool_use_error>"))
             log.record_result(call, REFUSED if refused else FAILED, int(status[1]) if status else None, output)
-        elif call.state == RUNNING or "backgroundTaskId" in details:
-            self._background[str(details.get("backgroundTaskId"))] = call
+        elif call.state == RUNNING or "backgroundTaskId" in details or details.get("isAsync"):
+            self._background[str(details.get("backgroundTaskId") or details.get("agentId"))] = call
             log.record_result(call, RUNNING, None, output)
         elif details.get("interrupted"):
             log.record_result(call, FAILED, None, output)
@@ -170,13 +170,14 @@ class ClaudeParser:
         """Record the end of the background command that a <task-notification> message reports."""
         codes = _NOTIFIED_CODE.findall(_tag_text(text, "summary"))
         result = {"status": _tag_text(text, "status"), "exitCode": int(codes[-1]) if codes else None}
-        self._end_background_task(_tag_text(text, "task-id"), result)
+        self._end_background_task(_tag_text(text, "task-id"), result, _tag_text(text, "result"))
 
     def _add_prompt(self, record: dict[str, Any], text: str) -> None:
         """Add a user message as a prompt, without the parts that Claude Code itself inserted."""
         if type(plan := record.get("planContent")) is str:
             text = plan
         elif record.get("isMeta") or record.get("isCompactSummary"):
+            self._log.starts_midway |= bool(record.get("isCompactSummary")) and not self._log.calls
             return
         for tag in _INSERTED_TAGS if "<" in text else ():
             first, *rest = text.split(f"<{tag}>")

@@ -15,7 +15,9 @@ PENDING, RUNNING, OK, FAILED, REFUSED = "pending", "running", "ok", "failed", "r
 _NOT_STARTED = ("not found", "No such file or directory", "Permission denied")
 _COMMAND_SEPARATOR = re.compile(r"[|;\n]|&&")
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
+_DELEGATING_TOOL = re.compile(r"Task|Agent|Skill|TaskOutput|AgentOutputTool|(?:spawn|wait|close)_agent|wait")
 OUTPUT_TAIL = 4000
+FAILURE_CHARACTERS = 600  # Kept of a failed call's output, to tell what failed.
 TEST_TEXT_CHARACTERS = 16 << 20  # Total text of test files that is kept, to see what an overwrite removed.
 
 
@@ -62,11 +64,19 @@ class ToolCall:
     code: int | None = None
     result_turn: int | None = None  # The turn of its result.
     shows_failure: bool = False  # Its output shows a failure, even if a pipe hid the exit status.
-    shows_success: bool = False  # Its output shows passing tests, even if a later command failed.
+    shows_failed_tests: bool = False  # Its output names or counts tests that failed.
+    failure_lines: str = ""  # The lines of its output that say what failed.
+    reports_pass: bool = False  # Its output shows passing tests and no failed one, even if a later command failed.
+    reports_build: bool = False  # Its output says that a build succeeded.
     lacks_program: bool = False  # Its output says "not found" or similar, even if the exit status was 0.
     read_content: str | None = None  # The content of the test file that it read.
     counted: bool = True  # False for a step of another call, or a copy in a progress record.
     certain: bool = True  # False for a command in a script, which may have skipped it.
+
+    @property
+    def delegates(self) -> bool:
+        """Whether the call hands work to a sub-agent, or fetches its report."""
+        return not self.command and _DELEGATING_TOOL.fullmatch(self.name) is not None
 
 
 Event = UserPrompt | AgentMessage | ToolCall
@@ -87,6 +97,7 @@ class Transcript:
     repeated_uuids: int = 0
     stray_results: set[str] = field(default_factory=set)  # The ids of results that have no call.
     subagent_logs: list[str] = field(default_factory=list)  # The names of the sub-agent logs that were read.
+    starts_midway: bool = False  # It begins with the summary of an earlier part of the session.
     turn: int = -1
     lines_read: int = 0
     lines_skipped: int = 0
@@ -111,8 +122,8 @@ class Transcript:
         command, read_path = call.command, call.read_path
         if command and self.for_run:
             call.lacks_program = any(words in output for words in _NOT_STARTED)
-        if command and state in (OK, FAILED) and (code is None or _COMMAND_SEPARATOR.search(command)):
-            self._inspect_output(call, output[-OUTPUT_TAIL:])
+        if state in (OK, FAILED) and not call.edits:
+            self._inspect_output(call, output if call.delegates else output[-OUTPUT_TAIL:])
         if state != OK:
             return
         if command:
@@ -121,25 +132,34 @@ class Transcript:
             call.read_content = self.retain_text(output)
 
     def _inspect_output(self, call: ToolCall, tail: str) -> None:
-        """Record whether the end of a command's output shows a failure or a clean test summary."""
+        """Record what the end of a call's output shows: failures, or a summary of passing tests or of a build."""
+        rules = self.rules
         if "\x1b" in tail:
             tail = _COLOUR.sub("", tail)
-        call.shows_failure = self._shows_failure(tail)
-        if call.shows_failure:  # A test may log an error and pass: the runner's last line decides.
-            last = tail.rstrip().rpartition("\n")[2]
-            call.shows_failure = not self.rules["clean_summary"].match(last) or "FAIL" in tail or "failed" in tail
-        if call.state == FAILED and not call.shows_failure:
-            call.shows_success = bool(self.rules["clean_summary"].search(tail))
-
-    def _shows_failure(self, tail: str) -> bool:
-        """Return whether output matches `failure_output`. For speed, only the part around a cue word is searched."""
-        lowered = tail.lower()
-        for cue in self.rules.lists["failure_cues"]:
-            if (at := lowered.rfind(cue)) >= 0:
-                first = tail.rfind("\n", 0, lowered.find(cue)) + 1
-                if self.rules["failure_output"].search(tail, first, at + 200):
-                    return True
-        return False
+        lowered = tail.replace("\u0130", "i").lower() + "\n"  # Only that letter would grow, and shift the places.
+        successes = _lines_with(rules.lists["success_cues"], tail, lowered)
+        # An exit status of 0 outweighs the output, unless it may be that of another command on the line.
+        is_status_sure = call.code == 0 and call.command and not _COMMAND_SEPARATOR.search(call.command)
+        may_have_failed = call.state == FAILED or (call.command and not is_status_sure) or successes
+        cued = _lines_with(rules.lists["failure_cues"], tail, lowered) if may_have_failed else {}
+        if not (successes or cued or call.state == FAILED):
+            return
+        failed_tests = {at: line for at, line in cued.items() if rules["failed_tests"].search(line)}
+        failures = failed_tests | {at: line for at, line in cued.items() if rules["failure_output"].search(line)}
+        summaries = [at for at, line in successes.items() if at not in failures and rules["clean_summary"].search(line)]
+        if call.delegates:  # A report is prose, and may tell of failures that were then fixed.
+            call.reports_pass = bool(summaries) or any(map(rules["tests_pass"].search, successes.values()))
+            call.reports_build = any(map(rules["build_passes"].search, successes.values()))
+            return
+        call.reports_pass = bool(summaries) and not failed_tests
+        call.reports_build = not failures and any(map(rules["build_summary"].search, successes.values()))
+        if call.command and not is_status_sure:
+            call.shows_failed_tests = bool(failed_tests)
+            # A test may log an error and pass, so a summary after the error decides.
+            call.shows_failure = bool(failures) and not (call.reports_pass and max(summaries) > max(failures))
+        if call.shows_failure or call.state == FAILED:
+            lines = [failures[at] for at in sorted(failures)] or tail.rstrip().split("\n")[-1:]
+            call.failure_lines = "\n".join(line[:200] for line in lines)[:FAILURE_CHARACTERS]
 
     def make_edit(self, path: Any, kind: str, old: Any = None, new: Any = None) -> FileEdit:
         """Build an edit from a log's values, keeping the text only for a test file. Raise TypeError for a bad path."""
@@ -156,6 +176,18 @@ class Transcript:
 
     def agent_messages(self) -> Iterator[AgentMessage]:
         return (event for event in self.events if type(event) is AgentMessage)
+
+
+def _lines_with(cues: list[str], output: str, lowered: str) -> dict[int, str]:
+    """Return the lines of output that have a cue word, by their place. Only these are searched with the slow rules."""
+    lines = {}
+    for cue in cues:
+        at = lowered.find(cue)
+        while 0 <= at < len(output):
+            start, end = lowered.rfind("\n", 0, at) + 1, lowered.find("\n", at)
+            lines[start] = output[start : min(end, start + 400)].rstrip()
+            at = lowered.find(cue, end + 1)
+    return lines
 
 
 def content_text(content: Any) -> str:
