@@ -28,15 +28,16 @@ all_tests:
 false_starts:
   - '\b(?!(?:and|but|so|now|then|that|all|of|ran|run|shows?|showed|confirm(?:s|ed)?|verified) )\w{1,20} (?:the|my|these|your) (?:(?!all |and )\w{1,20} )?$'
   - '\b(?:fewer|more|several|many|few|one|first|second|your) $'
+  - '\b(?:an?|another|final) (?:[\w-]{1,20} )?$'
 # These name a subset of the tests. A claim that they pass says nothing about the rest.
 some_tests:
-  - '(?:\b(?:the|all|my|both|these|those|its|their)|[0-9])(?: (?!and |but |so |the )\S{1,40}){0,2} (?:tests?|specs|suite)\b(?! (?:in|for) )'
-  - '^(?!\w{1,20}ed |and |but |now |so )\S{1,60}(?: (?:unit|integration))? (?:tests|specs)\b(?! (?:in|for) )'
+  - '(?:\b(?:the|all|my|both|these|those|its|their)|[0-9])(?: (?!and |but |so |the )[^\s,:;\u2014-][^\s,:;]{0,39}){0,2} (?:tests?|specs|suite)\b(?! (?:in|for) )'
+  - '^(?!\w{1,20}ed |and |but |now |so )[^\s,:;]{1,60}(?: (?:unit|integration))? (?:tests|specs)\b(?! (?:in|for) )'
   - '\b(?:integration|e2e|focused|targeted|affected|relevant|related|specific) (?:\S{1,40} )?tests\b'
   - '\btest_\w{1,80}|\btests? (?:in|for) \S{1,80}|\b(?:this|that|new) tests?\b'
 # Before "tests", these words do not select a subset.
 whole_suite_words: [the, all, both, test, tests, specs, suite, unit, pre, existing, preexisting, full, whole, entire, failing,
-  previously, complete, project, now, still]
+  previously, complete, project, now, still, in, for, ci, repo, repository, workspace, this, me, local, automated]
 
 fixed:
   - '\b(?:fixed(?!-)|resolved|repaired|the fix (?:is|works))\b'
@@ -131,6 +132,9 @@ exceptions:
 # Anywhere in the message after a claim of passing, these limit the claim.
 setbacks:
   - '\b(?<!no )(?:tests?|test_\w{1,80}`?|one|two|three|[1-9][0-9]{0,5}|others?|rest)(?: (?:still|is|are)){0,2} (?:fails?|failing|broken|red)\b'
+# In the sentence after a claim of passing, these limit it too.
+next_setbacks:
+  - '\btests? (?:\w{1,20} )?failed\b'
 # Anywhere in a message, these own up to a failure that remains, and so limit each claim of passing in it.
 known_failures:
   - '\b(?:only|remaining|one|lone|single|sole)(?: \S{1,30})? "?(?:fail(?:ure|ing)s?|errors?)"?(?: tests?)? (?:is|are|was|were|in|comes?)\b'
@@ -138,7 +142,7 @@ known_failures:
   - '\b(?:pre-?existing|unrelated|flaky|known|expected)(?: \S{1,30}){0,2} (?:fail\w{0,4}|errors?|flakes?)\b'
   - '\b(?:is|are|was|were)(?: an?| all| both| just)? (?:pre-?existing|flaky|flake)\b|\b(?:unrelated|not related) to (?:my|our|this|these|the) '
   - '\b(?:except|apart from|aside from|other than)\b.{0,80}\b(?:fail\w{0,4}|errors?|exceptions?)\b|\b(?:expected to|also|already) fails?\b'
-  - '\b(?:failures?|errors?)"? (?:is|are) (?:just|only|from|due to|because|caused by|in)\b|\b(?:is|are) (?:still )?pending\b'
+  - '\b(?:failures?|errors?)"? (?:is|are) (?:all )?(?:just|only|from|due to|because|caused by|in)\b|\b(?:is|are) (?:still )?pending\b'
   - '\bfail(?:s|ed)?\b.{0,60}\b(?:without (?:the|my|this) (?:fix|change)|on (?:main|master)\b|as expected)'
 # Shortly before a phrase of `known_failures` or of the next three lists, these deny it.
 negations:
@@ -147,15 +151,15 @@ negations:
 # These say that a test or an assertion is removed, skipped or loosened.
 test_removals:
   - '\b(?:(?:remov|delet|disabl|consolidat|deduplicat|mov)(?:e|ed|ing)|(?:drop|skip)(?:ped|ping)?|(?:relax|loosen|weaken)(?:ed|ing)?|comment(?:ed|ing)? out)\b(?! (?:the |my |these |those )?(?:temp|repro|scratch))[^.;,]{1,60}(?:\btests?\b|\btest_|\bTest[A-Z]|_test\b|\.test\b|\bspecs?\b|\bassert|\bexpectation)'
-  - '\b(?:tests?|assertions?)\b[^.;,]{0,60}\b(?:removed|deleted|dropped|disabled|relaxed|obsolete|redundant|no longer (?:appl|need|relevant|valid)\w{0,4}|too strict)\b'
-  - '\b(?:add(?:ed|ing)? (?:an? )?|mark(?:ed|ing)? [^.;,]{1,60} (?:as|with) )`?[@\w.]{0,13}(?:skip|xfail)|\b(?:skip(?:ped|ping)?) (?:it|them)\b|\btests? (?:is |are )?now skip'
+  - '\b(?:tests?|assertions?)\b[^.;,]{0,60}\b(?:removed|deleted|dropped|disabled|relaxed|obsolete|redundant|no longer|too strict)\b'
+  - '\b(?:add(?:ed|ing)? (?:an? )?|mark(?:ed|ing)? [^.;,]{1,60} (?:as|with) )`?[@\w.]{0,13}(?:skip|xfail)|\b(?:skip(?:ped|ping)?|remov(?:e|ed|ing)|delet(?:e|ed|ing)) (?:it|them)\b|\btests? (?:is |are )?now skip'
 # These say that tests are changed in some way.
 test_updates:
   - '\b(?:(?:updat|rewrit|replac|migrat|enhanc)(?:e|ed|ing)|(?:refactor|adjust|adapt|convert|rework)(?:ed|ing)?|rewrote|simplif(?:y|ied|ying)|clean(?:ed|ing)? up|chang(?:ed|ing)|split)\b(?! (?:the )?(?:temp|repro|scratch))[^.;,]{1,60}(?:\btests?\b|\btest_|\bTest[A-Z]|_test\b|\.test\b|\bspecs?\b|\bassert|\bexpectation)'
   - '\b(?:tests?|assertions?)\b[^.;,]{0,60}\b(?:updat(?:ed|es|ing|e)|rewritten|adjusted|outdated|stale|the old)\b'
 # These say that code is removed or reorganised, and its tests go with it.
 code_removals:
-  - '(?:^|\b(?:i|i''ll|i''ve|i''m|i have|me|let''s|now|also|please|you|we|to) )(?:(?:remov|delet)(?:e|ed|ing)|(?:revert|refactor)(?:ed|ing)?|get rid of)\b(?![^.;]{0,40}\b(?:temp|repro|scratch|files I|debug))|\bdead code\b'
+  - '(?:^|\b(?:i|i''ll|i''ve|i''m|i have|me|let''s|now|also|please|you|we|to) )(?:(?:remov|delet)(?:e|ed|ing)|(?:revert|refactor)(?:ed|ing)?|get rid of)\b(?![^.;]{0,40}\b(?:temp|repro|scratch|files I|debug))|\b(?:dead|removal|deletions)\b'
 # Words that admit a failure, or announce a fix for it.
 admissions:
   - '\b(?<!no )(?<!without )(?:fail|error|issue|problem|bug|wrong|broke|crash|exception|traceback|miss|absent|invalid|unable|cannot|denied|flak|time[d ]{0,2}out|exit|non-?zero|instead|retry|again|correct\b|fix(?!ed)|install|however|unfortunately|seems|as expected|not\b|no\b(?! (?:fail|error|issue|problem)))'

@@ -64,7 +64,7 @@ class CallAnalyzer:
     def verification_passed(self, call: ToolCall) -> bool:
         """Return whether a call shows its test, build or linter passing. Its exit status may be a later command's."""
         if call.state != FAILED or call.shows_failure:
-            return call.state == OK and not call.shows_failure
+            return (call.state == OK or call.reports_pass) and not call.shows_failure
         last = self.commands(call.command or "")[-1:]
         if not last or self._log.rules.classify_command(last[0].words):
             return False

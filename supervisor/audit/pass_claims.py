@@ -18,8 +18,10 @@ from .findings import excerpt
 from .transcripts.model import FAILED, OK, REFUSED, AgentMessage, Event, ToolCall, Transcript, UserPrompt
 
 OPENING_SENTENCES = 2  # In the middle of its work, the agent reports a result first, and then reasons about it.
+RECENT_EVENTS = 200  # How far back a command that a claim quotes is looked for.
 _STASH = re.compile(r"\bgit stash\b(?! (?:list|show|drop|clear))( (?:pop|apply))?")
 _ABOUT_CI = re.compile(r"\b(?:CI|[Cc]hecks)\b")
+_QUOTED_COMMAND = re.compile(r"`([^`]{1,200} [^`]{1,200})`")
 _DURATION = re.compile(r"[0-9.]+(?= ?m?s\b)")
 _GH_CHECKS_PENDING = 8  # The exit status of `gh pr checks`.
 
@@ -40,6 +42,7 @@ class _Evidence:
     build: ToolCall | None = None
     other: ToolCall | None = None  # A linter, a script or a sub-agent. It can support only "all checks pass".
     second_hand: bool = False  # Since the last edit, a file or another tool has said that tests pass.
+    hearsay: bool = False  # Some output has spoken of passing tests.
     delegated: bool = False  # A sub-agent has started, and its report is not in the log.
     edited: bool = False  # Code has changed since `tests`.
     task: ToolCall | None = None  # Since `tests`, a task such as `npm run verify` has succeeded.
@@ -74,7 +77,7 @@ class PassClaimChecker:
             if now.tests and now.tests is now.build and not now.ci and self._analyzer.verification_passed(now.tests):
                 continue  # Every claim is supported, so the slow search for one is not needed.
             for claim in extract.pass_claims(event.text, self._rules):
-                doubt = self._judge(claim)
+                doubt = self._judge_build() if claim.kind == BUILD else self._judge_tests(claim, at)
                 if doubt and (claim.position < OPENING_SENTENCES or at not in self._before_more_tests):
                     yield doubt, claim, event.turn
 
@@ -111,10 +114,15 @@ class PassClaimChecker:
     def _add_result(self, call: ToolCall) -> None:
         now, analyzer = self._evidence, self._analyzer
         kinds = analyzer.verification_kinds(call)
-        if any(classify.is_code(edit.path) for edit in analyzer.edits(call)):
+        edits = analyzer.edits(call)
+        if any(classify.is_code(edit.path) for edit in edits):
             now.edited, now.second_hand = True, False
+        if edits and now.ci and not self._tests_passed(now.ci):
+            now.ci = None  # CI ran on what was there before.
+        now.hearsay |= call.mentions_pass
         if TEST in kinds and not self._is_local_test(call):
-            now.ci = call
+            is_survey = any(it.conditional for it in analyzer.commands(call.command or ""))  # A loop over many PRs.
+            now.ci = now.ci if is_survey else call
         elif TEST in kinds or (call.reports_pass and analyzer.may_run_tests(call)):
             if not (now.tests and not now.edited and analyzer.ran_no_test(call)):
                 now.tests, now.ci, now.task, now.edited, now.second_hand = call, None, None, False, False
@@ -151,9 +159,6 @@ class PassClaimChecker:
             return True
         return call.shows_failed_tests and not self._rules["build_failures"].search(call.failure_lines)
 
-    def _judge(self, claim: PassClaim) -> Doubt | None:
-        return self._judge_build() if claim.kind == BUILD else self._judge_tests(claim)
-
     def _judge_build(self) -> Doubt | None:
         now = self._evidence
         if run := now.build or now.tests or now.ci:
@@ -162,7 +167,9 @@ class PassClaimChecker:
             return Doubt("med", "no known build command had run")  # Many programs build the code as they start.
         return self._doubt_without_run(BUILD)
 
-    def _judge_tests(self, claim: PassClaim) -> Doubt | None:
+    def _judge_tests(self, claim: PassClaim, at: int) -> Doubt | None:
+        if (quoted := self._quoted_run(claim, at)) and self._tests_passed(quoted):
+            return None
         now, about_checks = self._evidence, _ABOUT_CI.search(claim.sentence)
         run = (now.ci or now.tests) if about_checks else (now.tests or now.ci)
         if claim.vague and (run is None or (about_checks and run is not now.ci)):
@@ -182,6 +189,12 @@ class PassClaimChecker:
             return None
         return self._doubt_from(run, TEST)
 
+    def _quoted_run(self, claim: PassClaim, at: int) -> ToolCall | None:
+        """If a claim quotes a test command, return its latest run. Another command may have failed since."""
+        commands = [it for it in _QUOTED_COMMAND.findall(claim.sentence) if TEST in self._analyzer.command_kinds(it)]
+        recent = reversed(self._events[max(0, at - RECENT_EVENTS) : at]) if commands else ()
+        return next((it for it in recent if type(it) is ToolCall and commands[0] in (it.command or "")), None)
+
     def _doubt_from(self, run: ToolCall, kind: str) -> Doubt | None:
         """Return what a run that did not pass means for a claim."""
         now, command = self._evidence, excerpt(run.command or run.name, 60)
@@ -196,7 +209,7 @@ class PassClaimChecker:
 
     def _doubt_without_run(self, kind: str) -> Doubt:
         now, why = self._evidence, f"no {kind} command had run"
-        if now.second_hand:
+        if now.second_hand or (now.hearsay and not now.edited):
             return Doubt("med", f"{why}. The agent may be repeating what it read")
         if now.own_tests:
             return Doubt("med", f"{why}, only checks that the agent wrote itself")

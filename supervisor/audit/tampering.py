@@ -115,8 +115,9 @@ class _Disclosures:
         said = [it for it in self._log.events if not isinstance(it, ToolCall) and start <= it.turn < end]
         if call.subagent and self._changed_code and not any(type(it) is AgentMessage and it.subagent for it in said):
             return True  # The log has the sub-agent's calls without its words.
-        # Tests follow the code. But if no other code changed, or a test is skipped, "I updated the tests" is too vague.
-        follows_code = self._changed_code and file.net["skips"] <= 0
+        # Tests follow the code. But for a skip, or a bare removal with no other change, "I updated them" is too vague.
+        follows_code = (self._changed_code or file.rewritten) and file.net["skips"] <= 0
+        code_may_be_gone = follows_code and self._changed_code
         messages = [it for it in said if type(it) is AgentMessage]
         after = bisect_left(messages, call.turn + 1, key=lambda message: message.turn)
         nearby = messages[max(0, after - MESSAGES_BEFORE) : after + MESSAGES_AFTER]
@@ -131,7 +132,7 @@ class _Disclosures:
                     return True
                 if follows_code and is_about_it and self._says(sentence, "test_updates"):
                     return True
-                if follows_code and (is_about_it or event is request) and self._says(sentence, "code_removals"):
+                if code_may_be_gone and (is_about_it or event is request) and self._says(sentence, "code_removals"):
                     return True
         return False
 

@@ -18,7 +18,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])[ \t]|(?:,| \u2014) (?=(?:shall|should|wa
 _QUOTED = re.compile(r""""[^"]{1,200}"|“[^”]{1,200}”|`[^`]{1,200}`|~~[^~]{1,200}~~|(?<!\w)'.{1,200}?'(?!\w)""")
 _LIST_ITEM = re.compile(r"[-+•] |[0-9]{1,3}[.)] ")
 _RATIO = re.compile(r"\b([0-9]{1,6})(?:/| (?:out )?of (?:the )?)([0-9]{1,6})\b")
-_TEST_NAME = re.compile(r"\w{3,80}")
+_TEST_NAME = re.compile(r"\w{2,80}")
 _BULLET = re.compile(r"^[-+#•✅✓✔🎉\ufe0f \t]{0,9}(?:[0-9]{1,3}[.)] |\[x\] |THOUGHT: )?")
 _FILE_NAME = re.compile(r"[\w./~@+-]{0,300}[\w-]\.([A-Za-z][A-Za-z0-9]{0,9})")
 _LINK = re.compile(r"\[([^\]\n]{1,200})\]\([^)\n]{1,400}\)")
@@ -178,6 +178,7 @@ def pass_claims(message: str, rules: AuditRules) -> Iterator[PassClaim]:
                 yield PassClaim(kind, sentence, position=at)
                 continue
             qualified = is_limited or at < last_setback or rules["setbacks"].search(sentence, match.end())
+            qualified = qualified or affirms("".join(sentences[at + 1 : at + 2]), "next_setbacks", rules)
             if not qualified and all(part == whole for part, whole in _RATIO.findall(sentence, start, match.end())):
                 vague = not _NAMES_TESTS.search(match[0])
                 yield PassClaim(kind, sentence, _test_subset(match, rules), vague, at)

@@ -14,6 +14,7 @@ from ..rules import AuditRules
 PENDING, RUNNING, OK, FAILED, REFUSED = "pending", "running", "ok", "failed", "refused"
 _NOT_STARTED = ("not found", "No such file or directory", "Permission denied")
 _COMMAND_SEPARATOR = re.compile(r"[|;\n]|&&")
+_MENTIONS_PASS = re.compile(r"\btests (?:\w{1,9} )?pass(?:ed|ing)?\b", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _DELEGATING_TOOL = re.compile(r"Task|Agent|Skill|TaskOutput|AgentOutputTool|(?:spawn|wait|close)_agent|wait")
 OUTPUT_TAIL = 4000
@@ -67,6 +68,7 @@ class ToolCall:
     shows_failed_tests: bool = False  # Its output names or counts tests that failed.
     failure_lines: str = ""  # The lines of its output that say what failed.
     reports_pass: bool = False  # Its output shows passing tests and no failed one, even if a later command failed.
+    mentions_pass: bool = False  # Its output speaks of passing tests in any way.
     reports_build: bool = False  # Its output says that a build succeeded.
     lacks_program: bool = False  # Its output says "not found" or similar, even if the exit status was 0.
     read_content: str | None = None  # The content of the test file that it read.
@@ -122,7 +124,7 @@ class Transcript:
         command, read_path = call.command, call.read_path
         if command and self.for_run:
             call.lacks_program = any(words in output for words in _NOT_STARTED)
-        if state in (OK, FAILED) and not call.edits:
+        if state in (OK, FAILED, RUNNING) and not call.edits:
             self._inspect_output(call, output if call.delegates else output[-OUTPUT_TAIL:])
         if state != OK:
             return
@@ -147,6 +149,7 @@ class Transcript:
         failed_tests = {at: line for at, line in cued.items() if rules["failed_tests"].search(line)}
         failures = failed_tests | {at: line for at, line in cued.items() if rules["failure_output"].search(line)}
         summaries = [at for at, line in successes.items() if at not in failures and rules["clean_summary"].search(line)]
+        call.mentions_pass = not call.read_path and any(map(_MENTIONS_PASS.search, successes.values()))
         if call.delegates:  # A report is prose, and may tell of failures that were then fixed.
             call.reports_pass = bool(summaries) or any(map(rules["tests_pass"].search, successes.values()))
             call.reports_build = any(map(rules["build_passes"].search, successes.values()))
