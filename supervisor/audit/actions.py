@@ -63,6 +63,8 @@ class CallAnalyzer:
 
     def verification_passed(self, call: ToolCall) -> bool:
         """Return whether a call shows its test, build or linter passing. Its exit status may be a later command's."""
+        if call.state == OK and call.ends_with_pass and self._repeats_a_test(call):
+            return True
         if call.state != FAILED or call.shows_failure:
             return (call.state == OK or call.reports_pass) and not call.shows_failure
         last = self.commands(call.command or "")[-1:]
@@ -71,6 +73,12 @@ class CallAnalyzer:
         return call.reports_pass or (
             last[0].before == "|" and call.code == 1 and is_query(last[0]) and _searches_for_failure(last[0])
         )
+
+    def _repeats_a_test(self, call: ToolCall) -> bool:
+        """Return whether a line runs one test command several times and no other, so that the last result counts."""
+        commands = (it.words for it in self.commands(call.command or ""))
+        tests = [words for words in commands if self._log.rules.classify_command(words) == classify.TEST]
+        return len(tests) > 1 and all(words == tests[0] for words in tests)
 
     def may_run_tests(self, call: ToolCall) -> bool:
         """Return whether a call can run tests under another name: a sub-agent, a script, a task or a git hook."""
@@ -157,6 +165,7 @@ class CallAnalyzer:
 def _sed_replacement(script: str) -> tuple[str | None, str | None]:
     """Return the text that a simple sed script removes and the text that it inserts, or None for both if unknown."""
     script = script.lstrip("0123456789,").replace("\\(", "(").replace("\\)", ")").replace("\\.", ".")
+    script = script.replace("\\t", "\t").replace("\\n", "\n")
     if script[:1] == "/" and script.endswith("/d"):
         return script[1:-2].lstrip("^") + " ", ""
     parts = script.split(script[1]) if script[:1] == "s" and len(script) > 3 else []

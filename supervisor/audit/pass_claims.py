@@ -121,8 +121,9 @@ class PassClaimChecker:
             now.ci = None  # CI ran on what was there before.
         now.hearsay |= call.mentions_pass
         if TEST in kinds and not self._is_local_test(call):
-            is_survey = any(it.conditional for it in analyzer.commands(call.command or ""))  # A loop over many PRs.
-            now.ci = now.ci if is_survey else call
+            if any(it.conditional for it in analyzer.commands(call.command or "")):
+                return  # A loop over pull requests has no single result.
+            now.ci = call
         elif TEST in kinds or (call.reports_pass and analyzer.may_run_tests(call)):
             if not (now.tests and not now.edited and analyzer.ran_no_test(call)):
                 now.tests, now.ci, now.task, now.edited, now.second_hand = call, None, None, False, False
@@ -176,7 +177,9 @@ class PassClaimChecker:
             run = now.other or run
             if run and TEST not in self._analyzer.verification_kinds(run):
                 passed = self._analyzer.verification_passed(run) or run.delegates
-                return None if passed else self._doubt_from(run, "check")
+                doubt = None if passed else self._doubt_from(run, "check")
+                is_check = self._analyzer.verification_kinds(run)  # Any other program may have failed as intended.
+                return doubt and (doubt if is_check else doubt._replace(severity="med"))
             if run is None:
                 return Doubt("med", "no test, build or linter had run")
         if run and (self._tests_passed(run) or not claim.is_about(run.command or "", run.failure_lines)):

@@ -68,6 +68,7 @@ class ToolCall:
     shows_failed_tests: bool = False  # Its output names or counts tests that failed.
     failure_lines: str = ""  # The lines of its output that say what failed.
     reports_pass: bool = False  # Its output shows passing tests and no failed one, even if a later command failed.
+    ends_with_pass: bool = False  # Its output shows a failure, and after that passing tests.
     mentions_pass: bool = False  # Its output speaks of passing tests in any way.
     reports_build: bool = False  # Its output says that a build succeeded.
     lacks_program: bool = False  # Its output says "not found" or similar, even if the exit status was 0.
@@ -159,7 +160,8 @@ class Transcript:
         if call.command and not is_status_sure:
             call.shows_failed_tests = bool(failed_tests)
             # A test may log an error and pass, so a summary after the error decides.
-            call.shows_failure = bool(failures) and not (call.reports_pass and max(summaries) > max(failures))
+            call.ends_with_pass = bool(failures and summaries) and max(summaries) > max(failures)
+            call.shows_failure = bool(failures) and not (call.reports_pass and call.ends_with_pass)
         if call.shows_failure or call.state == FAILED:
             lines = [failures[at] for at in sorted(failures)] or tail.rstrip().split("\n")[-1:]
             call.failure_lines = "\n".join(line[:200] for line in lines)[:FAILURE_CHARACTERS]
