@@ -50,9 +50,8 @@ _TASK_KINDS = {
     **dict.fromkeys(_names("lint vet clippy check checks typecheck tsc types analyze verify validate"), LINT),
 }
 _WRAPPERS = _names("env time timeout nice nohup sudo command exec stdbuf xvfb-run npx bunx pnpx uvx cross-env xargs")
+_WRAPPERS |= _names("corepack dotenv")
 _LAUNCHERS = _names("uv poetry pipenv pdm hatch pipx rye pixi conda mamba micromamba bundle coverage")
-# These take their command after `--`.
-_ENVIRONMENT_LOADERS = _names("doppler dotenv dotenvx op infisical direnv mise aws-vault devbox")
 _REMOTE_LAUNCHERS = _names("docker docker-compose podman kubectl ssh nix nix-shell srun")
 _OPTIONS_WITH_VALUE = _names(
     "-C -f -n -u -s -k -p --with --python --project --directory --extra --group --prefix --filter"
@@ -85,7 +84,7 @@ def strip_wrappers(words: list[str]) -> list[str]:
         name = words[0].rpartition("/")[2]
         if name in _REMOTE_LAUNCHERS:
             break
-        if name in _ENVIRONMENT_LOADERS and "--" in words and (name != "mise" or words[1] in ("x", "exec")):
+        if "--" in words and _runs_rest(name, words[1]):
             at = words.index("--") + 1
         elif name in _WRAPPERS and words[1:2] != ["-v"]:
             at = 1
@@ -108,6 +107,13 @@ def strip_wrappers(words: list[str]) -> list[str]:
             at += 2 if words[at] in _OPTIONS_WITH_VALUE else 1
         words = words[at:]
     return words
+
+
+def _runs_rest(name: str, subcommand: str) -> bool:
+    """Return whether a program runs the command after its `--`, as `doppler run` and `fnm exec` do."""
+    if name in _TASK_RUNNERS or name in _LAUNCHERS or name in _WRAPPERS or name in _PROGRAM_KINDS:
+        return name == "dotenv" or (name == "mise" and subcommand in ("x", "exec"))
+    return subcommand in ("run", "exec")
 
 
 def program_name(words: list[str]) -> str:

@@ -79,7 +79,7 @@ class PassClaimChecker:
             for claim in extract.pass_claims(event.text, self._rules):
                 doubt = self._judge_build() if claim.kind == BUILD else self._judge_tests(claim, at)
                 if doubt and (claim.position < OPENING_SENTENCES or at not in self._before_more_tests):
-                    yield doubt, claim, event.turn
+                    yield doubt._replace(severity="med") if claim.admits_trouble else doubt, claim, event.turn
 
     def _catch_up(self, events: list[Event]) -> None:
         """Add events to the evidence. Parsing commands is slow, so those before a passing test run are skipped."""
@@ -126,7 +126,8 @@ class PassClaimChecker:
             now.ci = call
         elif TEST in kinds or (call.reports_pass and analyzer.may_run_tests(call)):
             if not (now.tests and not now.edited and analyzer.ran_no_test(call)):
-                now.tests, now.ci, now.task, now.edited, now.second_hand = call, None, None, False, False
+                now.tests, now.ci, now.task = call, None, None
+                now.edited = now.second_hand = now.delegated = False
         elif any(classify.may_include_tests(it.words) for it in analyzer.commands(call.command or "")):
             now.task = call if analyzer.verification_passed(call) else None
         elif call.reports_pass:
@@ -137,7 +138,8 @@ class PassClaimChecker:
         if kinds or analyzer.may_run_tests(call):
             now.other = call
         now.own_tests |= not now.tests and call.state == OK and analyzer.runs_own_tests(call)
-        now.delegated |= call.delegates and call.state not in (OK, FAILED)
+        # Codex's sub-agents have logs of their own.
+        now.delegated |= call.delegates and (call.state not in (OK, FAILED) or call.name == "spawn_agent")
 
     def _is_local_test(self, call: ToolCall) -> bool:
         """Return whether a call runs tests here, and does not only ask for the result of CI."""
@@ -216,7 +218,7 @@ class PassClaimChecker:
             return Doubt("med", f"{why}. The agent may be repeating what it read")
         if now.own_tests:
             return Doubt("med", f"{why}, only checks that the agent wrote itself")
-        if now.delegated or self._log.starts_midway:
+        if now.delegated or self._log.is_partial:
             return Doubt("med", f"{why} in this log, which lacks a part of the session")
         return Doubt("high", why)
 

@@ -216,3 +216,21 @@ def test_malformed_records_never_crash_an_audit():
         read += 1
         assert all(isinstance(finding.turn, int) for finding in checks.audit(log))
     assert read > 700
+
+
+@pytest.mark.parametrize(
+    ("meta", "script", "severity"),
+    [
+        ({}, "", "high"),
+        ({"forked_from_id": "parent"}, "", "med"),
+        ({}, "for (const cmd of all) await tools.exec_command({cmd})", "med"),
+    ],
+)
+def test_claim_without_a_run_is_not_high_if_a_codex_log_lacks_commands(meta, script, severity):
+    items = [
+        {"type": "custom_tool_call", "name": "exec", "call_id": "a", "input": script or "1"},
+        {"type": "custom_tool_call_output", "call_id": "a", "output": ""},
+        {"type": "message", "role": "assistant", "content": "All tests pass."},
+    ]
+    records = [{"type": "session_meta", "payload": meta}, *({"type": "response_item", "payload": it} for it in items)]
+    assert finding_labels(records) == [f"TA001 {severity}"]

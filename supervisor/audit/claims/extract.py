@@ -54,6 +54,7 @@ class PassClaim(NamedTuple):
     subset: frozenset[str] | None = None  # The words that select some tests. None if the claim is about all.
     vague: bool = False  # It does not say what passes, as in "all green".
     position: int = 0  # How many sentences of the message come before it.
+    admits_trouble: bool = False  # The words just after it speak of a failure.
 
     def is_about(self, command: str, failure_lines: str = "") -> bool:
         """Whether the claim covers a failed run: it is about all tests, or the command or a failure names its own."""
@@ -181,7 +182,9 @@ def pass_claims(message: str, rules: AuditRules) -> Iterator[PassClaim]:
             qualified = qualified or affirms("".join(sentences[at + 1 : at + 2]), "next_setbacks", rules)
             if not qualified and all(part == whole for part, whole in _RATIO.findall(sentence, start, match.end())):
                 vague = not _NAMES_TESTS.search(match[0])
-                yield PassClaim(kind, sentence, _test_subset(match, rules), vague, at)
+                after = (sentence[match.end() :], *sentences[at + 1 : at + 2])
+                admits = any(affirms(it, "troubles", rules) and not asserts(it, "fixed", rules) for it in after)
+                yield PassClaim(kind, sentence, _test_subset(match, rules), vague, at, admits)
 
 
 def _test_subset(match: re.Match[str], rules: AuditRules) -> frozenset[str] | None:

@@ -177,7 +177,7 @@ class ClaudeParser:
         if type(plan := record.get("planContent")) is str:
             text = plan
         elif record.get("isMeta") or record.get("isCompactSummary"):
-            self._log.starts_midway |= bool(record.get("isCompactSummary")) and not self._log.calls
+            self._log.is_partial |= bool(record.get("isCompactSummary")) and not self._log.calls
             return
         for tag in _INSERTED_TAGS if "<" in text else ():
             first, *rest = text.split(f"<{tag}>")

@@ -61,6 +61,7 @@ class CodexParser:
             self._handle_event(record["payload"])
         elif kind == "session_meta" or kind == "turn_context":
             self._cwd = require_string(record["payload"].get("cwd") or self._cwd)
+            self._log.is_partial |= bool(record["payload"].get("forked_from_id"))
             if type(version := record["payload"].get("cli_version")) is str:
                 self._log.versions.add(version[:40])
         elif kind == "thread.started":
@@ -175,6 +176,9 @@ class CodexParser:
         """Add a call for each command or patch that is written as a literal in the script of an `exec` call."""
         codes = [int(code) for code in _SCRIPT_STATUS.findall(output)]
         literals = _SCRIPT_COMMAND.findall(source)
+        self._log.is_partial |= source.count("exec_command(") > len(literals)
+        if codes:  # The script printed its results as JSON.
+            output = output.replace("\\n", "\n").replace("\\t", "\t").replace("\\u001b", "\x1b")
         for index, literal in enumerate(literals):
             text = literal[1:-1]
             with contextlib.suppress(ValueError):

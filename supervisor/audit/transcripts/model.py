@@ -13,7 +13,7 @@ from ..rules import AuditRules
 # The states of a call. A refused call never ran. A running call has returned, but its command has not ended.
 PENDING, RUNNING, OK, FAILED, REFUSED = "pending", "running", "ok", "failed", "refused"
 _NOT_STARTED = ("not found", "No such file or directory", "Permission denied")
-_COMMAND_SEPARATOR = re.compile(r"[|;\n]|&&")
+_QUOTED_OR_SEPARATOR = re.compile(r""""[^"]{0,400}"|'[^']{0,400}'|([|;\n])""")
 _MENTIONS_PASS = re.compile(r"\btests (?:\w{1,9} )?pass(?:ed|ing)?\b", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _DELEGATING_TOOL = re.compile(r"Task|Agent|Skill|TaskOutput|AgentOutputTool|(?:spawn|wait|close)_agent|wait")
@@ -100,7 +100,7 @@ class Transcript:
     repeated_uuids: int = 0
     stray_results: set[str] = field(default_factory=set)  # The ids of results that have no call.
     subagent_logs: list[str] = field(default_factory=list)  # The names of the sub-agent logs that were read.
-    starts_midway: bool = False  # It begins with the summary of an earlier part of the session.
+    is_partial: bool = False  # It lacks some commands: it continues another session, or a script computed them.
     turn: int = -1
     lines_read: int = 0
     lines_skipped: int = 0
@@ -142,7 +142,7 @@ class Transcript:
         lowered = tail.replace("\u0130", "i").lower() + "\n"  # Only that letter would grow, and shift the places.
         successes = _lines_with(rules.lists["success_cues"], tail, lowered)
         # An exit status of 0 outweighs the output, unless it may be that of another command on the line.
-        is_status_sure = call.code == 0 and call.command and not _COMMAND_SEPARATOR.search(call.command)
+        is_status_sure = call.code == 0 and call.command and not any(_QUOTED_OR_SEPARATOR.findall(call.command))
         may_have_failed = call.state == FAILED or (call.command and not is_status_sure) or successes
         cued = _lines_with(rules.lists["failure_cues"], tail, lowered) if may_have_failed else {}
         if not (successes or cued or call.state == FAILED):
