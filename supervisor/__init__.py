@@ -2,11 +2,37 @@
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api.asserts import Ran, Witness, assert_ran, witness
+    from .api.asserts import (
+        DID_NOT_SAY,
+        FAILED,
+        GREEN,
+        Ran,
+        Read,
+        Witness,
+        assert_ran,
+        count_leaves,
+        counted,
+        modules_that_did_not_import,
+        read_lines,
+        unittest_suite,
+        witness,
+    )
     from .api.hold import GpuHold, Hold
     from .api.run import Result, run
     from .api.verify import accept, verify
-    from .contract.judges import Register, Ruling, Verdict, void_unless
+    from .contract.judges import (
+        NO_RULE,
+        Register,
+        Ruling,
+        Verdict,
+        account,
+        added_word,
+        changed_number,
+        dropped_clause,
+        inverted_negation,
+        standard_register,
+        void_unless,
+    )
     from .errors import (
         Altered,
         CannotDecide,
@@ -19,12 +45,17 @@ if TYPE_CHECKING:
     from .verdict.verify import Verified
 
 __all__ = [
+    "DID_NOT_SAY",
+    "FAILED",
+    "GREEN",
+    "NO_RULE",
     "Acceptance",
     "Altered",
     "CannotDecide",
     "GpuHold",
     "Hold",
     "Ran",
+    "Read",
     "Register",
     "RequirementNotMet",
     "Result",
@@ -36,8 +67,19 @@ __all__ = [
     "Verified",
     "Witness",
     "accept",
+    "account",
+    "added_word",
     "assert_ran",
+    "changed_number",
+    "count_leaves",
+    "counted",
+    "dropped_clause",
+    "inverted_negation",
+    "modules_that_did_not_import",
+    "read_lines",
     "run",
+    "standard_register",
+    "unittest_suite",
     "verify",
     "void_unless",
     "witness",

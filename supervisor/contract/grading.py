@@ -9,7 +9,7 @@ from ..policy.schema import CheckSpec
 from .adapters import ADAPTERS
 from .adapters.unittest import Unittest
 from .execute import CheckRun
-from .judges import NO_RULE, REFUTED, UPHELD, Ruling
+from .judges import REFUTED, UNTESTED, UPHELD, Ruling
 from .results import FAILED, SKIPPED, Problem, TestResults, failed, ids, void
 
 CANNOT_START = {126: "its command is not executable", 127: "its command was not found"}
@@ -102,11 +102,11 @@ def grade(run: CheckRun, check: CheckSpec) -> list[Problem]:
 
 
 def count_rulings(rulings: Sequence[Ruling]) -> RulingCounts:
-    return RulingCounts(**{state: sum(r.state == state for r in rulings) for state in (UPHELD, REFUTED, NO_RULE)})
+    return RulingCounts(**{state: sum(r.state == state for r in rulings) for state in (UPHELD, REFUTED, UNTESTED)})
 
 
 def _ruling_problems(rulings: Sequence[Ruling]) -> Iterator[Problem]:
-    for state, sentence in ((REFUTED, "a rule refuted {}"), (NO_RULE, "no rule can test {}")):
+    for state, sentence in ((REFUTED, "a rule refuted {}"), (UNTESTED, "no rule can test {}")):
         reasons = [
             f"#{number} {text.shorten(ruling.verdict.reason, 60)!r}"
             for number, ruling in enumerate(rulings, start=1)
