@@ -10,6 +10,7 @@ import errno
 import os
 import struct
 
+from .granted_writes import GrantedWrites
 from .landlock_fallback import read_path
 from .paths import WorkspacePaths, lookup_entry, may_be_ref, tracee_path
 from .seccomp import WATCHED_CALLS, WRITE_FLAGS
@@ -33,6 +34,7 @@ class ChangeWatch:
     def __init__(self, plan: LaunchPlan, events: EventSender) -> None:
         self._paths = WorkspacePaths(plan)
         self._events = events
+        self._granted = GrantedWrites(plan, events)
         self._read: set[bytes] | None = set() if plan.watch == b"reads" else None
 
     def handlers(self, others: dict[str, SyscallHandler]) -> dict[str, SyscallHandler]:
@@ -61,17 +63,21 @@ class ChangeWatch:
     def _report_change(self, call: PendingSyscall) -> None:
         if call.name in OPEN_CALLS:
             flags, target = _open_flags(call), _path(call, OPEN_CALLS[call.name])
+            self._granted.report_write(b"replace" if flags & os.O_TRUNC else b"open", target)
             if (path := self._paths.from_proc_path(target)) is None and flags & os.O_CREAT:
                 path = self._paths.from_entry(lookup_entry(_link_target(call.tid, target)))
+                self._granted.report_create(path)
                 self._send(*((b"1", b"open") if may_be_ref(path) else (b"0", b"create")), path)
             elif path and flags & O_CREAT_EXCL != O_CREAT_EXCL:
                 self._send(b"1", b"replace" if flags & os.O_TRUNC else b"open", path)
         elif call.name in FILE_CALLS:
             action, path_args = FILE_CALLS[call.name]
-            self._send(b"1", action, self._paths.from_proc_path(_path(call, path_args), folders=True) or b"")
+            self._granted.report_write(action, target := _path(call, path_args))
+            self._send(b"1", action, self._paths.from_proc_path(target, folders=True) or b"")
         else:
             action, all_path_args = ENTRY_CALLS[call.name]
             targets = [_path(call, path_args) for path_args in all_path_args]
+            self._granted.report_entries(action, targets)
             entries = [lookup_entry(target) for target in targets]
             paths = [self._paths.from_entry(entry) for entry in entries]
             if call.name == "linkat" and call.args[4] & (AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):

@@ -1,5 +1,7 @@
 """A workspace's private folders: its private homes, its caches and its agents' state. Only its sandboxes use them.
 
+Agents that work at the same time each get a numbered set of them, a *slot*.
+
 A sandbox can write to these folders, so the host opens them by descriptor and follows no symlink in them.
 
 A label file lies beside them, out of the sandbox's reach, and names the host and the workspace. Its modification
@@ -21,6 +23,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,6 +75,57 @@ class PrivateDirs:
     home: HomeBuilder | None = None
 
 
+class Slot:
+    """The first set of a workspace's private folders that a run may use. It is locked until `close`.
+
+    A coding agent, or a run in a private copy, has its slot to itself. Other jobs share one, and so their downloads.
+    """
+
+    def __init__(self, policy: schema.SandboxPolicy, state: Path, project: Path, *, is_exclusive: bool) -> None:
+        self._top = workspace_folder(state, project)
+        self._locks = contextlib.ExitStack()
+        self._locks.callback(os.close, lock_workspace_folder(state, project))
+        self.number = next(number for number in count(1) if self._try_lock(number, self._locks, is_exclusive))
+        for number in range(self.number + 1, len(list(self._top.glob("slot-*.lock"))) + 1) if policy.private else ():
+            with contextlib.ExitStack() as locks:
+                if self._try_lock(number, locks, True):
+                    self._take_sessions(policy, number)
+
+    def _try_lock(self, number: int, locks: contextlib.ExitStack, is_exclusive: bool) -> bool:
+        fd = os.open(self._top / f"slot-{number}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        with contextlib.suppress(OSError):  # A file system without locks has only one slot.
+            if not try_lock_once(fd, shared=not is_exclusive):
+                os.close(fd)
+                return False
+        locks.callback(os.close, fd)
+        return True
+
+    def _take_sessions(self, policy: schema.SandboxPolicy, number: int) -> None:
+        """Move the transcripts of an idle slot into this one, so that the agent can resume those sessions."""
+        for spec in policy.private:
+            theirs, ours = (_folder_for(spec, self._top / _numbered("agent", n)) for n in (number, self.number))
+            for path in (path for pattern in spec.transcripts for path in glob_without_links(theirs, pattern)):
+                with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                    ours.parent.mkdir(parents=True, exist_ok=True)
+                    folder = ours.parent
+                    for name in (ours.name, *path.relative_to(theirs).parts[:-1]):
+                        (folder / name).mkdir(exist_ok=True)
+                        folder = stack.enter_context(pin_folder(folder / name))
+                    if not os.path.lexists(folder / path.name):
+                        path.rename(folder / path.name)
+
+    def close(self) -> None:
+        self._locks.close()
+
+
+def _numbered(role: str, number: int) -> str:
+    return role if number == 1 else f"{role}-{number}"
+
+
+def _role_folder(state: Path, project: Path, role: str, slot: Slot | None) -> Path:
+    return workspace_folder(state, project) / _numbered(role, slot.number if slot else 1)
+
+
 def prepare(
     policy: schema.SandboxPolicy,
     confinement: Confinement,
@@ -80,6 +134,7 @@ def prepare(
     role: str,
     commands: Sequence[str] = (),
     upstreams: Sequence[Upstream] = (),
+    slot: Slot | None = None,
 ) -> PrivateDirs:
     """Create the private folders for a role, "agent" or "checks", and copy the user's settings into them.
 
@@ -87,7 +142,7 @@ def prepare(
     `commands` are shell lines that the user typed for this role alone, so the paths in them become readable.
     The keys and addresses of `upstreams`, which the gateway serves, are left out of the settings.
     """
-    base, environ, plan = workspace_folder(state, project) / role, os.environ, confinement.home.copy()
+    base, environ, plan = _role_folder(state, project, role, slot), os.environ, confinement.home.copy()
     caches, home_name = base / "caches", "image-home" if policy.image else "home"
     folders = PrivateDirs({name: str(caches / name.lower()) for name in policy.caches}, [caches], base=base)
     weakref.finalize(folders, os.close, lock_workspace_folder(state, project))  # Locked while `folders` is referenced.
@@ -97,8 +152,9 @@ def prepare(
     folders.writable.append(root)
     for command in commands:
         show_typed_paths(plan, ["sh", "-c", command], confinement.workspace, environ.get("PATH", ""))
-    if role != "agent":  # A virtual environment that the agent made may use a Python that it downloaded.
-        folders.readable += [base.parent / "agent" / home_name / name for name in allowed.SHARED_WITH_CHECKS]
+    # A virtual environment that an agent made may use a Python that it downloaded.
+    agents = {_role_folder(state, project, "agent", slot), *base.parent.glob("agent*")} - {base}
+    folders.readable += [top / home_name / name for top in sorted(agents) for name in allowed.SHARED_WITH_CHECKS]
     for spec in policy.private:
         if role == "agent" or spec.checks:
             _fill_folder(folders, spec, plan, _folder_for(spec, base), partial(_adapt, spec, upstreams))
@@ -114,7 +170,7 @@ def prepare(
 def _lock_home(first: Path, *, is_shared: bool) -> tuple[Path, int, bool]:
     """Lock a private home. Return its path, the lock's descriptor, and whether no other run uses it.
 
-    Agents that run at the same time share a home. Checks get one each, since a run clears theirs.
+    The jobs of one slot share a home. Checks get one each, since a run clears theirs.
     """
     root, number = first, 1
     while True:
@@ -239,12 +295,12 @@ def _adapt(spec: schema.PrivateFolderSpec, upstreams: Sequence[Upstream], entry:
 
 
 def stat_transcripts(
-    policy: schema.SandboxPolicy, home: Path, workspace: Path
+    policy: schema.SandboxPolicy, home: Path, workspace: Path, slot: Slot | None = None
 ) -> dict[tuple[Path, Path], tuple[int, int, int]]:
     """Map each agent transcript, as (private folder, path), to its inode, size and ctime, which show later writes."""
     found = {}
     for private in (private for private in policy.private if private.transcripts):
-        private_home = _folder_for(private, real_path(workspace_folder(home, workspace) / "agent"))
+        private_home = _folder_for(private, real_path(_role_folder(home, workspace, "agent", slot)))
         for path in (path for pattern in private.transcripts for path in glob_without_links(private_home, pattern)):
             with contextlib.suppress(OSError):
                 status = path.lstat()

@@ -28,11 +28,12 @@ from .commands import Expansion, expand
 from .execute import CheckExecutor, CheckRun, TreeRunner, make_paths_relative
 from .holdout import overlaps_holdout, paths_to_hide, source_of, verify_hidden
 from .metrics import MetricEvaluator
+from .outside import outside_problem, relevant_paths
 from .packages import PackageAuditor, PackageChanges
 from .probe import LIST_ONLY, Selection
 from .results import FAILED, Problem, TestResults, Unusable, review, shortened, status_and_reason, void
 from .workspace_copy import Files
-from .yardstick import Changes, EditKind, MixedTree, read_stored
+from .yardstick import INSTALLED, Changes, EditKind, MixedTree, read_stored
 
 TEST_FAILURE_CODES = ("tests-failed", "unimported")
 SHELL_BUILTINS = frozenset(
@@ -58,6 +59,7 @@ class CheckEvaluator:
         self._number, self._executor, self._recorder, self._folder = number, executor, recorder, folder
         self._holdout_folder, self._deliverables = holdout_folder, deliverables
         self._baseline: CheckRun | None = None
+        self._baseline_is_stale = False  # Whether someone else has since changed what it ran on.
         self._problems: list[Problem] = []
         self._attempt = 1
         self._start: Files = {}
@@ -139,7 +141,9 @@ class CheckEvaluator:
         has_failures = start.results and start.results.with_outcome(FAILED)
         return not (start.code or start.sandbox.ended_by or has_failures)
 
-    def run_final(self, changes: Changes, packages: PackageChanges, attempt: int) -> None:
+    def run_final(
+        self, changes: Changes, packages: PackageChanges, packages_by_others: list[str], attempt: int
+    ) -> None:
         """Run the check on the agent's work, compare it with the start, and journal the result."""
         started, run, findings, self._attempt = time.monotonic(), None, CheckFindings(), attempt
         output = OutputLog(self._folder / check_output_name(self._number, attempt), self._recorder.mask)
@@ -148,18 +152,36 @@ class CheckEvaluator:
             stack.callback(reruns.close)
             trees = stack.enter_context(closing(self._tree_runner(is_pristine=not packages)))
             try:
-                run = trees.run_current(output.add, None)
-                # Record its changes before making a copy, which takes from the disk only unchanged files.
-                self._recorder.record_check_changes(str(self.check.name))
+                run, by_others = self._run_current(trees, output)
+                if by_others:
+                    self._baseline_is_stale = True
                 findings = self._judge(run, changes, packages, trees, reruns)
+                if by_others := [*by_others, *packages_by_others]:
+                    findings.problems.append(outside_problem(by_others))
                 if reruns.size and len(self._confinement.writable) > 1:  # An artifact may lie in a granted folder.
-                    self._recorder.record_check_changes(str(self.check.name))
+                    self._recorder.record_check_changes(str(self.check.name), on_copy=True)
             except (UsageError, Unusable) as error:
                 findings.problems.append(void("cannot-start", f"it could not start: {error}"))
             finally:
                 kept = output.close()
         self._record("final", run, findings, started, kept, reruns=reruns.close())
         self._problems = findings.problems
+
+    def _run_current(self, trees: TreeRunner, output: OutputLog) -> tuple[CheckRun, list[str]]:
+        """Run the check, and record its changes. Also return the paths that it depends on, and that others changed."""
+        recorder, touches, began_ns = self._recorder, self._recorder.touches, time.time_ns()
+        recorder.place.require_unmoved()
+        touches.reads, touches.wants_reads = None, recorder.has_company
+        run = trees.run_current(output.add, None)
+        opened = None if touches.is_blind else touches.reads
+        rewritten = recorder.rewritten_by_others(began_ns) if touches.wants_reads else []
+        touches.wants_reads = False
+        # Before making a copy, which takes from the disk only unchanged files.
+        recorder.record_check_changes(str(self.check.name), on_copy=self._holdout_folder is not None)
+        # A file that was changed and changed back, as by `git stash`, counts as a new one would.
+        changed = dict.fromkeys(rewritten, True) | recorder.changed_by_others()
+        paths = {*relevant_paths(changed, recorder.index.tree.files, run.expansion, opened), *recorder.overwritten}
+        return run, [*map(os.fsdecode, paths)]
 
     def _judge(
         self, run: CheckRun, changes: Changes, packages: PackageChanges, trees: TreeRunner, log: OutputLog
@@ -173,7 +195,8 @@ class CheckEvaluator:
             return trees.run_on_copy(tree, log.add, selection, timeout)
 
         check = self.check
-        old_code = OldCode(changes, self._baseline, self._baseline_method == "run", rerun, can_select=not check.junit)
+        baseline = None if self._baseline_is_stale else self._baseline
+        old_code = OldCode(changes, baseline, self._baseline_method == "run", rerun, can_select=not check.junit)
         packages_gone = bool(packages.removed or packages.reinstalled)
         context = CheckContext(check, run, changes, self._expansion, old_code, self._deliverables, packages_gone, rerun)
         findings = context.findings
@@ -344,17 +367,29 @@ class ContractEvaluator:
             return
         for number, check in enumerate(self._checks):
             # Compute the changes for each check, since an earlier check ran the agent's code.
+            start = recorder.outside.applied_to(self._start)
             with closing(recorder.open_store()) as store:
-                changes = Changes(store, self._start, dict(recorder.index.tree.files))
+                changes = Changes(store, start, dict(recorder.index.tree.files))
                 packages = self._packages.audit(changes)
+                if by_others := self._packages_by_others(packages):
+                    packages = PackageChanges()
                 if not number:
                     self._record_package_changes(packages)
-                check.run_final(changes, packages, attempt)
+                check.run_final(changes, packages, by_others, attempt)
         self._metrics.remember_existing_rows()
         recorder.compare_git(self.backend)
 
     def visible_failures(self, number: int) -> tuple[list[Problem], bytes]:
         return self._checks[number - 1].visible_failures()
+
+    def _packages_by_others(self, packages: PackageChanges) -> list[str]:
+        """Name the packages and their files that have changed, if the run's processes cannot have changed any."""
+        if not packages or len(self.backend.confinement.writable) > 1:  # Writes in granted folders may be unreported.
+            return []
+        if self._recorder.touches.may_have_changed(lambda path: INSTALLED.search(os.fsdecode(path) + "/")):
+            return []
+        edited = (path for paths in packages.hand_edits.values() for path in paths)
+        return [*packages.installed, *packages.removed, *edited] or ["node_modules"]
 
     def _record_package_changes(self, packages: PackageChanges) -> None:
         for verb, names in (("installed", packages.installed), ("removed", packages.removed)):

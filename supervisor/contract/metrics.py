@@ -16,6 +16,7 @@ from ..journal.values import to_journal_value
 from ..policy.schema import MetricSpec
 from ..recording.artifacts import EVENT_FILE_MARK, REFUSED_LINK, OutputFile
 from ..recording.recorder import Recorder
+from ..recording.writers import COPY_HINT
 from ..tree.disk import stat_signature
 from .metric_files import BLOCK_BYTES, KeyMissing, LastValue, oldest_first, read_last_value
 from .results import Unusable
@@ -67,9 +68,13 @@ class MetricEvaluator:
 
     def _evaluate_newest_file(self, metric: MetricSpec) -> _MetricOutcome:
         files, refused = self._outputs.find_metric_files(metric.file)
-        written = [output for output in files if self._outputs.is_written(output)]
+        writers = self._outputs.writers
+        written = [output for output in files if self._outputs.is_written(output) or writers.is_shared(output.path)]
         key_missing = None
         for output in reversed(oldest_first(written)):
+            if other := writers.other_writer(output.path):
+                reason = f"{other} also wrote to the file, so the value may not be this run's. {COPY_HINT}"
+                return _MetricOutcome(output.name, "metric-shared", reason)
             try:
                 return self._judge_last_value(metric, output, self._read_last_value(output, metric.key))
             except KeyMissing as why:
@@ -80,6 +85,10 @@ class MetricEvaluator:
             return key_missing
         if unreadable := next((output for output in files if self._outputs.version(output) is None), None):
             return _MetricOutcome(unreadable.name, "metric-unusable", "the file cannot be read. Check its permissions")
+        if any(writers.other_writer(output.path) for output in files):
+            return _MetricOutcome(
+                metric.file, "metric-stale", f"someone else wrote the file, not this run. {COPY_HINT}"
+            )
         if files:
             return _MetricOutcome(metric.file, "metric-stale", "the file was not written by this run")
         if refused:

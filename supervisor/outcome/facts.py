@@ -210,6 +210,8 @@ class Facts:
                 self.commands += 1
             case entries.CommandExit() | entries.FileRead():
                 pass  # These are frequent, so they skip the cases below.
+            case entries.FileBase():
+                self._rebase(data)
             case entries.AttemptStart():
                 self._start_attempt(entry)
             case NetworkRequest():
@@ -283,6 +285,11 @@ class Facts:
             if data.command is not None or (self.sandbox and self.sandbox.data.recorder != "trace"):
                 self.touched_by_agent.add(path)
             merge_change(self.changes, entry)
+
+    def _rebase(self, data: entries.FileBase) -> None:
+        path, base = from_name(data.path), Version.from_state(data.state)
+        if (change := self.changes.pop(path, None)) and not same(base, change.after):
+            self.changes[path] = change._replace(before=base)
 
     def _start_attempt(self, entry: Entry[entries.AttemptStart]) -> None:
         """Move the finished attempt to `earlier`.

@@ -174,7 +174,10 @@ def _is_protected(protect: Patterns, path: bytes, change: NetChange) -> bool:
 def _protection_reasons(facts: Facts, unreadable: list[Unreadable], seq: int) -> Iterator[Reason]:
     """Yield a reason for each protected path that changed, or that cannot be read and so may have changed."""
     protect = protected_patterns(facts.declared)
-    for path, change in (facts.outside_changes | facts.changes).items():
+    # A policy was read at the start, so what others then do to its file changes nothing for the run.
+    policies = set(map(from_name, (facts.before and facts.before.data.policy_files) or ()))
+    by_others = {path: change for path, change in facts.outside_changes.items() if path not in policies}
+    for path, change in (by_others | facts.changes).items():
         if _is_protected(protect, path, change):
             yield Reason("protected-changed", change.seq, path)
     for path, folder, is_new in unreadable:
@@ -210,12 +213,14 @@ def _changed_by_checks_reasons(facts: Facts) -> Iterator[Reason]:
 
 
 def _artifact_reasons(declared: list[Name], found: list[ArtifactFile], seq: int) -> Iterator[Reason]:
-    """Yield a reason for each declared artifact that the agent did not write."""
+    """Yield a reason for each declared artifact that the agent did not write, or not alone."""
     for name in declared:
         pattern = artifact_patterns([name_text(name)])
         # An artifact in a granted folder may have an absolute name, which its pattern spells out.
         matching = [item for item in found if pattern.match(from_name(item.path).lstrip(b"/"))]
-        if not any(item.written for item in matching):
+        if shared := [from_name(item.path) for item in matching if item.shared]:
+            yield from (Reason("artifact-shared", seq, path) for path in shared)
+        elif not any(item.written for item in matching):
             yield Reason("artifact-stale" if matching else "artifact-missing", seq, from_name(name))
 
 

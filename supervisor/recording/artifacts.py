@@ -20,11 +20,12 @@ from typing import NamedTuple
 from ..backends.access import Confinement
 from ..errors import UsageError
 from ..fs import is_within, real_path, scan_folder
-from ..gitignore import CACHE_FOLDERS, IGNORED_ANYWHERE, Patterns
+from ..gitignore import CACHE_FOLDERS, IGNORED_ANYWHERE, Patterns, exact_pattern
 from ..policy.schema import Policy
 from ..tree.disk import CLOCK_REALTIME_COARSE, FileReplaced, SafeDisk, read_version, stat_signature
 from ..tree.index import TreeIndex
 from ..tree.tree import Version
+from .writers import Writers
 
 REFUSED_LINK = "a link was not followed, since it leads to a hidden path or out of the workspace and granted folders"
 EVENT_FILE_MARK = "tfevents"  # TensorBoard reads the files that have this in their name.
@@ -77,6 +78,12 @@ def split_pattern(pattern: str) -> tuple[str, list[str]]:
     parts = pattern.rstrip("/").split("/")
     literal = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
     return "/".join(parts[:literal]) or ("/" if pattern.startswith("/") else ""), parts[literal:]
+
+
+def literal_part(pattern: str) -> str:
+    """Return some text that the path of every match in the workspace contains: the last that has no wildcard."""
+    parts = [part for part in re.split(r"\[.*?]|[*?/\\]", pattern) if part.strip(".")]
+    return parts[-1] if parts else ""
 
 
 def search_start(pattern: str, confinement: Confinement) -> tuple[str, Path]:
@@ -153,8 +160,18 @@ class OutputTracker:
     _artifacts: Sequence[str]
     _metrics: Sequence[str]
     _check_cancelled: Callable[[], None]
+    writers: Writers
     _unindexed: dict[Path, _UnindexedFile] = field(default_factory=dict)  # Files that the index does not record.
     _scanned_at: int = 0
+
+    def begin_turn(self, tracer: int) -> None:
+        """Start to follow who writes to the files, as the agent is about to start."""
+        lines = []
+        for pattern in (*self._artifacts, *self._metrics):
+            start = resolve(search_start(pattern, self._confinement)[1], self._confinement)
+            lines.append("/".join([exact_pattern(str(start)[1:]), *split_pattern(pattern)[1]]))
+        signatures = {os.fsencode(path): stat_signature(file.status) for path, file in self._unindexed.items()}
+        self.writers.begin_turn(Patterns(lines), signatures, tracer)
 
     def scan(self, *, by_agent: bool) -> OutputMatches:
         """Credit each change since the last scan to the agent, or to someone else. Return the artifacts."""
@@ -180,6 +197,7 @@ class OutputTracker:
                 version = read_version(disk, path, status, None, lambda _: self._check_cancelled()).version
         except (OSError, FileReplaced):
             return None
+        by_agent = by_agent and self.writers.wrote_recently(output.path)
         if before is None:
             # A new link may lead to an old file.
             is_old = output.linked and status.st_ctime_ns < self._scanned_at
@@ -200,7 +218,9 @@ class OutputTracker:
         return self._unindexed[output.path].version if output.path in self._unindexed else None
 
     def is_written(self, output: OutputFile) -> bool:
-        """Whether the file's content at the last scan is the agent's work."""
+        """Whether the file's content at the last scan is the agent's work, and nobody else's."""
+        if self.writers.other_writer(output.path):
+            return False
         if path := self._indexed_path(output):
             return path in self._written
         return output.path in self._unindexed and self._unindexed[output.path].written

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,12 +13,15 @@ from .. import limits, text
 from ..backends.access import Confinement
 from ..backends.launcher import Backend
 from ..console import ProgressBar
+from ..fs import is_within, real_path
 from ..gitignore import IgnoreRules, Patterns, exact_pattern
 from ..journal.entries import (
     ArtifactChange,
     ArtifactFile,
     AuditFinding,
+    FileBase,
     FileChange,
+    FileState,
     RecordGap,
     TreeSnapshot,
     UnreadablePath,
@@ -26,22 +30,26 @@ from ..journal.values import to_journal_value, to_name
 from ..journal.writer import Journal
 from ..outcome.rules import artifact_patterns
 from ..policy.environment import SandboxEnvironment
+from ..policy.load import WORKSPACE_FILE
 from ..policy.schema import Policy
 from ..policy.secrets import MAX_DOTENV_BYTES, is_dotenv
 from ..replay.secrets import SecretNotingWriter
 from ..state_dir import RunFolder
 from ..store.reader import ContentMissing, Store
 from ..tree import tree
-from ..tree.index import Change, TreeIndex
+from ..tree.index import Change, TreeIndex, parent_folders
 from ..tree.kept import KeptFiles
 from ..tree.tree import Version, file_change, same_content
 from . import git
-from .artifacts import REFUSED_LINK, OutputFile, OutputTracker
+from .artifacts import REFUSED_LINK, OutputFile, OutputTracker, literal_part
 from .coding_agents import CodingAgentDetector
 from .hooks import HookWatch
 from .network import TrafficRecorder
 from .originals import Originals
+from .outside_edits import OutsideEdits
+from .place import WorkspacePlace
 from .touches import Touches
+from .writers import Writers
 
 MAX_GAPS_PER_KIND = 100
 MAX_IGNORED_LINES = 1000
@@ -79,19 +87,42 @@ class Recorder:
         self.index = TreeIndex(disk, ignore_rules, store, Patterns(policy.record.inputs), policy.record.keep)
         kept = KeptFiles(disk, store, folder, policy.limits.disk_free or 0, check_cancelled)
         self.originals = Originals(disk, self.index, kept, journal, self.record_gap)
+        on_host, has_outputs = confinement.on_host(), bool(policy.contract.artifacts or metric_files)
+        self.place = WorkspacePlace(confinement, disk)
+        self.writers = Writers(on_host.workspace, is_private=bool(confinement.copy), has_outputs=has_outputs)
         self.touches = Touches(
-            disk, self.index, self.originals, journal, store, self.record, self.record_gap, check_cancelled
+            disk,
+            self.index,
+            self.originals,
+            journal,
+            store,
+            self.record,
+            self.record_gap,
+            check_cancelled,
+            self.writers,
+            self.place,
         )
+        if has_outputs:
+            patterns = (*policy.contract.artifacts, *metric_files)
+            self.touches.output_parts = [] if confinement.copy else [*map(literal_part, patterns)]
+            git_folders = [confinement.outer_git] if confinement.outer_git else []
+            self.touches.granted = [path for path in confinement.writable[1:] if not is_within(path, git_folders)]
         self.outputs = OutputTracker(
-            confinement.on_host(), self.index, self.written, policy.contract.artifacts, metric_files, check_cancelled
+            on_host, self.index, self.written, policy.contract.artifacts, metric_files, check_cancelled, self.writers
         )
-        self._outside_tree: dict[bytes, str] = {}  # Digests of the artifacts that the tree lacks under their names.
+        self.outside = OutsideEdits(store, self.open_store)
+        self.own_output: set[bytes] = set()  # The workspace files to which supervisor's own output goes.
+        self.overwritten: set[bytes] = set()  # Artifacts outside the tree that someone else changed during a check.
+        self._policy_files: set[bytes] = set()
+        self._workspace, self._began_ns = on_host.workspace, time.time_ns()
+        # The real path and the digest of each artifact that the tree lacks under its name.
+        self._outside_tree: dict[bytes, tuple[Path, str]] = {}
         self.traffic = TrafficRecorder(journal, store, self.mask, self.record_gap)
         self.agent_detector = CodingAgentDetector(confinement.workspace, policy.agent.transcript)
-        self.hooks = HookWatch(confinement.on_host(), policy.sandbox.hooks, self.index.tree)
+        self.hooks = HookWatch(on_host, policy.sandbox.hooks, self.index.tree)
         self._store, self._disk = store, disk
         self._git: git.GitState | None = None
-        self._git_readable = True
+        self._git_readable = self._has_agent = True
         self._manifest = (-1, "")  # The tree's edit count when its manifest was last stored, and the digest.
         self._may_wait_for_holds = bool(policy.hold.gpus or policy.hold.gpu or policy.hold.resources)
         self._gap_counts = Counter[str]()
@@ -102,6 +133,7 @@ class Recorder:
             self._read_workspace()
 
     def _read_workspace(self) -> None:
+        self.place.require_unmoved()
         for _ in self._scan("reading the workspace", at_start=True):
             pass
         self.outputs.scan(by_agent=False)
@@ -132,6 +164,7 @@ class Recorder:
     ) -> None:
         """Write the `before` snapshot. With `starting_tree`, of that tree: the next scan finds how the disk differs."""
         self._read_workspace()
+        self._has_agent = not starting_tree
         if starting_tree:
             self.index.reset_to(starting_tree())
         if git.in_repository(backend):
@@ -141,6 +174,11 @@ class Recorder:
                 self.record_gap("git", "git is missing or cannot read this repository")
         environments = [to_name(path) for path in sorted(self.index.ignore_rules.virtualenvs)]
         snapshot = structs.replace(self._snapshot("before"), environments=environments)
+        root = backend.confinement.workspace
+        sources = (real_path(layer.source) for layer in backend.resolved.layers if not layer.preset)
+        typed = (path.relative_to(root) for path in sources if is_within(path, [root]) and path.is_file())
+        self._policy_files = {*map(os.fsencode, (WORKSPACE_FILE, *typed))}
+        snapshot.policy_files = [*map(to_name, sorted(self._policy_files))]
         if self._disk.git_folder:
             snapshot.git_folder = to_journal_value(self._disk.git_folder)
         if self._git and self._git.ignored:
@@ -157,14 +195,22 @@ class Recorder:
 
     def snapshot_after(self, backend: Backend) -> None:
         """Write the `after` snapshot, with the artifacts and whether the agent wrote each."""
+        files = self.index.tree.files
+        for path in self.writers.end_turn():
+            if version := files.get(path):  # The entries so far credit all of it to the run.
+                self._append(
+                    structs.replace(file_change(path, version, version, None), mixed=True), path, version, version
+                )
+        for path, base in self.outside.bases():
+            self.journal.append(FileBase(to_name(path), FileState(*base)))
+        self.place.require_unmoved()
         self.compare_git(backend)
         for history in git.count_commits(backend, self._disk, self.touches.git.moved):
             self.journal.append(history)
         if self.mask.has_values:
             self._note_replaced_secrets()
-        files = self.index.tree.files
         artifacts = [
-            ArtifactFile(path=to_name(path), sha256=found.sha256, size=found.size, written=path in self.written)
+            self._artifact(path, self._workspace / os.fsdecode(path), found, path in self.written)
             for path in (sorted(files) if self._artifacts else ())
             if self._artifacts.match(path) and (found := files[path]).kind != "link"
             if path not in self.index.unreadable
@@ -173,18 +219,18 @@ class Recorder:
         for name in matches.refused:
             self.record_gap("artifact", REFUSED_LINK, os.fsencode(name))
         others = self._artifacts_outside_tree(matches.files)
-        self._outside_tree = {name: version.sha256 for name, (_, version) in others.items()}
-        artifacts += [
-            ArtifactFile(
-                path=to_name(name),
-                sha256=version.sha256,
-                size=version.size,
-                written=self.outputs.is_written(output),
-                target=to_journal_value(output.path),
-            )
-            for name, (output, version) in others.items()
-        ]
+        self._outside_tree = {name: (output.path, version.sha256) for name, (output, version) in others.items()}
+        for name, (output, version) in others.items():
+            artifacts.append(self._artifact(name, output.path, version, self.outputs.is_written(output)))
+            artifacts[-1].target = to_journal_value(output.path)
+        self.writers.forget_recent()
         self.journal.append(structs.replace(self._snapshot("after"), artifacts=artifacts))
+
+    def _artifact(self, name: bytes, path: Path, version: Version, written: bool) -> ArtifactFile:
+        written = written and not self.writers.other_writer(path)
+        return ArtifactFile(
+            to_name(name), version.sha256, version.size, written, shared=self.writers.is_shared(path) or UNSET
+        )
 
     def _artifacts_outside_tree(self, artifacts: list[OutputFile]) -> dict[bytes, tuple[OutputFile, Version]]:
         """Select the artifacts that lie behind a link, in a granted folder or in an ignored one."""
@@ -196,18 +242,50 @@ class Recorder:
                 found[name] = output, version
         return found
 
-    def record_check_changes(self, name: str, phase: str = "final") -> None:
-        """Record the files and artifacts that a check changed. They no longer count as the agent's work."""
+    def record_check_changes(self, name: str, phase: str = "final", *, on_copy: bool = False) -> None:
+        """Record the files and artifacts that a check changed. They no longer count as the agent's work.
+
+        A check that ran `on_copy` has not reported what it wrote in granted folders.
+        """
+        self.place.require_unmoved()
         for change in self._scan("reading what the check changed"):
             entry = self._change_entry(change, None)
-            self.journal.append(entry if entry.outside else structs.replace(entry, check=name, phase=phase))
+            self._append(entry if entry.outside else structs.replace(entry, check=name, phase=phase), *change)
             if not same_content(*change[1:]):
                 self.written.discard(change[0])
         now = self._artifacts_outside_tree(self.outputs.scan(by_agent=False).files)
-        for path, digest in list(self._outside_tree.items()):
+        for path, (real, digest) in list(self._outside_tree.items()):
             if path not in now or now[path][1].sha256 != digest:
                 del self._outside_tree[path]
-                self.journal.append(ArtifactChange(path=to_name(path), check=name))
+                is_redirected = not os.path.lexists(self._workspace / os.fsdecode(path)) or (
+                    path in now and now[path][0].path != real
+                )
+                if on_copy or is_redirected or self.writers.wrote_recently(real):
+                    self.journal.append(ArtifactChange(path=to_name(path), check=name))
+                else:
+                    self.overwritten.add(path)
+        self.writers.forget_recent()
+
+    def changed_by_others(self) -> dict[bytes, bool]:
+        """Map each path that someone else has changed to whether it is new. The run's policy and output are left out."""
+        harmless = self._policy_files | self.own_output
+        return {path: is_new for path, is_new in self.outside.changed().items() if path not in harmless}
+
+    @property
+    def has_company(self) -> bool:
+        """Whether someone else is known to work in the workspace."""
+        neighbours = self.writers.neighbours
+        return bool(self.changed_by_others() or (neighbours and neighbours.in_workspace()))
+
+    def rewritten_by_others(self, since_ns: int) -> list[bytes]:
+        """List the files that someone else has written since then, even if with the content that they had."""
+        index, harmless = self.index, self._policy_files | self.own_output
+        return [
+            path
+            for path, status in index.find_changed_paths()[1]
+            if path in index.tree.files and status.st_mtime_ns >= since_ns and not index.looks_unchanged(path, status)
+            if path not in harmless and self.touches.is_untouched_since_read(path)
+        ]
 
     def open_store(self) -> Store:
         """Return a reader of all that has been stored so far. The caller closes it."""
@@ -219,12 +297,18 @@ class Recorder:
         for change in changes:
             path, before, after = change
             self.changes += 1
-            self.journal.append(entry := self._change_entry(change, command))
+            self._append(entry := self._change_entry(change, command), *change)
             if not same_content(before, after):
                 if after and is_dotenv(path):
                     self._mask_dotenv(path, untrusted=True)
                 by_agent = not (entry.outside or entry.mixed) and (command is not None or self.sampled)
                 (self.written.add if by_agent and after else self.written.discard)(path)
+
+    def _append(self, entry: FileChange, path: bytes, before: Version | None, after: Version | None) -> None:
+        self.journal.append(entry)
+        self.outside.add((path, before, after), outside=bool(entry.outside), mixed=bool(entry.mixed))
+        if (entry.outside or entry.mixed) and not same_content(before, after):
+            self.writers.note_outside_change(path, exists=after is not None)
 
     def _change_entry(self, change: Change, command: int | None) -> FileChange:
         entry = file_change(*change, command)
@@ -255,8 +339,24 @@ class Recorder:
             self.record_finding("git-unreadable", "high", message, [])
 
     def record_new_hooks(self) -> None:
-        for finding in self.hooks.findings() if self.starting_files is not None else ():
+        if self.starting_files is None:
+            return
+        if self.place.has_moved():
+            self.record_gap("hooks", "the workspace was not searched for new git hooks, since it has moved")
+            return
+        for finding in self.hooks.findings(self._is_by_others):
             self.record_finding(*finding, [])
+
+    def _is_by_others(self, path: Path) -> bool:
+        """Whether a file in the workspace has changed during the run, and the run's processes had no part in that."""
+        spellings = {path, real_path(path)}
+        if not all(is_within(each, [self._workspace]) for each in spellings):
+            return False
+        names = [os.fsencode(each.relative_to(self._workspace)) for each in spellings]
+        places = {place for name in names for place in (name, *parent_folders(name))}
+        status = self._disk.status_or_none(names[0])
+        is_new = status is not None and status.st_ctime_ns >= self._began_ns
+        return is_new and self._has_agent and not self.touches.may_have_changed(places.__contains__)
 
     def _scan(self, title: str, *, at_start: bool = False) -> Iterator[Change]:
         with contextlib.closing(ProgressBar(title)) as progress:

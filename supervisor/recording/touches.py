@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..backends.copy_view import CopyView
-from ..backends.sandbox import Event, Sandbox
+from ..backends.sandbox import POLL_SECONDS, Event, Sandbox
 from ..fs import is_within
 from ..journal.entries import ChangeCounts, IgnoredChanges
 from ..journal.values import to_name
@@ -28,6 +28,8 @@ from .git_changes import GitChanges
 from .hard_links import HardLinks
 from .open_files import OpenFiles
 from .originals import Originals
+from .place import WorkspacePlace
+from .writers import Writers
 
 IN_PLACE_ACTIONS = (b"open", b"replace", b"truncate")
 SETTLE_SECONDS = 0.25
@@ -67,7 +69,12 @@ class Touches:
         record: Callable[[list[Change], int | None], None],
         record_gap: Callable[[str, str, bytes], None],
         check_cancelled: Callable[[], None],
+        writers: Writers,
+        place: WorkspacePlace,
     ) -> None:
+        self.granted: list[Path] = []  # The folders outside the workspace in which sandboxes report their writes.
+        self.output_parts: list[str] = []  # They wait before they make a file whose path contains one of these.
+        self._writers, self._place = writers, place
         self.git = GitChanges(disk, journal, store)
         self.has_started = self.wants_reads = False
         self.reads: set[bytes] | None = None  # What the latest untraced sandbox opened, if it reported that.
@@ -80,10 +87,11 @@ class Touches:
         self._written: set[bytes] = set()  # Paths that the run has made or opened, and may still have open.
         self._copy: CopyView | None = None
         self._protected: Sequence[Path] = ()
-        self._is_traced = False
-        self._next_look = 0.0
+        self._is_traced = self._was_blind = False
+        self._next_look = self._next_poll = 0.0
 
     def on_start(self, sandbox: Sandbox) -> None:
+        self._place.require_unmoved()  # Only now is it certain which folder the sandbox has.
         confinement = sandbox.confinement
         self._copy = confinement.copy
         self._protected = confinement.protected if confinement.container else ()
@@ -91,6 +99,7 @@ class Touches:
         self.is_blind = not (self._is_traced or sandbox.watch)
         self.reads = set() if sandbox.watch == "reads" else None
         if self.is_blind:
+            self.note_unreported()
             why = "this host hides the system calls of checks, so what they did in ignored folders cannot be undone"
             self._record_gap("ignored", why, b"")
             repository = OUTER_GIT if self._disk.git_folder else b".git"
@@ -106,17 +115,38 @@ class Touches:
                 self.before_change(event[2], event[3:])
                 sandbox.channel.answer(True)
             elif event[0] == b"touch":
-                self.is_blind |= event[2] == b"blind"
+                if event[2] == b"blind":
+                    self.is_blind = True
+                    self.note_unreported()
                 self.after_the_fact(event[2], event[3:])
+            elif event[0] == b"granted":
+                self.on_granted(sandbox, event[1:])
             elif event[0] == b"read" and self.reads is not None:
                 self.reads.add(event[2])
         self._originals.make_room()
+        if (now := time.monotonic()) >= self._next_poll or sandbox.finished:
+            self._next_poll = now + POLL_SECONDS
+            self._writers.poll()
+            self._place.observe(is_mounted=sandbox.confinement.container is not None)
         if sandbox.finished:
             self.settle(list(self._active))
         elif self._active and not self.is_blind and time.monotonic() >= self._next_look:
             began = time.thread_time()
             self._settle_closed(sandbox)
             self._next_look = time.monotonic() + max(SETTLE_SECONDS, PAUSE_FACTOR * (time.thread_time() - began))
+
+    def on_granted(self, sandbox: Sandbox, fields: Sequence[bytes]) -> None:
+        """Handle an event of sandbox/granted_writes.py."""
+        self._writers.note(fields[0], fields[1:])
+        sandbox.channel.answer(True)
+
+    def note_unreported(self) -> None:
+        """Note that a process may have changed any path without a report."""
+        self._was_blind = self._writers.is_blind = True
+
+    def may_have_changed(self, matches: Callable[[bytes], object]) -> bool:
+        """Whether the run's processes may have changed a path that `matches` accepts."""
+        return self._was_blind or any(map(matches, self._touches))
 
     def before_change(self, action: bytes, paths: Sequence[bytes]) -> None:
         """Keep what a stopped call may destroy."""
@@ -125,6 +155,9 @@ class Touches:
             self._before_change_in_place(action, paths[0], statuses[0])
         else:
             self._before_change_of_names(action, paths, statuses)
+        named = [path if is_in_workspace(path) else b"" for path in paths]
+        # The tracer reports an open again when it has succeeded.
+        self._writers.note(action, named, opens=not self._is_traced or action == b"truncate")
         if self._copy and self._copy.shown:
             self._stop_showing(self._copy, action, [path for path in paths if path])
 
@@ -201,6 +234,8 @@ class Touches:
 
     def after_the_fact(self, action: bytes, paths: Sequence[bytes]) -> None:
         """Note a call that did not wait, since it only made a path or changed one that the run had made."""
+        if paths:
+            self._writers.note(action, paths)
         for path in filter(None, paths):
             self._touch(path, None, action, is_late=True)
         if action == b"create":
@@ -237,6 +272,8 @@ class Touches:
         if gets_folder or not (is_recorded and self._is_traced):
             touch.stamp, touch.active_since, touch.is_journalled = stamp, time.monotonic(), False
             self._active.add(path)
+        else:
+            touch.is_journalled = True  # The tracer's observer does that.
 
     def _read_outside_edit(self, path: bytes, status: os.stat_result | None) -> None:
         """Journal what someone else has done to a file, so that it does not become part of the run's change."""
@@ -282,6 +319,11 @@ class Touches:
         open_files = OpenFiles(sandbox.tracer)
         if done and open_files.scan(mappings=True):
             self.settle(path for path, inode in done.items() if inode not in open_files.inodes)
+
+    def is_untouched_since_read(self, path: bytes) -> bool:
+        """Whether the run's processes cannot have written a recorded file since the journal last had it."""
+        touch = self._touches.get(path)
+        return not self.is_blind and (touch is None or touch.is_journalled)
 
     def author(self, path: bytes) -> str:
         """Say who made the change to a recorded file that was just read: `run`, `outside` or `mixed`."""

@@ -135,6 +135,7 @@ class WriteTracker:
         """Handle a call whose paths cannot be read, by scanning the workspace now and until its command ends."""
         if command != self._opaque_command:
             self._record_gap("paths", "a command's memory or paths could not be read, so the workspace was scanned")
+        self._touches.note_unreported()
         self._scan_workspace()
         self._dirty_files.read_all(self)
         self._opaque_command = command
@@ -260,6 +261,8 @@ class TracingObserver(Observer):
                 touches.after_the_fact(fields[1], fields[2:])
             elif kind == b"touch":
                 touches.after_the_fact(fields[1], fields[2:])
+            elif kind == b"granted":
+                touches.on_granted(self._sandbox, fields)
             elif kind == b"after":
                 writes.on_after_call(fields[0], fields[1] == b"1")
             elif kind == b"read":

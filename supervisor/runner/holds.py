@@ -1,12 +1,12 @@
 """Takes a run's holds, records who else uses the machine or the workspace, and passes the holds to its sandboxes."""
 
 import os
+import re
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from hashlib import sha256
-from pathlib import Path
+from itertools import pairwise
 
 from msgspec import UNSET
 
@@ -16,15 +16,15 @@ from ..backends.git_paths import SIGNING_KEYS
 from ..backends.launcher import Backend
 from ..console import notice
 from ..errors import UsageError
-from ..fs import create_atomically
 from ..holds import acquire, nvml
 from ..holds.acquire import HeldResources, WaitOptions, acquire_resources
 from ..holds.lockfile import HolderLabel
 from ..holds.request import longest_hold
 from ..journal.entries import HeldGpu, HoldAcquire, HoldEvent, HoldRelease, Neighbour, RunNeighbours, load
-from ..locking import is_locked, lock_if_supported
 from ..policy.environment import SandboxEnvironment
 from ..policy.load import WORKSPACE_FILE
+from ..recording.coding_agents import detect_coding_agent
+from ..recording.neighbours import Neighbours, Presence
 from ..recording.output import run_shell
 from ..runs import pending
 from .session import Run
@@ -71,36 +71,34 @@ def _record_holds(run: Run, event: type[HoldEvent], held: HeldResources) -> None
 
 @contextmanager
 def track_neighbours(run: Run) -> Iterator[None]:
-    """Record the user's other runs that work in the same folder meanwhile. Each may record the others' changes.
-
-    Each run keeps a locked file, to which later runs append their ids.
-    """
-    folder = run.request.home.path / "sharing"
-    prefix = sha256(os.fsencode(run.request.confinement.own_folder)).hexdigest()[:16]
-    ours = folder / f"{prefix}.{run.id}"
-    folder.mkdir(exist_ok=True)
-    with create_atomically(ours, 0o600) as fd:
-        lock_if_supported(fd)
-    try:
-        earlier = [path.suffix[1:] for path in folder.glob(f"{prefix}.*") if path != ours and _register(path, run.id)]
+    """Keep in touch with the user's other runs that can write to the same folders, and record those in the workspace."""
+    request, confinement = run.request, run.request.confinement
+    granted = confinement.on_host().writable[1:]
+    own = Presence(run.id, _coding_agent(request.argv), [*map(str, (confinement.own_folder, *granted))])
+    with closing(Neighbours(request.home.path / "sharing", own)) as neighbours:
+        run.recorder.writers.neighbours = neighbours
+        if own.agent and (others := neighbours.in_workspace()):
+            notice(_describe_company(others))
         try:
             yield
         finally:
-            if others := sorted({*earlier, *ours.read_text().split()}):
-                run.journal.append(RunNeighbours(runs=others))
-    finally:
-        ours.unlink(missing_ok=True)
-        os.close(fd)
+            if others := neighbours.in_workspace():
+                run.journal.append(RunNeighbours(runs=[other.run for other in others], kept_apart=True))
 
 
-def _register(path: Path, run_id: str) -> bool:
-    """Append our id to another run's file, and return whether that run is alive. A dead run's file is deleted."""
-    with suppress(OSError), open(os.open(path, os.O_RDWR | os.O_APPEND), "wb", 0) as theirs:
-        if is_locked(theirs.fileno()):
-            theirs.write(f"{run_id}\n".encode())
-            return True
-        path.unlink()
-    return False
+def _coding_agent(argv: Sequence[str]) -> str | None:
+    """Return the name of the coding agent that a command starts, also from a shell's -c."""
+    lines = [line for option, line in pairwise(argv) if option in ("-c", "-lc", "-ec")]
+    commands = [argv, *(command.split() for line in lines for command in re.split(r"[;&|\n]", line))]
+    return next(filter(None, map(detect_coding_agent, commands)), None)
+
+
+def _describe_company(others: list[Presence]) -> str:
+    names = [f"{other.agent} (run {other.run})" if other.agent else f"run {other.run}" for other in others]
+    return (
+        f"{text.join_first(names)} {'is' if len(names) == 1 else 'are'} already at work in this folder. "
+        "A run cannot pass if another changes what its checks run on. To work in a private copy, add --copy"
+    )
 
 
 def create_backend(run: Run, held: HeldResources) -> Backend:
@@ -130,7 +128,9 @@ def create_backend(run: Run, held: HeldResources) -> Backend:
     # A check from the repository's own file grants nothing.
     layers = (layer.values for layer in request.resolved.layers if layer.source != WORKSPACE_FILE)
     typed = [check["run"] for values in layers for check in values.get("contract", {}).get("check", ())]
-    folders = private_dirs.prepare(policy.sandbox, confinement, request.home.path, request.project, "checks", typed)
+    state, is_exclusive = request.home.path, bool(policy.sandbox.private or request.copy or _coding_agent(request.argv))
+    slot = run.slot = private_dirs.Slot(policy.sandbox, state, request.project, is_exclusive=is_exclusive)
+    folders = private_dirs.prepare(policy.sandbox, confinement, state, request.project, "checks", typed, slot=slot)
     run.typed_paths = folders.home.plan.typed if folders.home else ()
     backend = replace(backend, variables=variables, private=folders, changes=run.recorder.touches, gpu_watch=held.watch)
     if policy.network.mode != "allow-list":

@@ -43,7 +43,7 @@ class TranscriptAudit:
         request = self._run.request
         if self._candidates:
             return {}
-        return private_dirs.stat_transcripts(request.policy.sandbox, request.home.path, request.project)
+        return private_dirs.stat_transcripts(request.policy.sandbox, request.home.path, request.project, self._run.slot)
 
     @contextlib.contextmanager
     def store_transcripts(self, attempt: int) -> Iterator[None]:

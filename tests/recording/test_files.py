@@ -176,12 +176,18 @@ def test_entries_reach_the_file_while_the_agent_is_idle(project):
 
 def test_events_lost_while_we_were_stopped_are_found_by_the_closing_scan(project):
     script = (
-        "sleep 1; echo up > up; until [ -e go ]; do sleep .05; done; seq 20000 | xargs touch;"
-        "for i in $(seq 50); do mkdir -p d$i/a/b; echo x > d$i/a/b/f; done; echo done > done"
+        "sleep 1; echo up > up; until [ -e go ]; do sleep .05; done;"
+        "for i in $(seq 20); do mkdir -p d$i/a/b; echo x > d$i/a/b/f; done; echo done > done"
     )
+    project.write("one", "")
+    project.write("two", "")
     process = project.start(script, "--recorder", "sample")
     project.wait_for("up")
     process.send_signal(signal.SIGSTOP)
+    # The test fills inotify's queue, since the agent would wait for the stopped host before it had done so.
+    with open("/proc/sys/fs/inotify/max_queued_events") as limit:
+        for number in range(min(int(limit.read()), 100_000) + 1):
+            (project.root / ("one", "two")[number % 2]).touch()
     project.write("go", "")
     project.wait_for("done")
     process.send_signal(signal.SIGCONT)
