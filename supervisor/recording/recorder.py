@@ -177,7 +177,7 @@ class Recorder:
         root = backend.confinement.workspace
         sources = (real_path(layer.source) for layer in backend.resolved.layers if not layer.preset)
         typed = (path.relative_to(root) for path in sources if is_within(path, [root]) and path.is_file())
-        self._policy_files = {*map(os.fsencode, (WORKSPACE_FILE, *typed))}
+        self._policy_files = {WORKSPACE_FILE.encode(), *map(os.fsencode, typed)}
         snapshot.policy_files = [*map(to_name, sorted(self._policy_files))]
         if self._disk.git_folder:
             snapshot.git_folder = to_journal_value(self._disk.git_folder)
@@ -216,8 +216,8 @@ class Recorder:
             if path not in self.index.unreadable
         ]
         matches = self.outputs.scan(by_agent=True)
-        for name in matches.refused:
-            self.record_gap("artifact", REFUSED_LINK, os.fsencode(name))
+        for link in matches.refused:
+            self.record_gap("artifact", REFUSED_LINK, os.fsencode(link))
         others = self._artifacts_outside_tree(matches.files)
         self._outside_tree = {name: (output.path, version.sha256) for name, (output, version) in others.items()}
         for name, (output, version) in others.items():
@@ -267,7 +267,7 @@ class Recorder:
         self.writers.forget_recent()
 
     def changed_by_others(self) -> dict[bytes, bool]:
-        """Map each path that someone else has changed to whether it is new. The run's policy and output are left out."""
+        """Map each path that someone else has changed to whether it is new. Our policy and output are left out."""
         harmless = self._policy_files | self.own_output
         return {path: is_new for path, is_new in self.outside.changed().items() if path not in harmless}
 

@@ -71,7 +71,7 @@ def _record_holds(run: Run, event: type[HoldEvent], held: HeldResources) -> None
 
 @contextmanager
 def track_neighbours(run: Run) -> Iterator[None]:
-    """Keep in touch with the user's other runs that can write to the same folders, and record those in the workspace."""
+    """Keep in touch with the user's other runs that can write to its folders, and record those in the workspace."""
     request, confinement = run.request, run.request.confinement
     granted = confinement.on_host().writable[1:]
     own = Presence(run.id, _coding_agent(request.argv), [*map(str, (confinement.own_folder, *granted))])
