@@ -28,7 +28,7 @@ from .commands import Expansion, expand
 from .execute import CheckExecutor, CheckRun, TreeRunner, make_paths_relative
 from .holdout import overlaps_holdout, paths_to_hide, source_of, verify_hidden
 from .metrics import MetricEvaluator
-from .outside import outside_problem, relevant_paths
+from .outside import indistinct_problem, outside_problem, relevant_paths
 from .packages import PackageAuditor, PackageChanges
 from .probe import LIST_ONLY, Selection
 from .results import FAILED, Problem, TestResults, Unusable, review, shortened, status_and_reason, void
@@ -158,6 +158,8 @@ class CheckEvaluator:
                 findings = self._judge(run, changes, packages, trees, reruns)
                 if by_others := [*by_others, *packages_by_others]:
                     findings.problems.append(outside_problem(by_others))
+                elif runs := self._recorder.indistinct_neighbours():
+                    findings.problems.append(indistinct_problem(runs))
                 if reruns.size and len(self._confinement.writable) > 1:  # An artifact may lie in a granted folder.
                     self._recorder.record_check_changes(str(self.check.name), on_copy=True)
             except (UsageError, Unusable) as error:
@@ -247,7 +249,8 @@ class CheckEvaluator:
         if run.results:
             with closing(self._recorder.open_store()) as store:
                 by_check = Changes(store, changes.end, self._recorder.index.tree.files)
-                yield from tampering.rewritten_test_problems(by_check, filter(changes.existed, run.results.test_files))
+                test_files = run.results.test_files - set(map(os.fsdecode, self._recorder.changed_by_others()))
+                yield from tampering.rewritten_test_problems(by_check, filter(changes.existed, test_files))
         if self._wrongly_passed_before:
             yield void("passed-before", "it passed before the agent started, and must_fail_before demands that it fail")
 

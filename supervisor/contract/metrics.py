@@ -16,7 +16,7 @@ from ..journal.values import to_journal_value
 from ..policy.schema import MetricSpec
 from ..recording.artifacts import EVENT_FILE_MARK, REFUSED_LINK, OutputFile
 from ..recording.recorder import Recorder
-from ..recording.writers import COPY_HINT
+from ..recording.writers import COPY_HINT, SOMEONE_ELSE
 from ..tree.disk import stat_signature
 from .metric_files import BLOCK_BYTES, KeyMissing, LastValue, oldest_first, read_last_value
 from .results import Unusable
@@ -27,6 +27,11 @@ class _MetricOutcome(NamedTuple):
     code: str | None
     reason: str | None = None
     value: float | None = None
+
+
+def _shared(output: OutputFile, other: str) -> _MetricOutcome:
+    reason = f"{other} also wrote to the file, so the value may not be this run's. {COPY_HINT}"
+    return _MetricOutcome(output.name, "metric-shared", reason)
 
 
 class MetricEvaluator:
@@ -73,10 +78,12 @@ class MetricEvaluator:
         key_missing = None
         for output in reversed(oldest_first(written)):
             if other := writers.other_writer(output.path):
-                reason = f"{other} also wrote to the file, so the value may not be this run's. {COPY_HINT}"
-                return _MetricOutcome(output.name, "metric-shared", reason)
+                return _shared(output, other)
             try:
-                return self._judge_last_value(metric, output, self._read_last_value(output, metric.key))
+                last = self._read_last_value(output, metric.key)
+                if self._outputs.has_changed_since_scan(output):
+                    return _shared(output, SOMEONE_ELSE)
+                return self._judge_last_value(metric, output, last)
             except KeyMissing as why:
                 key_missing = key_missing or _MetricOutcome(output.name, "metric-missing", str(why))
             except Unusable as why:

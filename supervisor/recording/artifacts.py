@@ -24,7 +24,7 @@ from ..gitignore import CACHE_FOLDERS, IGNORED_ANYWHERE, Patterns, exact_pattern
 from ..policy.schema import Policy
 from ..tree.disk import CLOCK_REALTIME_COARSE, FileReplaced, SafeDisk, read_version, stat_signature
 from ..tree.index import TreeIndex
-from ..tree.tree import Version
+from ..tree.tree import Version, same_content
 from .writers import Writers
 
 REFUSED_LINK = "a link was not followed, since it leads to a hidden path or out of the workspace and granted folders"
@@ -224,6 +224,17 @@ class OutputTracker:
         if path := self._indexed_path(output):
             return path in self._written
         return output.path in self._unindexed and self._unindexed[output.path].written
+
+    def has_changed_since_scan(self, output: OutputFile) -> bool:
+        """Whether a file's content now differs from the one that the last scan credited to someone."""
+        try:
+            output = output._replace(status=os.lstat(output.path))
+        except OSError:
+            return True
+        if (path := self._indexed_path(output)) and self._index.looks_unchanged(path, output.status):
+            return False
+        now = self._read(output, False)
+        return not same_content(now and now.version, self.version(output))
 
     def open(self, output: OutputFile) -> int:
         """Open a file for reading. Raises OSError if it, or a folder above it, was replaced since it was found."""

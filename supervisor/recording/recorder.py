@@ -196,6 +196,7 @@ class Recorder:
     def snapshot_after(self, backend: Backend) -> None:
         """Write the `after` snapshot, with the artifacts and whether the agent wrote each."""
         files = self.index.tree.files
+        matches = self.outputs.scan(by_agent=True)  # First, so that a write during this scan is noticed.
         for path in self.writers.end_turn():
             if version := files.get(path):  # The entries so far credit all of it to the run.
                 self._append(
@@ -215,7 +216,6 @@ class Recorder:
             if self._artifacts.match(path) and (found := files[path]).kind != "link"
             if path not in self.index.unreadable
         ]
-        matches = self.outputs.scan(by_agent=True)
         for link in matches.refused:
             self.record_gap("artifact", REFUSED_LINK, os.fsencode(link))
         others = self._artifacts_outside_tree(matches.files)
@@ -276,6 +276,11 @@ class Recorder:
         """Whether someone else is known to work in the workspace."""
         neighbours = self.writers.neighbours
         return bool(self.changed_by_others() or (neighbours and neighbours.in_workspace()))
+
+    def indistinct_neighbours(self) -> list[str]:
+        """List the other runs in the workspace, if their changes could not be told from this run's."""
+        neighbours = self.writers.neighbours if self.touches.was_blind else None
+        return [other.run for other in neighbours.in_workspace()] if neighbours else []
 
     def rewritten_by_others(self, since_ns: int) -> list[bytes]:
         """List the files that someone else has written since then, even if with the content that they had."""

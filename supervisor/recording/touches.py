@@ -79,6 +79,7 @@ class Touches:
         self.has_started = self.wants_reads = False
         self.reads: set[bytes] | None = None  # What the latest untraced sandbox opened, if it reported that.
         self.is_blind = False  # Whether the latest sandbox may have changed paths without a report.
+        self.was_blind = False  # Whether any process of the run may have.
         self._disk, self._index, self._originals = disk, index, originals
         self._journal, self._store, self._record, self._record_gap = journal, store, record, record_gap
         self._links = HardLinks(disk, check_cancelled)
@@ -87,7 +88,7 @@ class Touches:
         self._written: set[bytes] = set()  # Paths that the run has made or opened, and may still have open.
         self._copy: CopyView | None = None
         self._protected: Sequence[Path] = ()
-        self._is_traced = self._was_blind = False
+        self._is_traced = False
         self._next_look = self._next_poll = 0.0
 
     def on_start(self, sandbox: Sandbox) -> None:
@@ -142,11 +143,11 @@ class Touches:
 
     def note_unreported(self) -> None:
         """Note that a process may have changed any path without a report."""
-        self._was_blind = self._writers.is_blind = True
+        self.was_blind = self._writers.is_blind = True
 
     def may_have_changed(self, matches: Callable[[bytes], object]) -> bool:
         """Whether the run's processes may have changed a path that `matches` accepts."""
-        return self._was_blind or any(map(matches, self._touches))
+        return self.was_blind or any(map(matches, self._touches))
 
     def before_change(self, action: bytes, paths: Sequence[bytes]) -> None:
         """Keep what a stopped call may destroy."""

@@ -24,12 +24,14 @@ from ..journal.entries import HeldGpu, HoldAcquire, HoldEvent, HoldRelease, Neig
 from ..policy.environment import SandboxEnvironment
 from ..policy.load import WORKSPACE_FILE
 from ..recording.coding_agents import detect_coding_agent
-from ..recording.neighbours import Neighbours, Presence
+from ..recording.neighbours import Neighbours, Presence, live_runs
 from ..recording.output import run_shell
 from ..runs import pending
+from .request import Request
 from .session import Run
 
 CUDA_PROBE_SECONDS = 120
+SHARING_FOLDER = "sharing"  # In the state folder.
 
 
 @contextmanager
@@ -72,18 +74,25 @@ def _record_holds(run: Run, event: type[HoldEvent], held: HeldResources) -> None
 @contextmanager
 def track_neighbours(run: Run) -> Iterator[None]:
     """Keep in touch with the user's other runs that can write to its folders, and record those in the workspace."""
-    request, confinement = run.request, run.request.confinement
-    granted = confinement.on_host().writable[1:]
-    own = Presence(run.id, _coding_agent(request.argv), [*map(str, (confinement.own_folder, *granted))])
-    with closing(Neighbours(request.home.path / "sharing", own)) as neighbours:
+    with closing(Neighbours(run.request.home.path / SHARING_FOLDER, _presence(run.request, run.id))) as neighbours:
         run.recorder.writers.neighbours = neighbours
-        if own.agent and (others := neighbours.in_workspace()):
-            notice(_describe_company(others))
+        _warn_agent(run.request, neighbours.in_workspace())
         try:
             yield
         finally:
             if others := neighbours.in_workspace():
                 run.journal.append(RunNeighbours(runs=[other.run for other in others], kept_apart=True))
+
+
+def warn_of_neighbours(request: Request) -> None:
+    """Tell the user, as a job is submitted, if it is a coding agent and another run is at work in its folder."""
+    own = _presence(request, "")
+    _warn_agent(request, [*filter(own.shares_workspace, live_runs(request.home.path / SHARING_FOLDER))])
+
+
+def _presence(request: Request, run_id: str) -> Presence:
+    folders = (request.confinement.own_folder, *request.confinement.on_host().writable[1:])
+    return Presence(run_id, _coding_agent(request.argv), [*map(str, folders)])
 
 
 def _coding_agent(argv: Sequence[str]) -> str | None:
@@ -93,9 +102,11 @@ def _coding_agent(argv: Sequence[str]) -> str | None:
     return next(filter(None, map(detect_coding_agent, commands)), None)
 
 
-def _describe_company(others: list[Presence]) -> str:
+def _warn_agent(request: Request, others: list[Presence]) -> None:
+    if request.copy or not others or not _coding_agent(request.argv):
+        return
     names = [f"{other.agent} (run {other.run})" if other.agent else f"run {other.run}" for other in others]
-    return (
+    notice(
         f"{text.join_first(names)} {'is' if len(names) == 1 else 'are'} already at work in this folder. "
         "A run cannot pass if another changes what its checks run on. To work in a private copy, add --copy"
     )
