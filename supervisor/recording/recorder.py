@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import UNSET, structs
@@ -47,6 +48,7 @@ from .hooks import HookWatch
 from .network import TrafficRecorder
 from .originals import Originals
 from .outside_edits import OutsideEdits
+from .pipeline import files_downstream
 from .place import WorkspacePlace
 from .touches import Touches
 from .writers import Writers
@@ -268,8 +270,13 @@ class Recorder:
 
     def changed_by_others(self) -> dict[bytes, bool]:
         """Map each path that someone else has changed to whether it is new. Our policy and output are left out."""
-        harmless = self._policy_files | self.own_output
-        return {path: is_new for path, is_new in self.outside.changed().items() if path not in harmless}
+        return {path: is_new for path, is_new in self.outside.changed().items() if path not in self._harmless}
+
+    @cached_property
+    def _harmless(self) -> set[bytes]:
+        root = f"{self._workspace}/"
+        piped = (os.fsencode(path.removeprefix(root)) for path in files_downstream() if path.startswith(root))
+        return {*self._policy_files, *self.own_output, *piped}
 
     @property
     def has_company(self) -> bool:
@@ -284,12 +291,12 @@ class Recorder:
 
     def rewritten_by_others(self, since_ns: int) -> list[bytes]:
         """List the files that someone else has written since then, even if with the content that they had."""
-        index, harmless = self.index, self._policy_files | self.own_output
+        index = self.index
         return [
             path
             for path, status in index.find_changed_paths()[1]
             if path in index.tree.files and status.st_mtime_ns >= since_ns and not index.looks_unchanged(path, status)
-            if path not in harmless and self.touches.is_untouched_since_read(path)
+            if path not in self._harmless and self.touches.is_untouched_since_read(path)
         ]
 
     def open_store(self) -> Store:
