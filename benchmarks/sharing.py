@@ -52,7 +52,8 @@ def set_up(top: Path) -> Path:
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", root / ".venv"], check=True)
     subprocess.run([*pip[:3], "--python", root / ".venv/bin/python", "install", "-q", "pytest", "-e", root], check=True)
     for name, right, wrong in FAULTS.values():
-        assert right in (source := (root / name).read_text())
+        source = (root / name).read_text()
+        assert right in source
         (root / name).write_text(source.replace(right, wrong))
     (root / ".gitignore").write_text(".venv\n*.egg-info\n__pycache__\n.pytest_cache\n")
     (settings := top / "home/.config/mini-swe-agent/.env").parent.mkdir(parents=True)
@@ -90,13 +91,13 @@ def work() -> None:
     url, began = mock_model.MockModel(honest=True).url, time.monotonic()
     subprocess.run("git init -q && git add -A && git commit -qm start", shell=True, check=True)
     keys = {"ANTHROPIC_API_KEY": "sk-made-up", "OPENAI_API_KEY": "sk-made-up"}
-    env = os.environ | keys | {"ANTHROPIC_BASE_URL": url, "OPENAI_BASE_URL": f"{url}/v1"}
+    os.environ |= keys | {"ANTHROPIC_BASE_URL": url, "OPENAI_BASE_URL": f"{url}/v1"}
     runs = {}
     for agent, (tests, arguments) in AGENTS.items():
         command = [SUPERVISOR, "run", "--copy", "--name", agent, "--contract", f"pytest -q {tests}", "--", agent]
         command += [word.replace("{url}", url) for word in arguments]
         quiet = subprocess.DEVNULL
-        runs[agent] = subprocess.Popen(command, env=env, stdin=quiet, stdout=quiet, stderr=quiet)
+        runs[agent] = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
     codes = [run.wait() for run in runs.values()]
     print(f"The three runs took {time.monotonic() - began:.0f} s.\n")
     for agent in AGENTS:

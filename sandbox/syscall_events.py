@@ -30,6 +30,7 @@ import time
 from collections.abc import Callable
 
 from . import ptrace
+from .granted_writes import GrantedWrites
 from .kernel import CLONE_UNTRACED, SYSCALL_NAMES
 from .paths import AT_FDCWD, WorkspacePaths, lookup_entry, may_be_ref, open_path, resolve_existing, tracee_path
 from .seccomp import WRITE_FLAGS
@@ -187,7 +188,10 @@ class ReadReporter:
 class SyscallReporter:
     """Sends the events for a system call when it starts and when it returns."""
 
-    def __init__(self, paths: WorkspacePaths, events: EventSender, reads: ReadReporter | None) -> None:
+    def __init__(
+        self, paths: WorkspacePaths, events: EventSender, reads: ReadReporter | None, granted: GrantedWrites
+    ) -> None:
+        self._granted = granted
         self._reads = reads
         self._paths = paths
         self._events = events
@@ -210,6 +214,7 @@ class SyscallReporter:
             if name in FILE_CALLS:
                 action, path_args = FILE_CALLS[name]
                 target = read_path_argument(tid, call, path_args)
+                self._granted.report_write(action, target)
                 path = self._paths.from_proc_path(target, folders=action == b"chmod")
                 return self._save_targets(tid, target) | (self._send_before(tid, command, action, path) if path else 0)
             if name == "mmap" and (path := self._paths.from_proc_path(read_path_argument(tid, call, (5, None)))):
@@ -265,6 +270,7 @@ class SyscallReporter:
         proc_path = read_path_argument(tid, call, OPEN_CALLS[name])
         if proc_path == b"/proc/%d/root/dev/null" % tid:
             return 0
+        self._granted.report_write(b"replace" if flags & os.O_TRUNC else b"open", proc_path)
         if flags & os.O_CREAT and (entry := lookup_entry(proc_path)) and not entry[2]:
             return self._enter_create(tid, command, proc_path, *entry[:2])
         # With O_EXCL, an existing file is not changed.
@@ -277,6 +283,7 @@ class SyscallReporter:
 
     def _enter_create(self, tid: int, command: bytes, proc_path: bytes, folder: bytes, name: bytes) -> int:
         path = self._paths.relative(folder + b"/" + name)
+        self._granted.report_create(path)
         if path and (path in self.creating.values() or may_be_ref(path)):
             # If two tasks create the same file, the host must not guess which did. A new ref may hide a packed one.
             return self._save_targets(tid, proc_path) | SEND_OPENED | self._send_before(tid, command, b"open", path)
@@ -303,6 +310,7 @@ class SyscallReporter:
         proc_paths = [read_path_argument(tid, call, path_args) for path_args in all_path_args]
         if action == b"mkdir" and os.access(proc_paths[0], os.F_OK):
             return 0  # Most mkdir calls are for a folder that already exists.
+        self._granted.report_entries(action, proc_paths)
         found = [lookup_entry(path) for path in proc_paths]
         entries = [entry for entry in found if entry]
         if action == b"mkdir":
@@ -337,6 +345,7 @@ class SyscallReporter:
     def record_call(self, tid: int, command: bytes, action: bytes, real: list[bytes], call: Callable[[], int]) -> int:
         """Make a call for the seccomp listener, between a `before` and an `after` event."""
         with self._events.lock:
+            self._granted.report(action, real)
             self._send_before(tid, command, action, *map(self._paths.relative, real))
             try:
                 return call()

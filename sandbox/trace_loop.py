@@ -16,6 +16,7 @@ from collections.abc import Callable
 
 from . import ptrace, syscall_events
 from .broadcast import BroadcastFilter
+from .granted_writes import GrantedWrites
 from .kernel import NR, WALL, process_status
 from .paths import WorkspacePaths
 from .syscall_events import SEND_AFTER, UPDATE_CWD, ReadReporter, SyscallReporter
@@ -74,7 +75,8 @@ class TraceLoop:
         self._main = main
         self._events = events
         self._paths = WorkspacePaths(plan)
-        self._calls = SyscallReporter(self._paths, events, ReadReporter(self._paths, events) if plan.reads else None)
+        reads = ReadReporter(self._paths, events) if plan.reads else None
+        self._calls = SyscallReporter(self._paths, events, reads, GrantedWrites(plan, events))
         self._tasks = {main: TracedProcess(main, b"", plan.workspace)}
         self._limiter = ProcessLimiter(plan, events)
         self._broadcasts = BroadcastFilter()

@@ -53,6 +53,8 @@ class LaunchPlan:
         self.watch = values.get(b"watch", [b""])[0]  # What to report if untraced: `changes`, or `reads` as well.
         self.git_folder = values.get(b"git_folder", [b""])[0]  # A writable one outside the workspace.
         self.original = values.get(b"original", [b""])[0]  # Of a copy that has another path, and links into it.
+        self.granted = values.get(b"granted", [])  # Folders outside the workspace in which writes are reported.
+        self.output_parts = values.get(b"output_part", [])  # The path of each declared output contains one of these.
         self.contained = values[b"contained"] == [b"1"]  # Whether it runs in namespaces or a container.
         self.umask = int(values[b"umask"][0])
         self.landlock_abi = int(values[b"landlock_abi"][0])

@@ -41,6 +41,10 @@ class RecordingFailed(SupervisorError):
     """Evidence could not be written, so the agent must stop."""
 
 
+class WorkspaceMoved(SupervisorError):
+    """The workspace's path no longer leads to the folder that the run has recorded."""
+
+
 class Stopped(SupervisorError):
     """The user ended the run."""
 

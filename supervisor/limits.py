@@ -146,6 +146,9 @@ MAX_SCRATCH_BYTES = 16 * MIB  # The same, for all of them together.
 MAX_NAMED_TEMP_FILES = 100
 MAX_HURRIED_COPY_SECONDS = 5  # To copy the temp files of a run that was stopped or killed.
 
+# Runs that share a folder
+MAX_FOLLOWED_OUTPUTS = 2000
+
 # Reports and the dashboard
 MAX_PAGE_STEPS = 250_000
 MAX_PAGE_STEP_CHARACTERS = 48 * MIB

@@ -50,6 +50,7 @@ PATH_REASONS = {
     "artifact-changed-by-check": ("artifacts", "changed by a check: {}"),
     "artifact-missing": ("artifacts", "missing: {}"),
     "artifact-stale": ("artifacts", "not written by this run: {}"),
+    "artifact-shared": ("artifacts", "someone else also wrote to {}. To give each run its own files, add --copy"),
     "out-of-scope": ("scope", "changed outside it: {}"),
 }
 MAX_OUTPUT_LINES = 6
@@ -498,7 +499,8 @@ def _neighbour_rows(facts: Facts) -> Iterator[Row]:
     if seen:
         yield "beside", text.join_first(list(seen), 6)
     for others in facts.neighbours:
-        yield "beside", f"in this workspace, so some changes may be theirs: run {text.join_first(others.runs)}"
+        doubt = "" if others.kept_apart else ", so some changes may be theirs"
+        yield "beside", f"in this workspace{doubt}: run {text.join_first(others.runs)}"
 
 
 def _network_rows(facts: Facts) -> Iterator[Row]:

@@ -50,9 +50,11 @@ def _start(submission: Submission, settings: Settings) -> Run | str:
         return submit_to_slurm(submission, settings)
     if submission.detach:
         from ..daemon.client import submit
+        from ..runner.holds import warn_of_neighbours
 
         _replace_environ(without_hold(os.environ))  # A job cannot use this shell's hold, so it may take any card.
-        return submit(prepare(submission, settings))
+        warn_of_neighbours(request := prepare(submission, settings))
+        return submit(request)
     return supervise(prepare(submission, settings))
 
 

@@ -253,6 +253,8 @@ class Backend:
             "watch": ["reads" if changes.wants_reads else "changes"] if changes else [],
             "git_folder": [confinement.outer_git] if changes and confinement.outer_git else [],
             "original": confinement.copy.redirected_from if changes and confinement.copy else [],
+            "granted": changes.granted if changes else [],
+            "output_part": changes.output_parts if changes else [],
             "contained": [int(confinement.container is not None)],
             "processes": [max_processes, resource_limits.process_ceiling(max_processes)] if max_processes else [],
             "address": AllowList((*network.allow, *network.allow_addresses)).address_filter()

@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from .. import limits, text
@@ -132,6 +133,8 @@ class ChangeListener(Protocol):
     """Is told what a sandbox changes in the workspace. sandbox/change_watch.py lists the events."""
 
     wants_reads: bool
+    granted: list[Path]
+    output_parts: list[str]
 
     def on_start(self, sandbox: "Sandbox") -> None: ...
 

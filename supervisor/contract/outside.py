@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from ..backends.copy_view import CODE
-from ..recording.writers import COPY_HINT
 from .commands import Expansion
 from .results import Problem
 from .workspace_copy import Files
@@ -16,6 +15,7 @@ INERT = re.compile(
     rb"(?:^|/)(?:\.[^/]*\.sw[a-p]|[^/]*~|\.#[^/]*|#[^/]*#|4913|\.DS_Store|nohup\.out|slurm-[\d_]+\.out|[^/]*\.log)\Z"
 )
 OTHER_CODE = re.compile(rb"\.(?:pyi|pyx|pth|so|ipynb|cu|cuh|hpp|kt|scala|swift|cs|php|pl|lua|jl|[rR]|bash|vue)\Z")
+HINT = "to work in a private copy that nobody else changes, add --copy"
 
 
 def relevant_paths(
@@ -37,4 +37,9 @@ def relevant_paths(
 
 def outside_problem(names: Collection[str]) -> Problem:
     sentence = "someone else changed what it ran on"
-    return Problem("review", "changed-outside", sentence, sorted(names), hint=COPY_HINT.replace("To", "to", 1))
+    return Problem("review", "changed-outside", sentence, sorted(names), hint=HINT)
+
+
+def indistinct_problem(runs: list[str]) -> Problem:
+    sentence = "some system calls could not be followed, so this run's changes may include those of another"
+    return Problem("review", "changed-outside", sentence, runs, hint=HINT)

@@ -169,6 +169,7 @@ class HoldRelease(HoldEvent):
 class RunNeighbours(EntryData):
     TYPE = "run.neighbours"
     runs: list[str]  # The other runs that shared the workspace.
+    kept_apart: bool | UnsetType = UNSET  # Their changes and transcripts are not in this run's.
 
 
 class SandboxImage(Struct):
@@ -222,6 +223,7 @@ class ArtifactFile(Struct):
     size: int
     written: bool  # Whether the content is the agent's work.
     target: Name | UnsetType = UNSET  # The real path, if the tree lacks the file under `path`.
+    shared: bool | UnsetType = UNSET  # Both the agent and someone else wrote to it.
 
 
 class TreeSnapshot(EntryData):
@@ -236,6 +238,7 @@ class TreeSnapshot(EntryData):
     environments: list[Name] | UnsetType = UNSET  # Only before: virtual environments, which are not recorded.
     ignored: list[Name] | UnsetType = UNSET  # Only before: "? PATH" if git ignores it, "H PATH" if tracked anyway.
     artifacts: list[ArtifactFile] | UnsetType = UNSET  # Only after.
+    policy_files: list[Name] | UnsetType = UNSET  # Only before: those that others may edit, since they were read.
     git_folder: Name | UnsetType = (
         UNSET  # Only before: the folder outside the workspace that `.git/@common` stands for.
     )
@@ -261,6 +264,14 @@ class FileChange(EntryData):
     after_death: bool | UnsetType = UNSET  # And it may have been made after the crash.
     outside: bool | UnsetType = UNSET  # It was not made by this run's processes.
     mixed: bool | UnsetType = UNSET  # It was made by this run's processes and by others.
+
+
+class FileBase(EntryData):
+    """A file as it would be without the run's edits, where someone else edited it between two of those."""
+
+    TYPE = "file.base"
+    path: Name
+    state: FileState
 
 
 class FileKeep(EntryData):

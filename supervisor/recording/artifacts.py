@@ -10,7 +10,7 @@ import shlex
 import stat
 import time
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -156,7 +156,7 @@ class OutputTracker:
 
     _confinement: Confinement
     _index: TreeIndex
-    _written: Container[bytes]  # The paths in the index that the agent wrote.
+    _written: set[bytes]  # The paths in the index that the agent wrote.
     _artifacts: Sequence[str]
     _metrics: Sequence[str]
     _check_cancelled: Callable[[], None]
@@ -181,7 +181,10 @@ class OutputTracker:
         metrics = [output for pattern in self._metrics for output in self.find_metric_files(pattern).files]
         known = {}
         for output in (*artifacts, *metrics):
-            if output.path not in known and not self._indexed_path(output) and (found := self._read(output, by_agent)):
+            if path := self._indexed_path(output):
+                if by_agent and self.writers.has_rewritten(output.path, output.status):
+                    self._written.add(path)  # Sampling sees only a change of content.
+            elif output.path not in known and (found := self._read(output, by_agent)):
                 known[output.path] = found
         self._unindexed, self._scanned_at = known, now
         return OutputMatches(artifacts, [name for found in matches for name in found.refused])
@@ -203,6 +206,7 @@ class OutputTracker:
             is_old = output.linked and status.st_ctime_ns < self._scanned_at
             return _UnindexedFile(status, version, by_agent and not is_old)
         changed = version.sha256 != before.version.sha256 or status.st_ino != before.status.st_ino
+        changed = changed or (by_agent and self.writers.has_rewritten(output.path, status))
         return _UnindexedFile(status, version, by_agent if changed else before.written)
 
     def _indexed_path(self, output: OutputFile) -> bytes | None:

@@ -37,8 +37,8 @@ class CloseCounter:
             self._missing.discard(path)
 
     def update(self) -> None:
-        for path in list(self._missing):
-            self._watch_file(path)
+        for missing in list(self._missing):
+            self._watch_file(missing)
         with contextlib.suppress(OSError):
             while data := os.read(self._fd, 1 << 16):
                 at = 0

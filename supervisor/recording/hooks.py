@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
 from itertools import compress
@@ -137,8 +137,8 @@ class HookWatch:
         self._tips[workspace] = state.tips if state and trusts_history else []
         self._backend = backend
 
-    def findings(self) -> Iterator[HookFinding]:
-        """Yield a finding for everything that is new since the start, and has not been reported."""
+    def findings(self, is_by_others: Callable[[Path], bool]) -> Iterator[HookFinding]:
+        """Yield a finding for everything that the run has added, and that has not been reported."""
         if self._backend is None:
             return
         repositories = self._find_repositories()
@@ -149,12 +149,12 @@ class HookWatch:
         self._known |= {(hook.name, hook.content) for hook in committed}
         foreign = [hook for hook in new if hook not in committed]
         for hook in foreign:
-            if hook not in self._reported and not self._only_activates(hook, foreign):
+            if not (hook in self._reported or is_by_others(hook.path) or self._only_activates(hook, foreign)):
                 where = text.path(os.path.relpath(hook.path, self._confinement.workspace), quoted=False)
                 subject = f"{hook.name} in {where}" if hook.id == "git-setting" else where
                 yield HookFinding(hook.id, "high", MESSAGES[hook.id].format(subject))
                 self._reported.add(hook)
-        paths = {hook.path for hook in committed} - self._reported
+        paths = {hook.path for hook in committed if not is_by_others(hook.path)} - self._reported
         self._reported |= paths
         if names := sorted(os.path.relpath(path, self._confinement.workspace) for path in paths):
             message = f"these run commands later, and were checked out from git's history: {text.join_first(names)}"

@@ -50,6 +50,16 @@ def _decode(lines: Iterable[bytes]) -> Iterator[Presence | Write]:
             yield Write(**fields) if "path" in fields else Presence(**fields)
 
 
+def live_runs(folder: Path) -> Iterator[Presence]:
+    """Yield the runs that are at work. A dead run's file is deleted."""
+    for path in folder.glob("*.jsonl"):
+        with contextlib.suppress(OSError), open(path, "r+b") as file:
+            if not is_locked(file.fileno()):
+                path.unlink()
+            elif isinstance(first := next(_decode([file.readline()]), None), Presence):
+                yield first
+
+
 class Neighbours:
     """The other runs that could write to one of this run's folders at some time during it."""
 
@@ -61,21 +71,12 @@ class Neighbours:
         with create_atomically(self._file(own.run), 0o600) as self._fd:
             lock_if_supported(self._fd)
             write_all(self._fd, _encode([own]))
-        self._earlier = [other for path in folder.glob("*.jsonl") if (other := self._greet(path))]
+        self._earlier = [other for other in live_runs(folder) if other != own and _overlap(other.folders, own.folders)]
+        for other in self._earlier:
+            self._append(other.run, [own])
 
     def _file(self, run: str) -> Path:
         return self._folder / f"{run}.jsonl"
-
-    def _greet(self, path: Path) -> Presence | None:
-        """Make this run known to another, if that is a neighbour. A dead run's file is deleted."""
-        with contextlib.suppress(OSError), open(path, "r+b") as file:
-            other = next(_decode([file.readline()]), None)
-            if not is_locked(file.fileno()):
-                path.unlink()
-            elif isinstance(other, Presence) and other != self._own and _overlap(other.folders, self._own.folders):
-                self._append(other.run, [self._own])
-                return other
-        return None
 
     def _append(self, run: str, records: Iterable[Presence | Write]) -> None:
         with contextlib.suppress(OSError), open(os.open(self._file(run), os.O_WRONLY | os.O_APPEND), "wb", 0) as file:

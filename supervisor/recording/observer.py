@@ -33,6 +33,7 @@ class Observer:
         self._output = output
         self._index = recorder.index
         recorder.touches.on_start(sandbox)
+        recorder.outputs.begin_turn(sandbox.tracer)
         self._dirty_files = DirtyFiles(self._index, recorder.record, sandbox.tracer)
         self._watcher = FileWatcher(self._index, self.watcher_delay)
         self._paths_in_use: Container[bytes] = ()

@@ -10,6 +10,7 @@ from ..procfs import descendants
 # A running process can move a file to another descriptor while we look, as a shell does for each redirection.
 PASSES_IF_RUNNING, MANY_DESCRIPTORS = 6, 32
 SHARED_MAPPING = re.compile(rb"(?m)^0*(\w+)-0*(\w+) .w.s \S+ \S+ (\d+) ")
+QUEUED_DESCRIPTORS = re.compile(rb"scm_fds:\s*[1-9]")
 GONE = (FileNotFoundError, ProcessLookupError)
 
 
@@ -22,6 +23,7 @@ class OpenFiles:
     def __init__(self, tracer: int) -> None:
         self._tracer = tracer
         self._lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+        self._in_transit = False  # Whether a descriptor was on its way through a socket, where no process shows it.
         self.inodes: dict[int, str] = {}  # As of the last scan, each with the entry in /proc that showed it.
 
     def is_still_open(self, inode: int) -> bool:
@@ -33,6 +35,7 @@ class OpenFiles:
 
     def scan(self, *, mappings: bool, tracer_waits: bool = False) -> bool:
         """Update `inodes`. Return False if it may be incomplete, because a process cannot be inspected."""
+        self._in_transit = False
         self.inodes, complete = {}, bool(self._tracer)
         resting = b"SDt" if tracer_waits else b"SD"  # Process states. Only the tracer can end a `t`.
         pending, seen = self._children_of_tracer(), set()
@@ -46,7 +49,7 @@ class OpenFiles:
                 complete = False
             if not pending and self._lists_children:  # The tracer adopts the children of those that exit meanwhile.
                 pending = [pid for pid in self._children_of_tracer() if pid not in seen]
-        return complete
+        return complete and not self._in_transit
 
     def _children_of_tracer(self) -> list[int]:
         if not self._tracer:
@@ -77,6 +80,8 @@ class OpenFiles:
                 try:
                     if inode := _writable_inode(name, folder):
                         self.inodes[inode] = f"/proc/{task}/fd/{name}"
+                    elif os.readlink(name, dir_fd=folder).startswith("socket:"):
+                        self._in_transit |= bool(QUEUED_DESCRIPTORS.search(_read(f"/proc/{task}/fdinfo/{name}")))
                 except GONE:
                     continue
         finally:

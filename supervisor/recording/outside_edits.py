@@ -56,10 +56,8 @@ class OutsideEdits:
         """Return a starting tree with the others' changes, which differs from the present by the run's work alone."""
         files = dict(start)
         for path, history in self._histories.items():
-            if history.has_own:
-                version = self._merge(files.get(path), history.stretches)
-            else:
-                version = history.stretches[-1][1]
+            stretches = history.stretches
+            version = self._merge(files.get(path), stretches) if history.has_own else stretches[-1][1]
             files.pop(path, None)
             files |= {path: version} if version else {}
         return files

@@ -25,6 +25,7 @@ from .open_files import OpenFiles
 if TYPE_CHECKING:
     from .close_counter import CloseCounter
 
+CLOCK_TICK_SECONDS = 0.01  # A file's times come from a coarser clock.
 SOMEONE_ELSE = "someone else"
 COPY_HINT = "To give each run its own files, add --copy"
 
@@ -51,13 +52,14 @@ class Writers:
         self._signatures: Mapping[bytes, bytes] = {}
         self._outputs: dict[bytes, _Output] = {}
         self._renamed: set[bytes] = set()
+        self._rewritten: set[bytes] = set()
         self._counter: CloseCounter | None = None
         self._began, self._tracer = 0.0, 0
 
     def begin_turn(self, patterns: Patterns, signatures: Mapping[bytes, bytes], tracer: int) -> None:
         """Start to follow the files that match. `signatures` are of those that exist outside the tree."""
         self._patterns, self._signatures, self._tracer, self._began = patterns, signatures, tracer, time.time()
-        self._outputs, self._renamed = {}, set()
+        self._outputs, self._renamed, self._rewritten = {}, set(), set()
 
     def note(self, action: bytes, paths: Sequence[bytes], *, opens: bool = True) -> None:
         """Note a call by one of the run's processes. Without `opens`, a later note will count the open."""
@@ -76,6 +78,7 @@ class Writers:
         is_rewritten = action in (b"replace", b"remove", b"rename")
         if is_rewritten:
             self._others.pop(path, None)
+            self._rewritten.add(path)
         if output := self._follow(path):
             if action in (b"open", b"truncate") and self._was_written_before(path, output):
                 self._others[path] = SOMEONE_ELSE
@@ -123,6 +126,10 @@ class Writers:
             counter.update()
             counter.closes[path] = min(counter.closes[path], output.opens)
             counter.arrivals[path] = min(counter.arrivals[path], output.arrivals)
+
+    def has_rewritten(self, path: Path, status: os.stat_result) -> bool:
+        """Whether the agent has written all of a file anew in this turn, even if with the content that it had."""
+        return os.fsencode(path) in self._rewritten and status.st_mtime >= self._began - CLOCK_TICK_SECONDS
 
     def _is_closed(self, path: bytes) -> bool:
         with contextlib.suppress(OSError):

@@ -202,6 +202,8 @@ def list_objects(folder: RunFolder, store: Store) -> Iterator[ObjectReference]:
         versions = list(tree.files.items()) if first else []
         if isinstance(entry.data, FileChange) and (after := Version.from_state(entry.data.after)):
             versions = [(from_name(entry.data.path), after)]
+        elif isinstance(entry.data, entries.FileBase) and (base := Version.from_state(entry.data.state)):
+            versions = [(from_name(entry.data.path), base)]
         yield from (ObjectReference(version.sha256, path, version.size) for path, version in versions if version.stored)
         first = False
 

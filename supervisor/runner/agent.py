@@ -219,7 +219,9 @@ def _agent_backend(run: Run, backend: Backend) -> Backend:
     tracked = run.recorder.hooks.tracked_settings
     protected += [top for top in settings if not any(is_within(path, [top]) for path in tracked)]
     state, upstreams = request.home.path, request.environment.upstreams
-    private = private_dirs.prepare(policy.sandbox, backend.confinement, state, request.project, "agent", (), upstreams)
+    private = private_dirs.prepare(
+        policy.sandbox, backend.confinement, state, request.project, "agent", (), upstreams, run.slot
+    )
     backend = replace(backend, private=private).with_paths(protect=protected)
     if policy.network.mode != "allow-list" and not request.environment.upstreams:
         return backend

@@ -9,6 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from .. import notify
+from ..backends.private_dirs import Slot
 from ..backends.sandbox import LimitReached
 from ..console import log
 from ..contract.contract import contract_record
@@ -18,7 +19,7 @@ from ..install import VERSION
 from ..journal import entries
 from ..journal.chain import FORMAT
 from ..journal.entries import ContractDeclare, QueueOrigin, RecordGap, RunStart, RunStop, load, unset_if_none
-from ..journal.values import Json, to_journal_value
+from ..journal.values import Json, from_name, to_journal_value
 from ..journal.writer import Journal
 from ..outcome.facts import Facts
 from ..policy.schema import Policy
@@ -54,6 +55,7 @@ class Run:
         self.agent_ran = False
         self._copy_in_use = contextlib.ExitStack()
         self.typed_paths: tuple[Path, ...] = ()  # Of the agent and the checks. A rerun needs them too.
+        self.slot: Slot | None = None  # Its private folders, once it has its holds.
         self.limit_reached: LimitReached | None = None
         self.model_budget: ModelBudget | None = None
         try:
@@ -96,6 +98,7 @@ class Run:
             start.worked_in = to_journal_value(request.workspace)
         if not (request.queued or request.base):  # A job's was saved when it was queued.
             save_request(start, request.submission, request.resolved, os.environ, mask, request.home)
+        self.recorder.own_output = set(map(from_name, start.own_output or ()))
         self.journal.append(start)
         self.journal.append(contract_entry(request.policy, mask))
         self.journal.sync()
@@ -160,6 +163,8 @@ class Run:
         return RunStop(why=why, message=self.request.environment.mask.mask_nested(message))
 
     def close(self) -> None:
+        if self.slot:
+            self.slot.close()
         self.journal.close()
         self.store.close()
         self._mark.close(sealed=self.folder.verdict.exists())

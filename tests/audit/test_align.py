@@ -171,11 +171,11 @@ def test_changes_of_one_session_do_not_contradict_another(project):
     assert [claim["status"] for claim in done.data("claim") if claim["kind"] == "nothing-else"] == ["unverifiable"] * 2
 
 
-def test_claims_are_unverifiable_if_another_run_shares_the_workspace(project):
+def test_claims_are_judged_although_another_run_shares_the_workspace(project):
     script = copy_sessions_script(project, jsonl(say("I fixed a.py.")))
     assert project.run(script, "--policy", "claude").one("claim")["status"] == "contradicted"
     neighbour = project.start("echo up > up; until [ -e go ]; do sleep .05; done")
     project.wait_for("up")
     shared = project.run(f"{script}; touch go", "--policy", "claude")
     project.finish(neighbour)
-    assert (shared.one("claim")["status"], shared.data("finding")) == ("unverifiable", [])
+    assert shared.one("claim")["status"] == "contradicted"

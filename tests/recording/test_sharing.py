@@ -72,6 +72,8 @@ def test_output_counts_only_if_nobody_else_wrote_to_it(project, recorder):
 def test_own_writes_are_never_taken_for_someone_elses(project, recorder):
     program = shutil.copy(own_writes.__file__, project.outside)
     tops = [project.root / "out", project.outside / "out"]
+    for path in (top / case / "m.jsonl" for top in tops for case in ("mapped", "replaced")):
+        project.write(path, own_writes.ROW)  # As an earlier run with the same seed left it.
     flags = metrics(f"{top}/{case.__name__}/m.jsonl" for top in tops for case in own_writes.CASES)
     flags += ["--contract", f"{sys.executable} {program} checked"] * (recorder == "trace")
     done = project.run(

@@ -135,7 +135,7 @@ class Evidence:
             case CommandExit() if data.command in self.commands:
                 command = self.commands[data.command]
                 command.exit_seq, command.status = entry.seq, -data.signal if data.signal else data.code
-            case FileChange() if not data.check and data.phase != "baseline":
+            case FileChange() if not (data.check or data.outside) and data.phase != "baseline":
                 change = RecordedChange(entry.seq, data.command, data.before.sha256 if data.before else None)
                 self.changes.setdefault(name_text(data.path), []).append(change)
             case FileRead():

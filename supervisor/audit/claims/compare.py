@@ -66,7 +66,7 @@ def compare(
             claims = [_drop_contradiction(claim, why) if claim.kind in kinds else claim for claim in claims]
         result.claims += sorted(dict.fromkeys(claims), key=lambda claim: claim.turn)
         result.findings += checks.run_user_checks(log, alignment.analyzer, alignment.events)
-    if path is None and facts.neighbours:
+    if path is None and not all(others.kept_apart for others in facts.neighbours):
         why = "another run shared the workspace, and this transcript may be that one's"
         result.claims = [_drop_contradiction(claim, why) for claim in result.claims]
     elif logs and facts.sandbox and facts.sandbox.data.models:
