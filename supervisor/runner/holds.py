@@ -1,12 +1,12 @@
 """Takes a run's holds, records who else uses the machine or the workspace, and passes the holds to its sandboxes."""
 
 import os
+import re
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from hashlib import sha256
-from pathlib import Path
+from itertools import pairwise
 
 from msgspec import UNSET
 
@@ -16,20 +16,22 @@ from ..backends.git_paths import SIGNING_KEYS
 from ..backends.launcher import Backend
 from ..console import notice
 from ..errors import UsageError
-from ..fs import create_atomically
 from ..holds import acquire, nvml
 from ..holds.acquire import HeldResources, WaitOptions, acquire_resources
 from ..holds.lockfile import HolderLabel
 from ..holds.request import longest_hold
 from ..journal.entries import HeldGpu, HoldAcquire, HoldEvent, HoldRelease, Neighbour, RunNeighbours, load
-from ..locking import is_locked, lock_if_supported
 from ..policy.environment import SandboxEnvironment
 from ..policy.load import WORKSPACE_FILE
+from ..recording.coding_agents import detect_coding_agent
+from ..recording.neighbours import Neighbours, Presence, live_runs
 from ..recording.output import run_shell
 from ..runs import pending
+from .request import Request
 from .session import Run
 
 CUDA_PROBE_SECONDS = 120
+SHARING_FOLDER = "sharing"  # In the state folder.
 
 
 @contextmanager
@@ -73,36 +75,43 @@ def _record_holds(run: Run, event: type[HoldEvent], held: HeldResources) -> None
 
 @contextmanager
 def track_neighbours(run: Run) -> Iterator[None]:
-    """Record the user's other runs that work in the same folder meanwhile. Each may record the others' changes.
-
-    Each run keeps a locked file, to which later runs append their ids.
-    """
-    folder = run.request.home.path / "sharing"
-    prefix = sha256(os.fsencode(run.request.confinement.own_folder)).hexdigest()[:16]
-    ours = folder / f"{prefix}.{run.id}"
-    folder.mkdir(exist_ok=True)
-    with create_atomically(ours, 0o600) as fd:
-        lock_if_supported(fd)
-    try:
-        earlier = [path.suffix[1:] for path in folder.glob(f"{prefix}.*") if path != ours and _register(path, run.id)]
+    """Keep in touch with the user's other runs that can write to its folders, and record those in the workspace."""
+    with closing(Neighbours(run.request.home.path / SHARING_FOLDER, _presence(run.request, run.id))) as neighbours:
+        run.recorder.writers.neighbours = neighbours
+        _warn_agent(run.request, neighbours.in_workspace())
         try:
             yield
         finally:
-            if others := sorted({*earlier, *ours.read_text().split()}):
-                run.journal.append(RunNeighbours(runs=others))
-    finally:
-        ours.unlink(missing_ok=True)
-        os.close(fd)
+            if others := neighbours.in_workspace():
+                run.journal.append(RunNeighbours(runs=[other.run for other in others], kept_apart=True))
 
 
-def _register(path: Path, run_id: str) -> bool:
-    """Append our id to another run's file, and return whether that run is alive. A dead run's file is deleted."""
-    with suppress(OSError), open(os.open(path, os.O_RDWR | os.O_APPEND), "wb", 0) as theirs:
-        if is_locked(theirs.fileno()):
-            theirs.write(f"{run_id}\n".encode())
-            return True
-        path.unlink()
-    return False
+def warn_of_neighbours(request: Request) -> None:
+    """Tell the user, as a job is submitted, if it is a coding agent and another run is at work in its folder."""
+    own = _presence(request, "")
+    _warn_agent(request, [*filter(own.shares_workspace, live_runs(request.home.path / SHARING_FOLDER))])
+
+
+def _presence(request: Request, run_id: str) -> Presence:
+    folders = (request.confinement.own_folder, *request.confinement.on_host().writable[1:])
+    return Presence(run_id, _coding_agent(request.argv), [*map(str, folders)])
+
+
+def _coding_agent(argv: Sequence[str]) -> str | None:
+    """Return the name of the coding agent that a command starts, also from a shell's -c."""
+    lines = [line for option, line in pairwise(argv) if option in ("-c", "-lc", "-ec")]
+    commands = [argv, *(command.split() for line in lines for command in re.split(r"[;&|\n]", line))]
+    return next(filter(None, map(detect_coding_agent, commands)), None)
+
+
+def _warn_agent(request: Request, others: list[Presence]) -> None:
+    if request.copy or not others or not _coding_agent(request.argv):
+        return
+    names = [f"{other.agent} (run {other.run})" if other.agent else f"run {other.run}" for other in others]
+    notice(
+        f"{text.join_first(names)} {'is' if len(names) == 1 else 'are'} already at work in this folder. "
+        "A run cannot pass if another changes what its checks run on. To work in a private copy, add --copy"
+    )
 
 
 def create_backend(run: Run, held: HeldResources) -> Backend:
@@ -132,7 +141,9 @@ def create_backend(run: Run, held: HeldResources) -> Backend:
     # A check from the repository's own file grants nothing.
     layers = (layer.values for layer in request.resolved.layers if layer.source != WORKSPACE_FILE)
     typed = [check["run"] for values in layers for check in values.get("contract", {}).get("check", ())]
-    folders = private_dirs.prepare(policy.sandbox, confinement, request.home.path, request.project, "checks", typed)
+    state, is_exclusive = request.home.path, bool(policy.sandbox.private or request.copy or _coding_agent(request.argv))
+    slot = run.slot = private_dirs.Slot(policy.sandbox, state, request.project, is_exclusive=is_exclusive)
+    folders = private_dirs.prepare(policy.sandbox, confinement, state, request.project, "checks", typed, slot=slot)
     run.typed_paths = folders.home.plan.typed if folders.home else ()
     backend = replace(backend, variables=variables, private=folders, changes=run.recorder.touches, gpu_watch=held.watch)
     if policy.network.mode != "allow-list":
