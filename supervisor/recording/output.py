@@ -5,7 +5,7 @@ import os
 import re
 import select
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -14,7 +14,7 @@ from .. import limits
 from ..backends.launcher import Backend, SandboxCommand
 from ..backends.sandbox import Sandbox
 from ..errors import RecordingFailed
-from ..fs import read_file, write_all
+from ..fs import open_regular, read_file, write_all
 from ..journal.entries import OutputDigest, OutputPart
 from ..policy.secrets import SecretMask
 
@@ -22,6 +22,7 @@ AGENT_OUTPUT = "output.log"
 TAIL_PARTS = 2
 READ_BYTES = 256 * limits.KIB
 MAX_FINAL_READS = 256
+MAX_BACKLOG_BYTES = limits.MIB  # Beyond it, a slow reader of the output blocks the command again.
 
 OnOutput = Callable[[object, bytes], None]  # Called with an object that identifies the stream, and its next bytes.
 
@@ -54,6 +55,20 @@ class OutputLog:
         self._parts: dict[int, Path] = {}
         self._fd: int | None = None
         self._failure: RecordingFailed | None = None
+        self._forwarders: Sequence[OutputForwarder] = ()
+
+    def watch(self, forwarders: "Sequence[OutputForwarder]") -> list[int]:
+        """Return descriptors of which one is readable whenever these streams have output since the last `catch_up`."""
+        self._forwarders = forwarders
+        return [fd for forwarder in forwarders for fd in forwarder.watch()]
+
+    def catch_up(self) -> int:
+        """Read all that the watched streams have been given, and return the offset at which later output will begin."""
+        for forwarder in self._forwarders:
+            forwarder.catch_up()
+        with self._lock:
+            # With several streams, another one's output may be written before what is held back.
+            return self.size + (sum(map(len, self._held_back.values())) if len(self._forwarders) == 1 else 0)
 
     def add(self, stream: object, data: bytes) -> None:
         """Append one stream's next bytes, holding back an ending that may be the start of a secret. Thread-safe."""
@@ -79,7 +94,8 @@ class OutputLog:
             os.close(self._fd)
             self._fd = None
         tail = (self.size // limits.MAX_OUTPUT_PART_BYTES - TAIL_PARTS + 1) * limits.MAX_OUTPUT_PART_BYTES
-        for offset in [offset for offset in self._parts if limits.MAX_OUTPUT_PART_BYTES <= offset < tail]:
+        head = limits.MAX_OUTPUT_HEAD_PARTS * limits.MAX_OUTPUT_PART_BYTES
+        for offset in [offset for offset in self._parts if head <= offset < tail]:
             self._parts.pop(offset).unlink()
         path = self.path.with_name(f"{self.path.name}.{self.size}") if self.size else self.path
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -114,13 +130,47 @@ def part_offsets(path: Path) -> list[int]:
     return [0, *offsets]
 
 
+class KeptOutput:
+    """Reads any byte range of a stored log, as it was when this object was made. What cannot be read is left out."""
+
+    def __init__(self, path: Path) -> None:
+        self._parts: list[tuple[int, int, Path]] = []  # The start, the end and the file.
+        with suppress(OSError):
+            for offset in part_offsets(path):
+                with suppress(OSError):
+                    part = Path(f"{path}.{offset}") if offset else path
+                    if offset >= self.size:
+                        size = min(part.lstat().st_size, limits.MAX_OUTPUT_PART_BYTES)
+                        self._parts.append((offset, offset + size, part))
+
+    @property
+    def size(self) -> int:
+        """The size of the whole stream, with its dropped parts."""
+        return self._parts[-1][1] if self._parts else 0
+
+    @property
+    def ranges(self) -> list[tuple[int, int]]:
+        """The start and end of each stretch that is stored without a gap."""
+        ranges: list[tuple[int, int]] = []
+        for start, end, _ in self._parts:
+            if end > start:
+                ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == start else start, end))
+        return ranges
+
+    def read(self, start: int, end: int) -> bytes:
+        """Return the stored bytes between two offsets."""
+        found = []
+        for first, last, path in self._parts:
+            if (length := min(end, last) - max(start, first)) > 0:
+                with suppress(OSError), open(open_regular(path, follow=False), "rb", 0) as file:
+                    found.append(os.pread(file.fileno(), length, max(start - first, 0)))
+        return b"".join(found)
+
+
 def read_output_tail(path: Path, max_bytes: int) -> bytes:
     """Return the end of an output log, or as much of it as can be read."""
-    tail = b""
-    with suppress(OSError):
-        for _, data in read_output_log(path):
-            tail = (tail + data[-max_bytes:])[-max_bytes:]
-    return tail
+    output = KeptOutput(path)
+    return output.read(output.size - max_bytes, output.size)
 
 
 def read_output_log(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -150,9 +200,12 @@ class OutputForwarder:
         self._sink = sink
         self._convert = convert
         self._lock = threading.Lock()
-        self._backlog = b""
+        self._backlog = b""  # Read by another thread, and not yet passed to the sink.
+        self._watchers = ExitStack()
+        self._read_flag: int | None = None  # An eventfd that is set before each read, and cleared by `catch_up`.
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(source, False)
+        os.set_blocking(self._wake_read, False)
         self._thread = threading.Thread(target=self._run, args=(source,), name="output", daemon=True)
         self._thread.start()
 
@@ -163,16 +216,23 @@ class OutputForwarder:
         while self._source is not None:
             poller.poll()
             with self._lock:
-                data = self._read()
+                if self._backlog:
+                    with suppress(BlockingIOError):
+                        os.read(self._wake_read, 1)
+                data, self._backlog = self._backlog or self._read(), b""
             self._write(data)
         os.close(source)
-        os.read(self._wake_read, 1)
+        os.set_blocking(self._wake_read, True)
+        while os.read(self._wake_read, 1):
+            pass
         os.close(self._wake_read)
         self._write(self._backlog)
 
     def _read(self) -> bytes:
         if self._source is None:
             return b""
+        if self._read_flag is not None:
+            os.eventfd_write(self._read_flag, 1)
         try:
             data = os.read(self._source, READ_BYTES)
         except BlockingIOError:
@@ -199,6 +259,35 @@ class OutputForwarder:
                     with self._lock:
                         self._source = None  # Closing it gives the writer its SIGPIPE, as if we were not here.
 
+    def watch(self) -> list[int]:
+        """Return descriptors to poll in this order: one for output that is unread, and one for output that was read."""
+        with self._lock:
+            if self._source is None:
+                return []
+            if os.isatty(self._source):
+                # Only polling a terminal directly waits for the bytes that the kernel has yet to hand over.
+                self._watchers.callback(os.close, unread := os.dup(self._source))
+            else:
+                # A copy of a pipe's end would keep it open, and the writer would never get its SIGPIPE.
+                poller = self._watchers.enter_context(select.epoll())
+                poller.register(self._source, select.EPOLLIN)
+                unread = poller.fileno()
+            self._read_flag = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            self._watchers.callback(os.close, self._read_flag)
+            return [unread, self._read_flag]
+
+    def catch_up(self) -> None:
+        """Pass the waiting output to `keep` now, without waiting for the sink."""
+        with self._lock:
+            was_empty = not self._backlog
+            while len(self._backlog) < MAX_BACKLOG_BYTES and (data := self._read()):
+                self._backlog += data
+            if was_empty and self._backlog:
+                os.write(self._wake_write, b"!")
+            if self._read_flag is not None:
+                with suppress(BlockingIOError):
+                    os.eventfd_read(self._read_flag)
+
     def finish(self) -> None:
         """Pass the remaining output to `keep` now, without waiting for the sink. Call it once all writers are gone."""
         with self._lock:
@@ -207,7 +296,8 @@ class OutputForwarder:
                 if not (data := self._read()):
                     break
                 self._backlog += data
-            self._source = None
+            self._source = self._read_flag = None
+        self._watchers.close()
         os.close(self._wake_write)
 
     def wait_until_delivered(self, within: float) -> bool:

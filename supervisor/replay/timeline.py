@@ -1,9 +1,10 @@
 """A journal as a tree of steps: each command, and under it what it started, changed and printed."""
 
 import os
+import re
 import signal
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import UNSET
@@ -157,7 +158,8 @@ def _is_failure(housekeeping: str | None, code: int | None, signal_number: int |
 
 
 MAX_TEXT_CHARACTERS = 2000
-OUTPUT_LAG_SECONDS = 0.1  # Events are handled in batches, and each notes how much output there is by then.
+MIN_MERGED_WRITES = 3
+LOG_NAME = re.compile(rb"\.(log|jsonl|ndjson|csv|tsv|out|err)$|tfevents|(^|[/_.-])logs?([/_-]|\.txt$|$)")
 MAX_DEPTH = limits.MAX_FOLDER_DEPTH
 
 
@@ -187,7 +189,6 @@ class Timeline:
         self._running: dict[int, Step] = {}
         self._workspace = ""
         self._output = 0
-        self._last_output: tuple[Step, Step | None] | None = None  # The latest output, and its command.
         self._last = Step(0, 0, "event")
 
     def add(self, entry: AnyEntry) -> None:
@@ -197,10 +198,10 @@ class Timeline:
         if isinstance(data, entries.RunStart):
             self._workspace = name_text(data.worked_in or data.workspace)
         if isinstance(data, CommandStart):
-            self.add_output(data.output)
+            self.add_output(data.output, data.writers or ())
             self._add_command(step, data)
         elif isinstance(data, CommandExit):
-            self.add_output(data.output)
+            self.add_output(data.output, data.writers or ())
             self._end_command(step, data)
         elif isinstance(data, FileChange):
             step.kind, step.path = "change", from_name(data.path)
@@ -214,13 +215,30 @@ class Timeline:
                 step.details = _event_details(entry)
                 self._nest_under_command(step, self._commands.get(entries.command_step(data)))
 
-    def add_output(self, size: int) -> None:
-        """Note that the output has reached `size`. It is one stream, so the newest running command gets it."""
+    def add_output(self, size: int, writers: Sequence[int] = ()) -> None:
+        """Note that the output has reached `size`. `writers` are the commands that may have printed the new part."""
         if size > self._output:
             step = Step(self._last.seq, self._last.time, "output", details={"from": self._output, "to": size})
-            self._last_output = step, next(reversed(self._running.values()), None)
-            self._nest_under_command(*self._last_output)
+            known = [self._commands[seq] for seq in writers if seq in self._commands]
+            self._nest_under_command(step, self._find_printer(known or list(self._running.values())))
             self._output = size
+
+    def _find_printer(self, candidates: list[Step]) -> Step | None:
+        """Return the innermost candidate. If several ran side by side, return the command that started them all."""
+        if len(candidates) < 2:
+            return next(iter(candidates), None)
+        lineages = [self._lineage(command) for command in candidates[-MAX_DEPTH:]]
+        outer = {seq for lineage in lineages for seq in lineage[:-1]}
+        levels = zip(*(lineage for lineage in lineages if lineage[-1] not in outer), strict=False)
+        shared = [level[0] for level in levels if len(set(level)) == 1]
+        return self._commands[shared[-1]] if shared else None
+
+    def _lineage(self, command: Step) -> list[int]:
+        """Return the steps of a command's ancestors, the outermost first, and then its own."""
+        lineage = [command.seq]
+        while len(lineage) < MAX_DEPTH and (parent := self._commands.get(command.details["parent"])):
+            lineage.append((command := parent).seq)
+        return lineage[::-1]
 
     def _add_command(self, step: Step, data: CommandStart) -> None:
         argv = [from_name(word) for word in data.argv[:MAX_TEXT_CHARACTERS]]
@@ -244,25 +262,10 @@ class Timeline:
             "exit_seq": step.seq,
             "seconds": round(step.time - command.time, 3),
         }
-        if command.failed:
-            self._move_output_to(command)
         if command.shown:
             step.kind, step.label, step.failed, step.details = "ended", command.label, command.failed, command.details
             step.depth = command.depth
             self._new.append(step)
-
-    def _move_output_to(self, failed: Step) -> None:
-        """Give the latest output to a failed command. A short command's error can be recorded before its start."""
-        output, owner = self._last_output or (None, None)
-        if output is None or owner is None or owner.failed or owner.shown or output.shown:
-            return
-        if output.seq <= failed.seq and failed.time - output.time < OUTPUT_LAG_SECONDS:
-            for index in reversed(range(len(owner.children))):
-                if owner.children[index] is output:
-                    del owner.children[index]
-                    self._last_output = output, failed
-                    self._nest_under_command(output, failed)
-                    break
 
     def _nest_under_command(self, step: Step, command: Step | None) -> None:
         step.depth = min(command.depth + 1, MAX_DEPTH) if command else 0
@@ -302,7 +305,7 @@ def fold(steps: list[Step], max_changes: int) -> list[Step]:
     """Collapse each series of housekeeping commands, and of changes or requests after the first few, into one step."""
     folded: list[Step] = []
     changes = requests = 0
-    for step in _without_temporary_files(steps):
+    for step in merge_repeated_writes(_without_temporary_files(steps)):
         changes = changes + 1 if step.kind == "change" else 0
         requests = requests + 1 if "place" in step.details and not step.failed else 0
         if step.depth and _is_housekeeping(step):
@@ -316,6 +319,33 @@ def fold(steps: list[Step], max_changes: int) -> list[Step]:
             step.children = fold(step.children, max_changes)
             folded.append(step)
     return folded
+
+
+def merge_repeated_writes(steps: list[Step]) -> list[Step]:
+    """Replace repeated writes to one file among these steps by the first of them, with their number.
+
+    A command that did some work separates the writes before it from those after, unless the file is a log.
+    """
+    series: list[list[Step]] = []
+    logs: dict[bytes, list[Step]] = {}
+    others: dict[bytes, list[Step]] = {}
+    for step in steps:
+        if step.path is None:
+            if step.kind != "output" and not _is_housekeeping(step):
+                others.clear()
+            continue
+        ongoing = logs if LOG_NAME.search(step.path) else others
+        if step.details["change"] == "removed":
+            ongoing.pop(step.path, None)
+        elif step.path in ongoing:
+            ongoing[step.path].append(step)
+        else:
+            series.append(ongoing.setdefault(step.path, [step]))
+    merged: set[int] = set()
+    for first, *rest in (writes for writes in series if len(writes) >= MIN_MERGED_WRITES):
+        first.label += f" ({len(rest) + 1:,} writes, the last at step {rest[-1].seq})"
+        merged.update(map(id, rest))
+    return [step for step in steps if id(step) not in merged]
 
 
 def _without_temporary_files(steps: list[Step]) -> list[Step]:
