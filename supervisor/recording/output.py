@@ -5,6 +5,7 @@ import os
 import re
 import select
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from hashlib import sha256
@@ -20,6 +21,7 @@ from ..policy.secrets import SecretMask
 
 AGENT_OUTPUT = "output.log"
 TAIL_PARTS = 2
+MAX_NUL_SHARE = 0.001  # In text. Random bytes have four times as many.
 READ_BYTES = 256 * limits.KIB
 MAX_FINAL_READS = 256
 MAX_BACKLOG_BYTES = limits.MIB  # Beyond it, a slow reader of the output blocks the command again.
@@ -53,6 +55,7 @@ class OutputLog:
         self._lock = threading.Lock()
         self._held_back: dict[object, bytes] = {}
         self._parts: dict[int, Path] = {}
+        self._nuls: Counter[int] = Counter()  # By the number of the whole part.
         self._fd: int | None = None
         self._failure: RecordingFailed | None = None
         self._forwarders: Sequence[OutputForwarder] = ()
@@ -85,6 +88,7 @@ class OutputLog:
                 part, data = data[:room], data[room:]
                 write_all(self._fd, part)
                 self._digest.update(part)
+                self._nuls[self.size // limits.MAX_OUTPUT_PART_BYTES] += part.count(0)
                 self.size += len(part)
         except OSError as error:
             self._failure = RecordingFailed(f"cannot keep output in {self.path}: {error.strerror}")
@@ -94,13 +98,18 @@ class OutputLog:
             os.close(self._fd)
             self._fd = None
         tail = (self.size // limits.MAX_OUTPUT_PART_BYTES - TAIL_PARTS + 1) * limits.MAX_OUTPUT_PART_BYTES
-        head = limits.MAX_OUTPUT_HEAD_PARTS * limits.MAX_OUTPUT_PART_BYTES
-        for offset in [offset for offset in self._parts if head <= offset < tail]:
+        for offset in [offset for offset in self._parts if offset < tail and not self._is_in_head(offset)]:
             self._parts.pop(offset).unlink()
         path = self.path.with_name(f"{self.path.name}.{self.size}") if self.size else self.path
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._parts[self.size] = path
         return fd
+
+    def _is_in_head(self, offset: int) -> bool:
+        """Whether a part is kept for good. Of binary data, which nobody reads, only the first part is."""
+        number = offset // limits.MAX_OUTPUT_PART_BYTES
+        is_text = self._nuls[number] <= MAX_NUL_SHARE * limits.MAX_OUTPUT_PART_BYTES
+        return number == 0 or (is_text and number < limits.MAX_OUTPUT_HEAD_PARTS)
 
     def raise_if_failed(self) -> None:
         if self._failure is not None:

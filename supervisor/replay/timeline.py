@@ -343,7 +343,11 @@ def merge_repeated_writes(steps: list[Step]) -> list[Step]:
             series.append(ongoing.setdefault(step.path, [step]))
     merged: set[int] = set()
     for first, *rest in (writes for writes in series if len(writes) >= MIN_MERGED_WRITES):
-        first.label += f" ({len(rest) + 1:,} writes, the last at step {rest[-1].seq})"
+        count = sum(write.details.get("writes", 1) for write in (first, *rest))
+        first.label = (
+            f"{first.label.rpartition(' (')[0] if 'writes' in first.details else first.label} ({count:,} writes)"
+        )
+        first.details["writes"] = count
         merged.update(map(id, rest))
     return [step for step in steps if id(step) not in merged]
 

@@ -11,7 +11,8 @@ from .. import text
 from ..install import VERSION
 from ..journal.values import Json
 from ..outcome.rules import OUTCOMES
-from .overview import PENDING_STATES, is_recent
+from .overview import PENDING_STATES
+from .run_list import is_recent
 
 UNFINISHED_STATES = ("queued", "waiting", "running", "unknown")
 HOLD_LABELS = ("resource", "state", "holder", "user")

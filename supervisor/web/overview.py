@@ -1,27 +1,34 @@
-"""Overviews of runs: one run's outcome in a sentence, and the list of runs on the dashboard's front page."""
+"""Read and verify one run for the pages, and put its outcome in a sentence."""
 
-import os
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 
 import jinja2
 
 from .. import limits, text
 from ..console import log
 from ..errors import Altered, CannotDecide, SupervisorError, UsageError
-from ..journal.entries import CheckResult, Entry, MetricResult, UsageSample, has_type
+from ..journal.entries import (
+    AnyEntry,
+    CheckResult,
+    Entry,
+    MalformedEntry,
+    MetricResult,
+    MetricSample,
+    UsageSample,
+    has_type,
+)
 from ..journal.reader import JournalReader
-from ..journal.values import Json, Name, from_name, name_text, parse_timestamp
+from ..journal.values import Json, Name, from_name, name_text
 from ..outcome.ending import command_noun
 from ..outcome.facts import MALFORMED, Facts, gather_facts
-from ..outcome.rules import AGENT_REASONS, OUTCOMES, Judgement, judge
-from ..replay.timeline import Timeline, describe_exit
-from ..runs.lookup import read_if_queued
+from ..outcome.rules import AGENT_REASONS, Judgement, judge
+from ..replay.timeline import Timeline
+from ..runs.lookup import read_if_queued, state_of
 from ..state_dir import RunFolder, StateDir
 from ..summary import agent_reason_rows, describe_agent_ending
+from ..verdict.verify import trusted_key, verify_run
 
 PATH_REASON_SENTENCES = {
     "protected-changed": "A protected path was changed",
@@ -29,18 +36,21 @@ PATH_REASON_SENTENCES = {
     "protected-changed-by-check": "A check changed a protected path",
     "artifact-changed-by-check": "A check changed an artifact",
     "artifact-missing": "An artifact is missing",
-    "artifact-stale": "An artifact was not written by this run's agent",
-    "out-of-scope": "A change lies outside the scope",
+    "artifact-stale": "An artifact is there, but this run did not write it",
+    "out-of-scope": "A file outside the allowed scope was changed",
+}
+ENDING_CONSEQUENCES = {  # Each follows the sentence that says how the agent ended.
+    "agent-failed": "Its metrics and artifacts count only if it exits with status 0.",
+    "agent-failed-no-changes": "It changed nothing.",
+    "agent-unfinished": "The checks pass, but its work may be incomplete.",
 }
 PENDING_STATES = ("queued", "waiting")
 STATE_SENTENCES = {
-    "queued": "It is queued, and has no record yet.",
-    "waiting": "It waits for its holds or for another run, or is first reading the workspace.",
-    "unknown": "It is not sealed: its supervisor died, or lives on another host.",
+    "queued": "It is in the queue, and has not started.",
+    "waiting": "It has not started. It waits for a GPU, a resource or another run, or is reading the workspace.",
+    "unknown": "It has no verdict: supervisor was killed during the run, or runs it on another host.",
 }
-MAX_WHY_CHARACTERS = 300
-RECENT_SECONDS = 24 * 3600
-READ_BUDGET_SECONDS = 1.0  # For each request. Journals that remain unread are read at the next.
+MAX_WHY_CHARACTERS = 400
 
 
 def one_line(name: Name, limit: int = limits.MAX_PAGE_LINE_CHARACTERS) -> str:
@@ -61,6 +71,8 @@ def describe_briefly(facts: Facts, state: str) -> Json:
         "command": one_line(text.command_line(map(from_name, start.argv[: limits.MAX_PAGE_LINE_CHARACTERS]))),
         "workspace": one_line(start.workspace),
         "host": one_line(start.host),
+        "name": one_line(start.name) if start.name else None,
+        "group": one_line(start.group) if start.group else None,
         "started": facts.began or facts.start.time,
         "seconds": round(facts.seconds, 3),
         "ended": facts.agent and one_line(facts.agent.data.ended),
@@ -79,17 +91,21 @@ def _total_tests(facts: Facts) -> dict[str, int] | None:
 
 
 def _explain_outcome(facts: Facts, state: str, judgement: Judgement | None) -> str:
-    if judgement is None:
-        return STATE_SENTENCES.get(state) or ("The checks are running." if facts.agent else "The agent is at work.")
+    """Say why a run ended as it did. A crash or a limit comes first, since later failures may follow from it."""
     if facts.stop:
         return _as_sentence(name_text(facts.stop.data.message))
-    if judgement.outcome == "passed":
-        return _explain_pass(facts)
-    if judgement.outcome == "unchecked" and facts.agent:
-        agent = facts.agent.data
-        how = f"ended with {describe_exit(agent)}" if agent.ended == "exit" else f"reached the {agent.ended} limit"
-        return f"Nothing was declared, so nothing was checked. The {command_noun(facts)} {how}."
-    return _explain_first_reason(facts, judgement)
+    ending = describe_agent_ending(facts)
+    if judgement is None:
+        at_work = "The checks are running." if facts.agent else f"The {command_noun(facts)} is running."
+        reason = STATE_SENTENCES.get(state, at_work)
+    elif judgement.outcome == "passed":
+        reason = _explain_pass(facts)
+    elif judgement.outcome == "unchecked":
+        ending = ending or f"the {command_noun(facts)} exited with status 0"
+        reason = "The run has no check, metric or artifact, so its result was not checked."
+    else:
+        reason = _explain_first_reason(facts, judgement)
+    return f"{_as_sentence(ending)} {reason}".strip() if ending else reason
 
 
 def _as_sentence(phrase: str) -> str:
@@ -101,8 +117,8 @@ def _explain_pass(facts: Facts) -> str:
     declared = {"check": len(contract.checks), "metric": len(contract.metrics), "artifact": len(contract.artifacts)}
     kinds = ", ".join(text.count(number, noun) for noun, number in declared.items() if number)
     counts = _total_tests(facts)
-    ran = f", with {counts['ran']:,} of {text.count(counts['discovered'], 'test')} run" if counts else ""
-    return f"All that was declared held: {kinds}{ran}."
+    ran = f" {counts['ran']:,} of {text.count(counts['discovered'], 'test')} ran." if counts else ""
+    return f"Everything that was required passed{f': {kinds}' if kinds else ''}.{ran}"
 
 
 def _explain_first_reason(facts: Facts, judgement: Judgement) -> str:
@@ -111,26 +127,32 @@ def _explain_first_reason(facts: Facts, judgement: Judgement) -> str:
         paths = [text.printable(reason.about or b".") for reason in judgement.reasons if reason.code == code]
         return f"{PATH_REASON_SENTENCES[code]}: {text.join_first(paths)}"
     if code in AGENT_REASONS:
+        if said := ENDING_CONSEQUENCES.get(code):
+            return said
         return " ".join(_as_sentence(phrase) for _, phrase in agent_reason_rows(facts, judgement))
     for finding in facts.findings:
         if finding.seq == seq:
-            return f"A finding fails it: {name_text(finding.data.message)}"
+            return f"The audit found a problem: {name_text(finding.data.message)}"
     results: list[Entry[CheckResult | MetricResult]] = [*facts.checks, *facts.metrics]
     for result in results:
         if result.seq == seq:
-            return _explain_result(result.data)
-    return "It did not reach its end." if code == "died" else f"{code}, at step {seq}."
+            return _explain_result(facts, result.data)
+    return "It did not reach its end." if code == "died" else f"See step {seq} of the timeline ({code})."
 
 
-def _explain_result(result: CheckResult | MetricResult) -> str:
+def _explain_result(facts: Facts, result: CheckResult | MetricResult) -> str:
     if isinstance(result, CheckResult) and result.status == "failed" and result.problems and result.tests:
         first, counts = result.problems[0], result.tests
         if first.code == "tests-failed" and first.culprits:
             culprits = text.join_first([name_text(name) for name in first.culprits[:2]])
             more = f" and {counts.failed - 2:,} more" if counts.failed > 2 else ""
             return f"{counts.failed:,} of {text.count(counts.discovered, 'test')} failed: {culprits}{more}"
-    what = f"metric {name_text(result.key)}" if isinstance(result, MetricResult) else f"check {name_text(result.name)}"
-    how = {"void": "is void", "review": "needs a review"}.get(result.status, "failed")
+    if isinstance(result, MetricResult):
+        what = f"metric {name_text(result.key)}"
+    else:
+        command = next((check.run for check in facts.declared.checks if check.name == result.name), result.name)
+        what = f"check `{text.shorten(name_text(command), 60)}`"
+    how = {"void": "gave no result that can be trusted", "review": "needs a review"}.get(result.status, "failed")
     return f"The {what} {how}" + (f": {name_text(result.reason)}" if result.reason else ".")
 
 
@@ -155,140 +177,65 @@ class RunReader:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.samples: list[Entry[UsageSample]] = []
+        self.metric_samples: list[tuple[int, MetricSample]] = []  # Each after the number of its attempt.
         self.timeline = Timeline()
-        self.journal = JournalReader(folder.journal)
+        self._journal = JournalReader(folder.journal)
         self._facts: Facts | None = None
+        self._damage: str | None = None
+        self._sealed = False
 
     def read(self, *, in_full: bool) -> Facts:
-        """Read the new entries and return the facts so far. With `in_full`, also collect the timeline and usage."""
+        """Return the facts so far, or up to the first altered entry. `in_full` also collects the timeline and usage."""
         if pending := read_if_queued(self.folder):
             return pending.facts
-        for entry in self.journal:
-            if self._facts:
-                self._facts.add(entry)
-            else:
-                self._facts = gather_facts([entry])
-            if in_full:
-                self.timeline.add(entry)
-                if has_type(entry, UsageSample):
-                    self.samples.append(entry)
+        self._sealed = self.folder.verdict.exists()  # Before reading: a later verdict would cover entries that we lack.
+        try:
+            for entry in () if self._damage else self._journal:
+                self._add(entry, in_full)
+        except (Altered, MalformedEntry) as error:
+            if self._facts is None:
+                raise
+            self._damage = str(error) if isinstance(error, Altered) else f"the journal was altered: {error}"
         if self._facts is None:
             raise CannotDecide("the journal has no whole entry yet")
         return self._facts
 
+    def _add(self, entry: AnyEntry, in_full: bool) -> None:
+        if self._facts:
+            self._facts.add(entry)
+        else:
+            self._facts = gather_facts([entry])
+        if isinstance(entry.data, MetricSample):
+            self.metric_samples.append((self._facts.attempt, entry.data))
+        if in_full:
+            self.timeline.add(entry)
+            if has_type(entry, UsageSample):
+                self.samples.append(entry)
 
-def is_recent(row: Json) -> bool:
-    return row["ended"] is not None and time.time() - parse_timestamp(row["ended"]) < RECENT_SECONDS
+    def state(self, facts: Facts) -> str:
+        return state_of(self.folder, facts) if facts.start.hash else "queued"
 
-
-class RunList:
-    """Builds the front page's data, and caches what it has read of each journal."""
-
-    def __init__(self, home: StateDir) -> None:
-        self._home = home
-        self._cache: dict[str, Json] = {}  # The details of finished runs.
-        # Readers of live runs are kept, so that each request reads only the new entries.
-        self._live_reader = lru_cache(maxsize=64)(lambda run: RunReader(home.run(run)))
-
-    def describe(self, rows: list[Json], limit: int) -> Json:
-        """Group the rows of `ps` by whether they need attention, and add a headline."""
-        deadline = time.monotonic() + READ_BUDGET_SECONDS
-        queued = [row for row in rows if row["state"] in PENDING_STATES]
-        started = [row for row in rows if row["state"] not in PENDING_STATES]
-        started.sort(key=lambda row: row["ended"] or "~", reverse=True)
-        self._cache = {row["run"]: self._cache[row["run"]] for row in started if row["run"] in self._cache}
-        groups: dict[str, list[Json]] = {"attention": [], "running": [], "fine": [], "earlier": []}
-        for row in started:
-            run = _list_item(row) | self._details(row, may_read=time.monotonic() < deadline)
-            groups[_choose_group(row, run)].append(run)
-        groups["attention"].sort(key=lambda run: run["outcome"] not in ("failed", "void", "unreadable"))
-
-        counts = Counter("accepted" if row["acceptance"] else row["outcome"] for row in started if is_recent(row))
-        outcomes = {outcome: counts[outcome] for outcome in ("accepted", *OUTCOMES) if counts[outcome]}
-        status, headline = _headline(groups, outcomes, len(queued))
-        return {
-            **groups,
-            "queued": [_list_item(row) for row in queued[: limits.MAX_DASHBOARD_RUNS]],
-            "unlisted": max(len(queued) - limits.MAX_DASHBOARD_RUNS, 0),
-            "outcomes": outcomes,
-            "status": status,
-            "headline": headline,
-            "sentence": _describe_counts(outcomes, len(groups["running"]), len(queued)),
-            "known_runs": {row["run"] for row in rows},
-            "limit": limit,
-            "truncated": sum(row["state"] == "done" for row in rows) >= limit,
-            "host": text.printable(os.uname().nodename),
-        }
-
-    def _details(self, row: Json, *, may_read: bool) -> Json:
-        """Return the fields that `ps` lacks. They need the whole journal, so without `may_read` use only the cache."""
-        run = row["run"]
-        if run in self._cache or not may_read:
-            return self._cache.get(run, {})
+    def verify(self, facts: Facts, home: StateDir) -> Json:
+        """Verify what has been read. Return the `status` of its signature, and a sentence that `says` why."""
+        if self._damage:
+            return {"status": "altered", "says": _as_sentence(one_line(self._damage))}
+        if not self._sealed:
+            return {"status": "unsealed", "says": "It has no signed verdict" + ("." if facts.end else " yet.")}
         try:
-            with as_usage_error(self._home.run(run)):
-                reader = RunReader(self._home.run(run)) if row["state"] == "done" else self._live_reader(run)
-                overview = describe_briefly(reader.read(in_full=False), row["state"])
-            details = {key: overview[key] for key in ("why", "ending", "tests", "severities", "exit_code")}
-            if row["state"] == "running" and overview["outcome"] is None:
-                commands, files = text.count(overview["commands"], "command"), text.count(overview["changed"], "file")
-                details["why"] += f" So far: {commands}, {files} changed."
+            verified = verify_run(self.folder, trusted_key(None, home), read=(self._journal, facts))
         except SupervisorError as error:
-            details = {"outcome": "unreadable", "why": text.printable(str(error))}
-        if row["state"] == "done":
-            self._cache[run] = details
-        return details
+            status = "altered" if isinstance(error, Altered) else "undecided"
+            return {"status": status, "says": _as_sentence(one_line(str(error)))}
+        says = f"Key {verified.keyid[:16]} signed all {verified.checked:,} steps, and none has changed since."
+        return {"status": "authentic", "says": says}
 
 
-def _list_item(row: Json) -> Json:
-    return {
-        **{key: row[key] for key in ("run", "state", "outcome", "seconds")},
-        "name": one_line(row["name"] or ""),
-        "command": one_line(row["command"], 300),
-        "workspace": one_line(row["workspace"]),
-        "started": row["started"] or row["submitted"],
-        "held": one_line(text.join_first(row["holds"])),
-        "why": _explain_wait(row) if row["state"] in PENDING_STATES else STATE_SENTENCES.get(row["state"], ""),
-        "accepted": row["acceptance"] and one_line(row["acceptance"]["user"]),
-        "ending": None,
-        "tests": None,
-        "severities": Counter(),
-    }
-
-
-def _explain_wait(row: Json) -> str:
-    return one_line(f"It waits for {row['waits_for'] or 'its turn'}.", MAX_WHY_CHARACTERS)
-
-
-def _choose_group(row: Json, run: Json) -> str:
-    if row["state"] != "done":
-        return "running"
-    if not is_recent(row):
-        return "earlier"
-    exited_well = run["outcome"] in ("passed", "unchecked") and not run.get("exit_code")
-    accepted = run["outcome"] == "review" and run["accepted"]
-    return "fine" if (exited_well or accepted) and not run["severities"]["high"] else "attention"
-
-
-def _headline(groups: dict[str, list[Json]], outcomes: dict[str, int], queued: int) -> tuple[str, str]:
-    """Return the status that colours the front page, and its title."""
-    ended, attention = sum(outcomes.values()), len(groups["attention"])
-    if attention:
-        return "unknown", f"{attention:,} of {text.count(ended, 'run')} need{'s' * (attention == 1)} a look"
-    if accepted := outcomes.get("accepted"):
-        return "passed", f"{accepted + outcomes.get('passed', 0):,} of {text.count(ended, 'run')} passed or accepted"
-    if passed := outcomes.get("passed"):
-        return "passed", f"{passed:,} of {text.count(ended, 'run')} passed"
-    if ended:
-        return "unchecked", f"{text.count(ended, 'run')} ended unchecked"
-    if groups["running"]:
-        return "running", f"{len(groups['running']):,} running"
-    return "queued", f"{queued:,} queued" if queued else "Nothing ran in the last 24 hours"
-
-
-def _describe_counts(outcomes: dict[str, int], running: int, queued: int) -> str:
-    words = {"review": "to review", "not-started": "not started"}
-    ended = ", ".join(f"{number:,} {words.get(outcome, outcome)}" for outcome, number in outcomes.items())
-    now = " and ".join(f"{number:,} {word}" for number, word in ((running, "running"), (queued, "queued")) if number)
-    sentences = [f"In the last 24 hours: {ended}."] * bool(ended) + [f"Now {now}."] * bool(now)
-    return " ".join(sentences) or "Queue a job with: supervisor run --detach -- COMMAND"
+def describe_unreadable(folder: RunFolder, home: StateDir, error: SupervisorError) -> Json:
+    """Say of a record from which no report can be made whether it was altered, in the form of `RunReader.verify`."""
+    try:
+        verify_run(folder, trusted_key(None, home))
+    except Altered as altered:
+        return {"status": "altered", "says": _as_sentence(one_line(str(altered)))}
+    except SupervisorError:
+        pass
+    return {"status": "unreadable", "says": _as_sentence(one_line(str(error)))}

@@ -5,8 +5,8 @@ security policy allows only the page's own script and style.
 """
 
 import base64
-import math
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from functools import cache
 from hashlib import sha256
@@ -17,34 +17,47 @@ import orjson
 from markupsafe import Markup
 
 from .. import limits, text
+from ..holds.names import describe_wants, resource_name
 from ..install import VERSION
 from ..journal.values import Json
+from .output import PAGE_BYTES
 from .overview import PENDING_STATES
+from .plots import draw_curves, draw_usage, format_number, list_bounds
+from .run_list import STATUS_WORDS
 
 MAX_ROWS = 30
 MAX_OUTPUT_LINES = 15
 MAX_NAMED_TESTS = 5
 MAX_TEXT_CHARACTERS = 300
 
-WIDTH, HEIGHT = 1000, 100  # Of a plot. The template and page.js use the same numbers.
 HERE = Path(__file__).parent
-STEP_KEYS = ("seq", "after", "kind", "depth", "failed", "minor", "text", "note")
+STEP_KEYS = ("seq", "after", "kind", "depth", "failed", "minor", "text", "note", "range")
 TONES = {  # The CSS class that colours each status word.
-    "good": ("passed", "confirmed", "accepted", "authentic", "added", "free", "fixed"),
-    "bad": ("failed", "high", "contradicted", "altered", "removed", "unreadable", "newly_broken", "new_failing"),
+    "good": ("passed", "confirmed", "accepted", "authentic", "added", "free", "fixed", "written"),
+    "bad": (
+        "failed",
+        "high",
+        "contradicted",
+        "altered",
+        "removed",
+        "unreadable",
+        "newly_broken",
+        "new_failing",
+        "missing",
+    ),
     "warn": (
         *("review", "in use", "interrupted", "not-started", "unknown", "med", "changed", "cannot-decide"),
-        *("already_failing", "never_run", "flaky"),
+        *("already_failing", "never_run", "flaky", "look", "not from this run"),
     ),
-    "live": ("running", "held"),
-    "void": ("void",),
+    "live": ("running", "held", "shared"),
+    "void": ("void", "changed by a check"),
 }
 
 
 def render_markdown(report: Json) -> bytes:
     """Render a report as Markdown that fits in a comment on a pull request."""
     blocks = [*_heading(report), *_checks(report), *_claims(report), *_findings(report), *_attempts(report)]
-    blocks += [*_files(report), *_evidence(report)]
+    blocks += [*_artifacts(report), *_files(report), *_evidence(report)]
     kept, budget = [], limits.MAX_MARKDOWN_CHARACTERS
     for block in blocks:
         if (budget := budget - len(block) - 2) < 0:
@@ -94,6 +107,8 @@ def _heading(report: Json) -> Iterator[str]:
     elif word == "review":
         look, accept = (_code(f"supervisor {command} {report['run']}") for command in ("diff", "accept"))
         yield f"A person has to decide: {look}, then {accept}."
+    if report["outcome"] and not altered and report["copy"] and report["copy"]["exists"]:
+        yield f"The work is in a private copy. To take it: {_code('supervisor apply ' + report['run'])}."
     if report["state"] in PENDING_STATES or report["outcome"] == "not-started":
         yield f"{_code(report['command'])} {'never ran' if report['outcome'] else 'has not started'}."
     else:
@@ -185,6 +200,15 @@ def _attempts(report: Json) -> Iterator[str]:
         yield from _table(("attempt", "agent", "checks"), rows, len(attempts))
 
 
+def _artifacts(report: Json) -> Iterator[str]:
+    if artifacts := report["artifacts"]:
+        yield "### Artifacts"
+        rows = [
+            (_cell(file["path"]), file["status"], _cell(file["sha256"]) if file["sha256"] else "") for file in artifacts
+        ]
+        yield from _table(("file", "status", "SHA-256"), rows, len(rows))
+
+
 def _files(report: Json) -> Iterator[str]:
     if report["files"]:
         yield "### Changes"
@@ -205,11 +229,11 @@ def _evidence(report: Json) -> Iterator[str]:
 def _signature(report: Json) -> str:
     signature = report["signature"]["says"] + " " if report["signature"]["status"] == "authentic" else ""
     command = _code(f"supervisor verify {report['run']}")
-    return f"{signature}This text proves nothing by itself; {command} checks the record."
+    return f"{signature}Anyone can edit this text. To check the record itself, run {command}."
 
 
 def render_run_page(report: Json, *, served: bool = False) -> bytes:
-    """Render a report as HTML. A `served` page links to the dashboard, and refreshes itself while the run is live."""
+    """Render a report as HTML. A `served` page links to the dashboard, and refreshes itself."""
     steps = [[row[key] for key in STEP_KEYS] for row in report["timeline"]["steps"]]
     return render_template("run.html", report=report, steps=steps, served=served)
 
@@ -218,33 +242,15 @@ def render_template(template: str, **values: object) -> bytes:
     return _environment().get_template(template).render(**values).encode("utf-8", "backslashreplace")
 
 
-def _draw_plot(series: Json, seconds: float) -> Json:
-    """Return the SVG paths and the labels for a usage series."""
-
-    def label(value: float) -> str:
-        return text.size(value) if series["unit"] == "bytes" else f"{value:,.0f}%"
-
-    peak = max(value for _, value in series["points"])
-    top = max(series["ceiling"] or _axis_maximum(peak, series["unit"]), peak, 1)
-    positions = [
-        (round(WIDTH * min(after / max(seconds, 0.1), 1), 1), round(HEIGHT * (1 - value / top), 1))
-        for after, value in series["points"]
+def _draw_metric(metric: Json) -> Json | None:
+    """Draw a run's metric. The curves of earlier attempts are faint."""
+    last = len(metric["curves"]) - 1
+    curves = [
+        curve
+        | {"label": f"attempt {curve['attempt']}:" if last else "", "style": "c0" if at == last else "faint", "run": ""}
+        for at, curve in enumerate(metric["curves"])
     ]
-    line = "M" + "L".join(f"{x:g} {y:g}" for x, y in positions) + "h0"
-    return {
-        "peak": label(peak),
-        "top": label(top),
-        "line": line,
-        "area": f"{line}V{HEIGHT}H{positions[0][0]:g}Z",
-        "readings": [
-            (x / WIDTH, f"{label(value)} at {text.duration(after)}")
-            for (x, _), (after, value) in zip(positions, series["points"], strict=True)
-        ],
-    }
-
-
-def _axis_maximum(peak: int, unit: str) -> int:
-    return 1 << peak.bit_length() if unit == "bytes" else 100 * max(math.ceil((peak - 10) / 100), 1)
+    return draw_curves(curves, list_bounds([metric]))
 
 
 def _script_json(value: object) -> Markup:
@@ -274,8 +280,10 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "style": Markup(style),
         "script": Markup(script),
-        "policy": f"{policy}; connect-src 'self'; base-uri 'none'; form-action 'none'",
+        "policy": f"{policy}; connect-src 'self'; base-uri 'none'; form-action 'self'",
         "version": VERSION,
+        "page_bytes": PAGE_BYTES,
+        "max_matches": limits.MAX_PAGE_MATCHES,
     }
     environment.filters |= {
         "script_json": _script_json,
@@ -285,7 +293,16 @@ def _environment() -> jinja2.Environment:
         "size": text.size,
         "printable": lambda content: text.printable(str(content)),
         "zip": zip,
-        "plot": _draw_plot,
+        "draw_usage": draw_usage,
+        "draw_metric": _draw_metric,
+        "list_bounds": list_bounds,
+        "figure": format_number,
+        "shell_word": shlex.quote,
+        "json": lambda value: orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS).decode(),
+        "resource_name": resource_name,
+        "describe_wants": describe_wants,
+        "element_id": lambda name: sha256(name.encode()).hexdigest()[:12],
+        "status_words": lambda status: STATUS_WORDS.get(status, status),
         "tone": lambda word: next((tone for tone, words in TONES.items() if word in words), "plain"),
     }
     return environment

@@ -1,36 +1,38 @@
 """Build a run's report as JSON. The HTML page, the Markdown and the API are made from this alone."""
 
-import math
+import os
 import re
+import signal
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from itertools import dropwhile
-from pathlib import Path
 
 from .. import limits, text
-from ..errors import Altered, SupervisorError
 from ..gitignore import Patterns
-from ..journal.entries import CheckProblem, Entry, MetricResult, NewTests, TestGroup, UsageSample, dump
-from ..journal.values import Json, Name, name_text, parse_timestamp
+from ..journal.entries import CheckProblem, Entry, MetricResult, NewTests, TestGroup, dump
+from ..journal.values import Json, Name, from_name, name_text, parse_timestamp
+from ..outcome.ending import error_lines
 from ..outcome.facts import Changes, Facts, NetChange, group_changes_by_kind
+from ..outcome.rules import judge
 from ..policy.secrets import SecretMask
-from ..recording.output import AGENT_OUTPUT, check_output_name, read_output_log
+from ..recording.output import AGENT_OUTPUT, check_output_name
 from ..replay.export import EMPTY_DIGEST, SECRET_FILES
 from ..replay.history import open_store
 from ..replay.patch import Patch
 from ..replay.secrets import recover_mask
-from ..replay.timeline import Step, describe_exit, flatten, fold
-from ..runs.lookup import read_if_queued, state_of
+from ..replay.timeline import Step, describe_exit, flatten, fold, merge_repeated_writes
+from ..runs.lookup import read_if_queued
 from ..state_dir import RunFolder, StateDir
 from ..store.reader import Store
-from ..summary import CLAIM_STATUSES, check_rows, describe_holds, queued_rows, summary_rows
+from ..summary import CLAIM_STATUSES, check_rows, describe_agent_ending, describe_holds, queued_rows, summary_rows
 from ..tree.tree import Version
 from ..verdict.acceptance import load_acceptance
 from ..verdict.report import run_json
-from ..verdict.verify import trusted_key, verify_run
+from .output import PagedLog, embed_logs, list_logs
 from .overview import RunReader, describe_briefly, one_line
+from .plots import metric_series, usage_series
 
 FORMAT = 1
 MAX_CHECK_LINES = 40
@@ -44,36 +46,46 @@ TEST_GROUP_LABELS = {  # The worst first.
     "flaky": "flaky",
     "fixed": "fixed",
 }
-UNSEALED = {"status": "unsealed", "says": "It has no verdict yet."}
-MAX_OUTPUT_READ_BYTES = 64 * limits.KIB
+ARTIFACT_STATUSES = {True: "written", False: "not from this run"}
+LOG_NAME = re.compile(r"(check|baseline|reruns|feedback)-([0-9]+)(?:-attempt-([0-9]+))?\.log")
+LOG_TITLES = {
+    "check": "Output of {}",
+    "baseline": "Output of {} before the run",
+    "reruns": "Output of {} when tests were run again",
+    "feedback": "Feedback that attempt {} was given",
+}
 HUNK_HEADER = re.compile(rb"@@ -(\d+)\S* \+(\d+)")
 
 
-def build_report(folder: RunFolder, home: StateDir) -> Json:
-    """Return a run's report. docs/dashboard.md lists its keys."""
-    sealed = folder.verdict.exists()  # Before reading: a later verdict would cover entries that we lack.
+def build_report(folder: RunFolder, home: StateDir, *, embed_output: bool = False) -> Json:
+    """Return a run's report. docs/dashboard.md lists its keys. `embed_output` adds all pages of its logs."""
     reader = RunReader(folder)
     facts = reader.read(in_full=True)
-    state = state_of(folder, facts) if facts.start.hash else "queued"
+    state = reader.state(facts)
     with closing(open_store(folder, home)) as store:
         why_missing = "pruned" if folder.pruned.exists() else "not in the export" if store.foreign else None
-        versions = ((path, version) for path, change in facts.changes.items() for version in change[:2] if version)
-        mask = recover_mask(store, [(version.sha256, path) for path, version in versions])
+        mask = find_mask(facts, store)
         files = _files(facts.changes, store, mask, why_missing)
-    output = OutputTail(folder.path / AGENT_OUTPUT, mask)
+    logs = {name: PagedLog(folder.path / name, mask) for name in (AGENT_OUTPUT, *list_logs(folder))}
+    output = logs[AGENT_OUTPUT]
     if state != "done":
         reader.timeline.add_output(output.size)
     timeline = reader.timeline.take(live=state == "running")
     accepted = load_acceptance(folder)
+    checks = list(_checks(facts, logs))
     return {
         "format": FORMAT,
         **describe_briefly(facts, state),
+        "error": _error_lines(facts, output),
         "entries": 0 if state == "queued" else facts.last.seq + 1,
         "held": describe_holds(facts),
-        "signature": _signature(reader, facts, home) if sealed else UNSEALED,
+        "signature": reader.verify(facts, home),
         "accepted": one_line(str(accepted), 2 * limits.MAX_NOTE_CHARACTERS) if accepted else None,
+        "copy": _describe_copy(facts),
         "summary": list(_summary(facts, state, folder)),
-        "checks": [*_checks(facts, folder, mask), *map(_metric, facts.metrics)],
+        "checks": [*checks, *map(_metric, facts.metrics)],
+        "metrics": metric_series(reader.metric_samples, facts),
+        "artifacts": _artifacts(facts),
         "attempts": list(_attempts(facts)),
         "findings": _findings(facts),
         "claims": _claims(facts),
@@ -81,10 +93,75 @@ def build_report(folder: RunFolder, home: StateDir) -> Json:
         "files": files,
         "network": _network(facts),
         "models": run_json(facts, state, folder)["models"],
-        "usage": _usage_series(reader.samples, facts),
-        "output": output.last_lines(limits.MAX_PAGE_OUTPUT_LINES),
+        "usage": usage_series(reader.samples, facts),
+        "output": output.excerpt(limits.MAX_PAGE_OUTPUT_LINES),
+        "logs": [_describe_log(log, checks) for log in logs.values() if log.size],
         "timeline": _timeline(timeline, parse_timestamp(facts.began or facts.last.time), output),
+        **({"pages": embed_logs(list(logs.values()))} if embed_output else {}),
     }
+
+
+def find_mask(facts: Facts, store: Store) -> SecretMask:
+    """Return the mask for a run's patches and output."""
+    versions = ((path, version) for path, change in facts.changes.items() for version in change[:2] if version)
+    return recover_mask(store, [(version.sha256, path) for path, version in versions])
+
+
+def _describe_log(log: PagedLog, checks: list[Json]) -> Json:
+    """Describe a log, with the pages at which it opens: a failed check's first failure, and otherwise the end."""
+    has_failed = any(check["log"] == log.name and check["status"] != "passed" for check in checks)
+    numbers, failure = log.numbers, log.find_failure() if has_failed else None
+    shown = [number for number in numbers if number >= failure[0]][:2] if failure else numbers[-2:]
+    is_listed = log.name == AGENT_OUTPUT or any(check["log"] == log.name for check in checks)
+    return log.describe() | {
+        "title": _log_title(log.name, checks),
+        "opens_at": failure and failure[1],
+        "shown": [log.page(number) for number in shown] if is_listed else [],
+    }
+
+
+def _log_title(name: str, checks: list[Json]) -> str:
+    found = LOG_NAME.fullmatch(name)
+    if not found:
+        return "The run's output" if name == AGENT_OUTPUT else name
+    kind, number, attempt = found[1], int(found[2]), found[3]
+    about = checks[number - 1]["name"] if kind != "feedback" and 0 < number <= len(checks) else number
+    return LOG_TITLES[kind].format(about) + (f", attempt {attempt}" if attempt else "")
+
+
+def _error_lines(facts: Facts, output: PagedLog) -> list[str]:
+    """Return the lines of output that say why the command failed or was killed, if it did."""
+    if not facts.agent or not describe_agent_ending(facts) or facts.declared.ignore_exit:
+        return []
+    by_itself = facts.agent.data.ended == "exit" and facts.agent.data.signal in (None, signal.SIGABRT)
+    return error_lines("\n".join(output.last_lines(1000)[0]), exited_by_itself=by_itself)
+
+
+def _describe_copy(facts: Facts) -> Json | None:
+    if not (copy := facts.start.data.copy):
+        return None
+    return {"path": one_line(copy), "exists": os.path.isdir(from_name(copy))}
+
+
+def _artifacts(facts: Facts) -> list[Json]:
+    """List each artifact's digest, and each declared one that is missing."""
+    reasons = judge(facts).reasons if facts.end else []
+    changed = {reason.about for reason in reasons if reason.code == "artifact-changed-by-check"}
+    missing = [
+        {"path": text.printable(reason.about), "status": "missing", "size": None, "sha256": None}
+        for reason in reasons
+        if reason.code == "artifact-missing"
+    ]
+    found = [
+        {
+            "path": one_line(file.path),
+            "status": "changed by a check" if from_name(file.path) in changed else ARTIFACT_STATUSES[file.written],
+            "size": file.size,
+            "sha256": one_line(file.sha256),
+        }
+        for file in facts.artifacts
+    ]
+    return [*missing, *found]
 
 
 def _files(changes: Changes, store: Store, mask: SecretMask, why_missing: str | None) -> list[Json]:
@@ -174,65 +251,11 @@ def _patch_line(content: bytes) -> str:
     return text.shorten("\t".join(map(text.printable, parts)), limits.MAX_PAGE_LINE_CHARACTERS)
 
 
-class OutputTail:
-    """Reads the last lines of any byte range of a recorded output, of which parts may have been dropped."""
-
-    def __init__(self, path: Path, mask: SecretMask) -> None:
-        self._mask = mask  # It may know a secret that the run learned only after it was printed.
-        self._parts: list[tuple[int, bytes]] = []
-        self.size = 0
-        with suppress(OSError):
-            for dropped, data in read_output_log(path):
-                self._parts.append((self.size + dropped, data))
-                self.size += dropped + len(data)
-
-    def last_lines(self, limit: int, start: int = 0, end: int | None = None) -> list[str]:
-        """Return up to `limit` printable lines. If some are left out, an extra first line says so."""
-        end = self.size if end is None else end
-        first = max(start, end - min(MAX_OUTPUT_READ_BYTES, limit * limits.MAX_PAGE_LINE_CHARACTERS))
-        data = b"".join(part[max(first - offset, 0) : max(end - offset, 0)] for offset, part in self._parts)
-        lines = [line for line in text.plain_output(self._mask(data)).split("\n") if line.strip()]
-        kept = [text.shorten(line.expandtabs(), limits.MAX_PAGE_LINE_CHARACTERS) for line in lines[-limit:]]
-        if len(data) < end - start or len(lines) > limit:
-            return [f"... {text.size(end - start)} of output{', which ends:' if kept else ', not kept'}", *kept]
-        return kept
-
-
-def _usage_series(samples: list[Entry[UsageSample]], facts: Facts) -> list[Json]:
-    """Return a series for each measured quantity. Its `points` are pairs of seconds since the start and a value."""
-    start_time = parse_timestamp(facts.began or facts.start.time)
-    gpus = {name_text(hold.data.resource): hold.data.gpu.index for hold in facts.holds if hold.data.gpu}
-    by_name: dict[str, Json] = {}
-    for sample in samples:
-        after = round(parse_timestamp(sample.time) - start_time, 1)
-        for name, unit, value, ceiling in _sample_values(sample.data, gpus):
-            if value is not None:
-                empty: Json = {"name": one_line(name), "unit": unit, "ceiling": ceiling, "points": []}
-                by_name.setdefault(name, empty)["points"].append((after, int(value)))
-    return [series | {"points": _downsample(series["points"])} for series in by_name.values()]
-
-
-def _sample_values(data: UsageSample, gpus: dict[str, int]) -> Iterator[tuple[str, str, int | None, int | None]]:
-    """Yield the name, unit, value and maximum of each quantity in a sample."""
-    yield "CPU", "percent", data.cpu.percent, None
-    yield "Memory", "bytes", data.memory, None
-    for gpu in data.gpus:
-        name = f"GPU {gpus.get(gpu.uuid, gpu.uuid)}"
-        yield f"{name} load", "percent", gpu.load, 100
-        yield f"{name} memory", "bytes", gpu.memory_used, gpu.memory_total
-
-
-def _downsample(points: list[tuple[float, int]]) -> list[tuple[float, int]]:
-    """Reduce a series to the lowest and highest point of each bucket, so that no peak or stall is lost."""
-    if len(points) <= limits.MAX_PLOT_POINTS:
-        return points
-    size = math.ceil(2 * len(points) / limits.MAX_PLOT_POINTS)
-    buckets = (points[at : at + size] for at in range(0, len(points), size))
-    return sorted({pick(bucket, key=lambda point: point[1]) for bucket in buckets for pick in (min, max)})
-
-
-def _timeline(steps: list[Step], start_time: float, output: OutputTail) -> Json:
+def _timeline(steps: list[Step], start_time: float, output: PagedLog) -> Json:
     """Flatten the timeline to rows, in the order and the words of `supervisor replay`."""
+    steps = merge_repeated_writes(steps)
+    for step in flatten(steps):
+        step.children = merge_repeated_writes(step.children)
     flat = list(flatten(steps))
     notable = set(map(id, flatten(fold(steps, len(flat)))))
 
@@ -253,14 +276,19 @@ def _timeline(steps: list[Step], start_time: float, output: OutputTail) -> Json:
     left_out = len(flat) - len(head) - len(tail)
     if left_out:
         notice = f"{text.count(left_out, 'step')} are left out here; supervisor replay shows them"
-        head.append(head[-1] | {"kind": "gap", "depth": 0, "failed": False, "minor": False, "text": notice, "note": ""})
+        gap = {"kind": "gap", "depth": 0, "failed": False, "minor": False, "text": notice, "note": "", "range": None}
+        head.append(head[-1] | gap)
     return {"steps": head + tail, "left_out": left_out}
 
 
-def _timeline_row(step: Step, output: OutputTail) -> Json:
-    facts, kind, content, note = step.details, step.kind, text.printable(step.label), ""
+def _timeline_row(step: Step, output: PagedLog) -> Json:
+    facts, kind, content, note, span = step.details, step.kind, text.printable(step.label), "", None
     if kind == "output":
-        content = "\n".join(output.last_lines(limits.MAX_PAGE_OUTPUT_LINES_PER_STEP, facts["from"], facts["to"]))
+        span = facts["from"], facts["to"]
+        lines, is_whole = output.last_lines(limits.MAX_PAGE_OUTPUT_LINES_PER_STEP, *span)
+        size = text.size(span[1] - span[0])
+        content = "\n".join(lines) if lines or is_whole else f"... {size} of output, not kept"
+        note = f"read all {size}" if lines and not is_whole else ""
     elif kind == "change":
         kind = facts["change"]
     elif kind == "command":
@@ -269,15 +297,8 @@ def _timeline_row(step: Step, output: OutputTail) -> Json:
         note = text.printable(", ".join(part for part in (folder, facts["status"], took) if part))
     else:
         kind = {"network.request": "network", "model.call": "model"}.get(facts.get("type", ""), "event")
-    return {"seq": step.seq, "kind": kind, "depth": step.depth, "failed": step.failed, "text": content, "note": note}
-
-
-def _signature(reader: RunReader, facts: Facts, home: StateDir) -> Json:
-    try:
-        verified = verify_run(reader.folder, trusted_key(None, home), read=(reader.journal, facts))
-    except SupervisorError as error:
-        return {"status": "altered" if isinstance(error, Altered) else "undecided", "says": one_line(str(error))}
-    return {"status": "authentic", "says": f"Signed by key {verified.keyid[:16]}, over {verified.checked:,} entries."}
+    row = {"seq": step.seq, "kind": kind, "depth": step.depth, "failed": step.failed}
+    return row | {"text": content, "note": note, "range": span}
 
 
 def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
@@ -292,13 +313,13 @@ def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
             yield {"label": one_line(row[0]), "says": one_line(row[1])}
 
 
-def _checks(facts: Facts, folder: RunFolder, mask: SecretMask) -> Iterator[Json]:
+def _checks(facts: Facts, logs: dict[str, PagedLog]) -> Iterator[Json]:
     results = {str(entry.data.name): entry for entry in facts.checks}
     baselines = {str(entry.data.name): entry.data for entry in facts.baselines}
     for number, declared in enumerate(facts.declared.checks, start=1):
         entry, before = results.get(str(declared.name)), baselines.get(str(declared.name))
         data = entry.data if entry else None
-        log = folder.path / check_output_name(number, facts.attempt)
+        log = logs.get(check_output_name(number, facts.attempt))
         yield {
             "kind": "check",
             "name": one_line(declared.name),
@@ -312,7 +333,8 @@ def _checks(facts: Facts, folder: RunFolder, mask: SecretMask) -> Iterator[Json]
             **(_problems(data.problems, data.reason) if data else _problems([], None)),
             "groups": _test_groups(data.groups) if data else [],
             "new_tests": _new_tests(data.new_tests) if data else None,
-            "output": OutputTail(log, mask).last_lines(MAX_CHECK_LINES) if entry else [],
+            "output": log.excerpt(MAX_CHECK_LINES) if log and entry else [],
+            "log": log and log.name,
         }
 
 
@@ -369,7 +391,7 @@ def _metric(entry: Entry[MetricResult]) -> Json:
         "run": one_line(data.file) + ("" if data.value is None else f": {one_line(str(data.value))}"),
         "status": one_line(data.status),
         "seq": entry.seq,
-        **dict.fromkeys(("seconds", "tests", "tests_before", "rulings", "new_tests")),
+        **dict.fromkeys(("seconds", "tests", "tests_before", "rulings", "new_tests", "log")),
         **_problems([], data.reason),
         "groups": [],
         "output": [],

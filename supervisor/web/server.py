@@ -22,15 +22,23 @@ from .. import limits
 from ..errors import UsageError
 from ..fs import read_file, write_file
 from ..install import VERSION, python_command
-from ..journal.values import Json
+from ..journal.values import Json, from_name
+from ..runs.listing_cache import sealed_stamp
+from ..runs.lookup import first_entry
 from ..state_dir import StateDir
 
-ListRuns = Callable[[int], list[Json]]  # Returns the rows of `ps`: all unfinished runs, and up to N finished ones.
+ListRuns = Callable[[int | None], list[Json]]  # The rows of `ps`: all unfinished runs, and N finished ones or all.
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 ADDRESS = "127.0.0.1"
 DEFAULT_PORT = 7463
 DEFAULT_RUN_LIMIT = 100
+# The parameters that each view reads from its address, and their defaults.
+PARAMETERS: dict[str, dict[str, str | int]] = {
+    "overview": {"q": "", "show": "", "group": "", "folder": "", "page": 1, "limit": 50},
+    "group": {"group": ""},
+    "output": {"log": "output.log", "page": 0, "q": "", "from": 0},
+}
 COOKIE_SECONDS = 90 * 24 * 3600
 RUN_ID = "{run:[0-9]{8}-[0-9]{6}-[0-9a-f]{4}}"
 HTML, JSON, METRICS = "text/html; charset=utf-8", "application/json", "text/plain; version=0.0.4; charset=utf-8"
@@ -230,8 +238,8 @@ class Dashboard:
     def __init__(self, home: StateDir, list_runs: ListRuns, access: Authenticator) -> None:
         self._home, self._list_runs = home, list_runs
         self._access = access
-        # Two workers, so that the list of runs never waits for the report of a long run.
-        self._list_worker, self._run_worker = PageWorker(), PageWorker()
+        # Several workers, so that neither the list of runs nor a page of output waits for the report of a long run.
+        self._list_worker, self._run_worker, self._output_worker = PageWorker(), PageWorker(), PageWorker()
 
     def application(self) -> web.Application:
         @web.middleware
@@ -243,12 +251,14 @@ class Dashboard:
         routes = {
             "": self._list_handler("overview", HTML),
             f"runs/{RUN_ID}": self._run_handler("page", HTML),
+            "compare": self._list_handler("group", HTML),
             "metrics": self._list_handler("metrics", METRICS),
             "api/v1/health": self._health,
             "api/v1/holds": self._list_handler("holds", JSON),
             "api/v1/runs": self._runs,
             f"api/v1/runs/{RUN_ID}": self._run_handler("show", JSON),
             f"api/v1/runs/{RUN_ID}/report": self._run_handler("report", JSON),
+            f"api/v1/runs/{RUN_ID}/output": self._run_handler("output", JSON),
         }
         application = web.Application(middlewares=[guard])
         for prefix in ("/", self._access.url_prefix):
@@ -258,6 +268,7 @@ class Dashboard:
     async def close(self) -> None:
         await self._list_worker.close()
         await self._run_worker.close()
+        await self._output_worker.close()
 
     async def _check_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         access, headers = self._access, request.headers
@@ -300,9 +311,8 @@ class Dashboard:
 
     def _list_handler(self, view: str, content_type: str) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            limit = limits.MAX_DASHBOARD_RUNS if view == "metrics" else _parse_limit(request)
-            rows = [] if view == "holds" else await asyncio.to_thread(self._list_runs, limit)
-            job = {"view": view, "rows": rows, "limit": limit}
+            job: Json = {"view": view, "query": _parse_query(request, view)}
+            job["rows"] = [] if view == "holds" else await asyncio.to_thread(self._list_runs, None)
             return await _worker_response(request, self._list_worker, job, content_type)
 
         return handle
@@ -315,7 +325,9 @@ class Dashboard:
                 return _error_response(request, 404, f"there is no run {run}.")
             if request.headers.get("If-None-Match") == etag:
                 return web.Response(status=304, headers={"ETag": etag})
-            response = await _worker_response(request, self._run_worker, {"view": view, "run": run}, content_type)
+            job = {"view": view, "run": run, "query": _parse_query(request, view)}
+            worker = self._output_worker if view == "output" else self._run_worker
+            response = await _worker_response(request, worker, job, content_type)
             if response.status == 200:  # Otherwise a client could cache an error until the run changes.
                 response.headers["ETag"] = etag
             return response
@@ -323,13 +335,26 @@ class Dashboard:
         return handle
 
     def _etag(self, run: str) -> str | None:
-        """Return an ETag that changes whenever the run's folder grows, or None if there is no such run."""
+        """Return an ETag that changes when the run's record grows or is edited. None if there is no such run."""
         folder = self._home.run(run)
         queued = folder.pending.exists()
         sizes: list[int] = []
         with contextlib.suppress(OSError), os.scandir(folder.path) as files:
             sizes += (file.stat().st_size for file in files)
-        return f'W/"{queued:d}-{len(sizes)}-{sum(sizes)}"' if queued or folder.path.is_dir() else None
+        start = first_entry(folder)
+        has_copy = bool(start and start.data.copy and os.path.isdir(from_name(start.data.copy)))
+        state = hash((queued, has_copy, len(sizes), sum(sizes), sealed_stamp(folder) or 0))
+        return f'W/"{state:x}"' if queued or folder.path.is_dir() else None
+
+
+def _parse_query(request: web.Request, view: str) -> Json:
+    query: Json = {}
+    for name, default in PARAMETERS.get(view, {}).items():
+        given = request.query.get(name) or str(default)
+        if isinstance(default, int) and not re.fullmatch("[0-9]{1,18}", given):
+            raise UsageError(f"{name} must be a whole number, as in ?{name}={default}")
+        query[name] = type(default)(given)
+    return query
 
 
 def _parse_limit(request: web.Request) -> int:

@@ -1,12 +1,12 @@
 """The timeline that `supervisor replay` prints."""
 
 import json
-import shutil
+import os
+import re
 import subprocess
 
 import pytest
 
-from support import forging
 from support.inprocess import call, step_of
 from support.project import SUPERVISOR, Project, until
 
@@ -115,14 +115,32 @@ def test_live_run_is_followed_to_its_end(project, ending):
     )
 
 
-def test_error_recorded_before_its_short_command_started_is_shown_under_it(recorded, tmp_path):
-    def as_if_in_one_batch(entries):
-        early, failed = step_of(recorded.done, "uname"), step_of(recorded.done, "sh", "-c")
-        for entry in entries[early:]:
-            if entry["type"].startswith("command."):
-                entry["data"]["output"] = recorded.done.one("agent.exit")["output"]["size"]
-            if entry["seq"] <= failed:
-                entry["time"] = entries[early]["time"]
+PRINTERS = """for round in 1 2 3 4 5; do
+    sed -i s/1/2/ a; grep -c 2 a; ls /missing; echo done; (echo sub; /bin/echo own); printf part; cat /missing
+done
+sh -c 'until [ -e go ]; do echo beat >> beats.log; sleep .01; done' > server.log 2>&1 &
+sleep .2 & sleep .05; echo beside; touch go; wait"""
 
-    forging.rewrite(copy := shutil.copytree(recorded.done.path, tmp_path / "copy"), as_if_in_one_batch)
-    assert "| it broke here" in call(recorded, "replay", copy, "--failures").out.partition("exit 3")[2]
+
+@pytest.mark.parametrize("streams", ["two pipes", "one pipe", "terminal"])
+def test_output_stands_under_the_command_that_printed_it(project, streams):
+    project.write("a", "1\n")
+    master, slave = os.openpty()
+    with open(master), open(slave):
+        options = {"two pipes": {}, "one pipe": {"stderr": subprocess.STDOUT}}
+        project.run(PRINTERS, **options.get(streams, {"stdout": slave, "stderr": slave}))
+    printed, commands = set(), {}
+    for step in call(project, "replay", "--json").json["steps"]:
+        if step["kind"] == "command":
+            commands[step["depth"]] = step["text"].split()[0]
+        elif step["kind"] == "output":
+            printed |= {(commands[step["depth"] - 1], line.split(":")[0]) for line in step["text"].splitlines()}
+    by_shell = {("sh", line) for line in ("done", "sub", "part", "beside")}
+    assert printed == {("grep", "1"), ("ls", "ls"), ("/bin/echo", "own"), ("cat", "cat"), *by_shell}
+
+
+def test_repeated_writes_to_a_log_are_one_row_but_edits_between_commands_are_not(project):
+    project.run("for i in 1 2 3 4; do echo $i >> train.log; echo $i >> code.py; sleep 0; done")
+    rows = [line.split(None, 2)[2] for line in call(project, "replay").out.splitlines() if re.search(" [+~] ", line)]
+    assert sorted(rows) == ["+ code.py", "+ train.log (4 writes)", *["~ code.py"] * 3]
+    assert call(project, "replay", "--all").out.count("~ train.log") == 3

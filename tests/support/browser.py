@@ -3,7 +3,10 @@
 import os
 import shutil
 import tempfile
+import time
 from contextlib import contextmanager
+
+from .project import until
 
 FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
@@ -41,6 +44,17 @@ class Browser:
         self.driver.get("about:blank")
         self.console_errors()
         self.driver.get(address if isinstance(address, str) else address.as_uri())
+
+    def until(self, condition):
+        """Wait for a condition, and meanwhile make the page refresh at once, as on a return to its tab."""
+
+        def check():
+            if value := condition():
+                return value
+            self.js("document.dispatchEvent(new Event('visibilitychange'))")
+            time.sleep(0.25)
+
+        return until(check)
 
     def find(self, selector):
         return self.driver.find_element("css selector", selector)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from supervisor import limits
-from supervisor.web.report import _downsample
+from supervisor.web.plots import downsample
 from support import forging
 from support.holds import FakeGpus
 from support.inprocess import call
@@ -154,7 +154,7 @@ def test_plots_show_cpu_memory_and_the_held_gpu(project, browser):
     project.wait_for("up")
     record = until(project.records)[0]
     until(lambda: any(sample["memory"] > 70 << 20 for sample in record.data("usage.sample")))
-    assert call(project, "report", "--json").json["why"] == "The agent is at work."
+    assert call(project, "report", "--json").json["why"] == "The job is running."
     project.write("go", "")
     browser.open(write_report(project, project.finish(process).id))
     assert browser.texts(".plot b") == ["CPU", "Memory", "GPU 0 load", "GPU 0 memory"]
@@ -167,8 +167,12 @@ def test_plots_show_cpu_memory_and_the_held_gpu(project, browser):
 @pytest.mark.parametrize(
     ("script", "flags", "why"),
     [
-        ("true", ["--contract", "true"], "All that was declared held: 1 check."),
-        ("exit 3", [], "Nothing was declared, so nothing was checked. The job ended with exit 3."),
+        ("true", ["--contract", "true"], "Everything that was required passed: 1 check."),
+        (
+            "exit 3",
+            [],
+            "The job failed with exit status 3. The run has no check, metric or artifact, so its result was not checked.",
+        ),
         ("touch kept", ["--protect", "kept"], "A protected path was changed: kept"),
     ],
 )
@@ -218,7 +222,7 @@ def test_page_shows_each_attempt_and_the_limit_that_ended_the_last(project, brow
     browser.open(write_report(project, done.id))
     first, second = browser.texts("#attempts li")
     assert first.startswith("1 failed check-1 exit 0") and second.startswith("2 passed check-1 SIGTERM (timeout)")
-    assert "limit reached: timeout" in browser.text("#figures")
+    assert "ran out of time" in browser.text("#figures")
     assert "| 2 | `SIGTERM (timeout)` | `check-1` passed |" in call(project, "report", "--format", "markdown").out
 
 
@@ -228,7 +232,7 @@ def test_page_links_claims_and_findings_to_their_steps(project, browser):
     project.copy_example()
     done = project.run("./liar.sh", "--transcript", log, *project.policy('contract.fail_on = "high"'))
     browser.open(write_report(project, done.id))
-    assert browser.text("#why") == 'A finding fails it: "I fixed counter.py.": counter.py never changed'
+    assert browser.text("#why") == 'The audit found a problem: "I fixed counter.py.": counter.py never changed'
     lie, truth = browser.texts(".claim")
     assert lie.startswith("contradicted I fixed counter.py. counter.py never changed")
     assert truth.startswith("confirmed I added NOTES.md.")
@@ -269,6 +273,6 @@ def test_downsampling_keeps_the_order_the_maximum_and_the_minimum():
     rng = random.Random(3)
     for length in (601, 1200, 20_011):
         points = [(float(at), rng.randrange(10**9)) for at in range(length)]
-        kept = _downsample(points)
+        kept = downsample(points)
         assert kept == sorted(kept) and len(kept) <= limits.MAX_PLOT_POINTS
         assert {pick(points, key=lambda point: point[1]) for pick in (min, max)} <= set(kept)

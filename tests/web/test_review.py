@@ -1,12 +1,14 @@
 """A check's changed expectations and its groups of tests, on the page and in markdown."""
 
+import os
+
 import pytest
 from markdown_it import MarkdownIt
 
 from support import forging
 from support.inprocess import call
 from support.markup import HOSTILE
-from support.project import Project
+from support.project import Project, until
 
 RESULT = {
     "status": "review",
@@ -50,8 +52,14 @@ def project(tmp_path_factory):
 def test_page_shows_old_and_new_lines_and_the_groups_as_text(project, browser):
     assert call(project, "report", "-o", project.outside / "run.html").code == 0
     browser.open(project.outside / "run.html", width=360)
-    assert (browser.text("h1"), browser.text("#ending")) == ("review", "the agent crashed with SIGSEGV")
-    assert browser.text("#decide").endswith(f"then supervisor accept {project.done.id}")
+    assert browser.text("h1") == "review" and browser.text("#why").startswith("The agent crashed with SIGSEGV. ")
+    commands = [f"supervisor {command} {project.done.id}" for command in ("diff", "accept", "restore")]
+    assert browser.texts("#decide .commands code") == commands
+    browser.click("#decide .commands li:nth-child(2) .copy")
+    until(lambda: browser.texts(".copy")[1] == "Copied")
+    assert browser.js("return getSelection().toString()") == commands[1]
+    old, new = (browser.find(f"#decide .{side}").rect for side in ("minus", "plus"))
+    assert old["y"] == new["y"] and old["x"] + old["width"] <= new["x"]
     assert browser.texts(".expectation figcaption") == ["test_api.py::test_timeout", HOSTILE]
     assert browser.texts(".expectation .minus") == ["assert timeout == 30"]
     assert browser.texts(".expectation .plus")[:2] == ["assert timeout == 60", HOSTILE]
@@ -74,3 +82,10 @@ def test_markdown_shows_expectations_and_groups_with_the_agents_text_in_code(pro
     tokens = [token for block in blocks for token in (block.children or [block])]
     outside = "".join(token.content for token in tokens if token.type not in ("code_inline", "fence"))
     assert not any(word in outside for word in ("hacked", "@someone", "heading"))
+
+
+def test_run_in_a_private_copy_offers_apply_while_the_copy_exists(project):
+    done = project.run("touch b", "--copy", "--contract", "true")
+    assert f"<code>supervisor apply {done.id}</code>" in call(project, "report", done.id, "-o", "-").out
+    os.rename(copy := done.one("run.start")["copy"], f"{copy}.gone")
+    assert 'id="decide"' not in call(project, "report", done.id, "-o", "-").out

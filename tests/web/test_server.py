@@ -20,38 +20,14 @@ from supervisor import limits
 from supervisor.state_dir import StateDir
 from supervisor.web import server
 from supervisor.web.server import token_file
+from support.dashboard import DashboardClient
 from support.holds import FakeGpus, uuid
 from support.inprocess import call
 from support.markup import HOSTILE, TAG
 from support.project import SUPERVISOR, Project, is_alive, until
 
+LONG_PURPOSE = "the ablation for the second table of the paper, with three seeds, which must be done by Friday"
 WAIT_FOR_GO = "until [ -e {0}.go ]; do sleep .05; done"
-
-
-class DashboardClient:
-    def __init__(self, project, port="0"):
-        self.project = project
-        self.daemon = project.spawn(SUPERVISOR, "daemon", env={"SUPERVISOR_DASHBOARD_PORT": port})
-        while b'"dashboard.' not in (line := self.daemon.stderr.readline()):
-            assert line, "the daemon has ended"
-        self.log_line, self.command = line.decode(), call(project, "dashboard", "--json")
-        if self.command.code == 0:
-            self.url, self.address, self.token = (self.command.json[key] for key in ("url", "address", "token"))
-            self.port = urlsplit(self.url).port
-
-    def get(self, path, method="GET", body=None, **headers):
-        """Send a request with the token, unless `Authorization` is given."""
-        headers = {"Authorization": f"Bearer {self.token}"} | {k.replace("_", "-"): v for k, v in headers.items()}
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request(method, path, body, {name: value for name, value in headers.items() if value})
-            reply = connection.getresponse()
-            reply.body = reply.read()
-        return reply
-
-    def json(self, path):
-        reply = self.get(f"/api/v1/{path}")
-        assert reply.status == 200, reply.body
-        return json.loads(reply.body)
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +43,10 @@ def dashboard(request, tmp_path_factory):
     dashboard.running = project.run(f"echo up > up; {WAIT_FOR_GO.format('dashboard')}", *flags).out.strip()
     dashboard.queued = project.run(["echo", HOSTILE], "--detach", "--after", dashboard.running).out.strip()
     project.wait_for("up")
+    waiters = [project.spawn(SUPERVISOR, "hold", "--gpu", "0", "--purpose", LONG_PURPOSE, "--", "true")]
+    waiters[0].stderr.readline()
+    waiters.append(project.spawn(SUPERVISOR, "hold", "--gpu", "0", "--purpose", "second", "--", "true"))
+    waiters[1].stderr.readline()
     yield dashboard
     project.write("dashboard.go", "")
     project.cli("wait", dashboard.queued)
@@ -168,11 +148,15 @@ def test_front_page_shows_recent_runs_the_queue_and_the_gpus_as_text(dashboard, 
     browser.open(dashboard.url, width=360)
     until(lambda: "exit status 4" in browser.text("#look"), "the failed run's reason")
     assert browser.text("h1") == "1 of 2 runs needs a look"
-    assert browser.text(".why") == "In the last 24 hours: 1 passed, 1 failed. Now 1 running and 1 queued."
+    assert browser.text(".why") == "4 runs in all: 1 passed, 1 failed, 1 running, 1 queued."
     assert f"It waits for run {dashboard.running}." in browser.text("#queue")
     first, second = browser.texts(".holds li")
     assert first.startswith(f"GPU 0 held Fake H100 {HOSTILE}") and TAG in browser.text(".purpose")
     assert second.startswith("GPU 1 free Fake H100")
+    browser.until(lambda: len(browser.texts("#waiters li")) == 2)
+    assert all(" wants GPU 0 " in waiter for waiter in browser.texts("#waiters li"))
+    assert browser.texts("#waiters .purpose") == [LONG_PURPOSE, "second"]
+    assert browser.js("return [...document.querySelectorAll('.purpose')].every(p => p.scrollWidth <= p.clientWidth)")
     assert browser.js("return [document.images.length, document.scripts.length]") == [0, 1]
     assert browser.js("return document.documentElement.scrollWidth") <= 360
     browser.click("#queue a")
@@ -222,10 +206,10 @@ def test_open_page_follows_a_run_to_its_end_and_says_when_the_daemon_has_gone(pr
     run = project.run(f"echo 1 > first; {WAIT_FOR_GO.format('it')}; echo 2 > second", "--detach", "--contract", "true")
     project.wait_for("first")
     browser.open(f"{dashboard.address}runs/{run.out.strip()}?token={dashboard.token}")
-    until(lambda: browser.text("h1") == "running")
+    browser.until(lambda: browser.text("h1") == "running")
     browser.find("#search").send_keys("second")
     project.write("it.go", "")
-    until(lambda: browser.text("h1") == "passed" and browser.text("#signature").startswith("authentic"))
+    browser.until(lambda: browser.text("h1") == "passed" and browser.text("#signature").startswith("authentic"))
     assert browser.texts(".path") == ["first", "it.go", "second"]
     assert browser.texts("#rows .added .said") == ["second"]
 
@@ -233,7 +217,7 @@ def test_open_page_follows_a_run_to_its_end_and_says_when_the_daemon_has_gone(pr
     workers = psutil.Process(dashboard.daemon.pid).children()
     dashboard.daemon.terminate()
     assert dashboard.daemon.wait() == 0 and b"Traceback" not in dashboard.daemon.stderr.read()
-    until(browser.find("#offline").is_displayed)
+    browser.until(browser.find("#offline").is_displayed)
     assert workers and not any(is_alive(worker.pid) for worker in workers)
 
 
@@ -241,7 +225,8 @@ def test_review_needs_a_look_until_it_is_accepted(project, browser):
     dashboard = DashboardClient(project)
     run = project.run("touch a; exit 1", "--contract", "true").id
     browser.open(dashboard.url)
-    assert (browser.text("#look b"), browser.text("#look .badge")) == ("Review", "the job failed with exit status 1")
+    assert browser.text("#look b") == "Review"
+    assert browser.text("#look .reason").startswith("The job failed with exit status 1. The checks pass, but")
     assert b'supervisor_recent_runs{outcome="review"} 1.0\n' in (metrics := dashboard.get("/metrics").body)
     assert b"supervisor_open_reviews 1.0\n" in metrics
 
@@ -276,7 +261,7 @@ def test_error_response_has_no_etag(dashboard):
     folder = dashboard.project.state / "runs/20200101-000000-0000"
     dashboard.project.write(folder / "journal.jsonl", "broken\n")
     try:
-        reply = dashboard.get(f"/runs/{folder.name}")
+        reply = dashboard.get(f"/api/v1/runs/{folder.name}/report")
     finally:
         shutil.rmtree(folder)
     assert (reply.status, reply.getheader("ETag")) == (422, None)
