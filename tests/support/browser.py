@@ -53,6 +53,7 @@ class Browser:
                 return value
             self.js("document.dispatchEvent(new Event('visibilitychange'))")
             time.sleep(0.25)
+            return None
 
         return until(check)
 

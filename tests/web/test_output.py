@@ -15,8 +15,9 @@ VIEWER = "[id='log-output.log']"
 
 
 def in_view(browser, selector):
-    script = """const [mark, box] = [document.querySelector(arguments[0]), document.querySelector(arguments[0])?.closest('pre')];
-        return mark && box.scrollTop <= mark.offsetTop && mark.offsetTop < box.scrollTop + box.clientHeight && mark.textContent"""
+    script = """const mark = document.querySelector(arguments[0]), box = mark?.closest('pre');
+        const top = mark?.offsetTop - box?.scrollTop;
+        return 0 <= top && top < box.clientHeight && mark.textContent"""
     return browser.js(script, selector)
 
 
@@ -86,7 +87,8 @@ def test_report_file_opens_at_the_first_failure_and_its_search_covers_all_output
     check = "seq 30000; echo 'FAIL: test_first (t.T)'; echo 'AssertionError: the first'; seq 90000; false"
     done = project.run("seq 200000", "--contract", check)
     monkeypatch.setattr(output, "MAX_UNCOMPRESSED_BYTES", 1_000_000)  # The check's logs fit, and the job's does not.
-    assert call(project, "report", "-o", page := project.outside / "run.html").code == 0
+    page = project.outside / "run.html"
+    assert call(project, "report", "-o", page).code == 0
     browser.open(page)
     assert until(lambda: in_view(browser, "#checks mark")) == "FAIL: test_first (t.T)"
     assert "AssertionError: the first" in browser.text("#checks pre")

@@ -171,7 +171,8 @@ def test_plots_show_cpu_memory_and_the_held_gpu(project, browser):
         (
             "exit 3",
             [],
-            "The job failed with exit status 3. The run has no check, metric or artifact, so its result was not checked.",
+            "The job failed with exit status 3. "
+            "The run has no check, metric or artifact, so its result was not checked.",
         ),
         ("touch kept", ["--protect", "kept"], "A protected path was changed: kept"),
     ],

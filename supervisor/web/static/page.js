@@ -94,7 +94,7 @@ function startPolling(main) {
   }
 
   async function refresh() {
-    clearTimeout(timer);
+    timer = clearTimeout(timer);
     latest?.abort();
     const request = (latest = new AbortController()), startTime = performance.now();
     const watchdog = setInterval(checkHealth, PATIENCE_MS);
@@ -125,7 +125,7 @@ function startPolling(main) {
   }
 
   document.addEventListener("toggle", ({ target }) => opened.set(target.id, target.open), true);
-  document.addEventListener("visibilitychange", refresh);
+  document.addEventListener("visibilitychange", () => timer && refresh());
   if (document.getElementById("filters")) {
     onQuery(document.querySelector("#filters [name=q]"), applyFilters);
     document.addEventListener("change", ({ target }) => target.matches("#filters select") && applyFilters());
