@@ -222,7 +222,7 @@ class OutputForwarder:
         poller = select.poll()
         poller.register(source, select.POLLIN)
         poller.register(self._wake_read, select.POLLIN)
-        while self._source is not None:
+        while self._source is not None or self._backlog:
             poller.poll()
             with self._lock:
                 if self._backlog:
@@ -231,11 +231,7 @@ class OutputForwarder:
                 data, self._backlog = self._backlog or self._read(), b""
             self._write(data)
         os.close(source)
-        os.set_blocking(self._wake_read, True)
-        while os.read(self._wake_read, 1):
-            pass
         os.close(self._wake_read)
-        self._write(self._backlog)
 
     def _read(self) -> bytes:
         if self._source is None:
