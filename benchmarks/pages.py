@@ -1,6 +1,8 @@
 """Measure the report of a run with 100,000 entries: its speed in Chromium, and the daemon's cost of serving it.
 
-python benchmarks/pages.py [--entries N]
+With --many, measure instead the dashboard with 1,000 runs and a log of 100 MB.
+
+python benchmarks/pages.py [--entries N] [--many]
 """
 
 import argparse
@@ -19,6 +21,8 @@ from bench import SUPERVISOR, Workspace, machine, scratch_workspaces
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.browser import Browser, chromium
+from support.many_runs import copy_run
+from support.project import RunRecord
 
 TARGET_MS = 200  # From an input to the next frame.
 # Each turn is six entries: two commands' starts and ends, and a file that is emptied and written.
@@ -89,15 +93,51 @@ def measure_server(place: Workspace, run: str, idle_seconds: int) -> None:
         daemon.terminate()
 
 
+def measure_many(place: Workspace) -> None:
+    """Print the time of each request, and the CPU time that it cost the daemon and its workers."""
+
+    def cpu_seconds() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in (daemon, *daemon.children()))
+
+    place.time(SUPERVISOR, "run", "--contract", "true", "--", "true")
+    (first,) = place.base.glob("state/runs/*")
+    copy_run(RunRecord(first), [f"run-{number}" for number in range(998)])
+    place.time(SUPERVISOR, "run", "--", "sh", "-c", "seq -f 'step %.0f loss 0.5' 4900000")
+    large = next(place.base.glob("state/runs/*/output.log.*")).parent.name
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    env = place.env | {"SUPERVISOR_DASHBOARD_PORT": "0"}
+    about = json.loads(subprocess.check_output([SUPERVISOR, "dashboard", "--json"], env=env))
+    daemon = psutil.Process(about["pid"])
+    requests = {
+        "the first page, at first": "?",
+        "the first page again": "?",
+        "a search of the runs": "?q=run-77",
+        "the page of the large log": f"runs/{large}?",
+        "a search of the whole log": f"api/v1/runs/{large}/output?q=4899999",
+        "a page of the log": f"api/v1/runs/{large}/output?page=800",
+    }
+    try:
+        for name, path in requests.items():
+            start, before = time.perf_counter(), cpu_seconds()
+            direct.open(f"{about['address']}{path}&token={about['token']}").read()
+            print(f"{name:<28}{time.perf_counter() - start:8.2f} s; {cpu_seconds() - before:.2f} s of CPU")
+    finally:
+        daemon.terminate()
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the daemon is ended too.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--entries", type=int, default=100_000)
     parser.add_argument("--idle", type=int, default=100, metavar="SECONDS", help="a worker exits after 90")
+    parser.add_argument("--many", action="store_true")
     options = parser.parse_args()
     print(machine())
     with scratch_workspaces() as fresh:
         place = next(fresh)
+        if options.many:
+            measure_many(place)
+            return
         place.time(SUPERVISOR, "run", "--", "sh", "-c", AGENT.format(turns=options.entries // 6 + 400))
         (journal,) = place.base.glob("state/runs/*/journal.jsonl")
         page = place.base / "run.html"

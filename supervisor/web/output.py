@@ -65,7 +65,7 @@ class PagedLog:
         return {"name": self.name, "size": self.size, "kept": self._ranges}
 
     def page(self, number: int) -> Json:
-        """Return a page's `text`, its offsets, and the `sizes` of its lines in the log if they differ from the text's."""
+        """Return a page's `text` and offsets, and its lines' `sizes` in the log if they differ from the text's."""
         start, data = self._read_page(number)
         lines = data.splitlines(keepends=True)
         plain = _printable(b"\n".join(self._mask.mask_lines(b"\n".join(data.splitlines()))))

@@ -1,7 +1,7 @@
 """Collect the series of usage and metrics from a journal, and lay them out as SVG paths."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from .. import limits, text
@@ -23,7 +23,8 @@ def downsample(points: list[tuple[float, Number]], limit: int = limits.MAX_PLOT_
         return points
     size = math.ceil(2 * len(points) / (limit - 2))
     buckets = (range(at, min(at + size, len(points))) for at in range(0, len(points), size))
-    kept = {pick(bucket, key=lambda at: points[at][1]) for bucket in buckets for pick in (min, max)}
+    values = [float(value) for _, value in points]
+    kept: set[int] = {pick(bucket, key=values.__getitem__) for bucket in buckets for pick in (min, max)}
     return [points[at] for at in sorted({0, *kept, len(points) - 1})]
 
 
@@ -90,7 +91,7 @@ def _curve(points: list[Point]) -> Json:
     }
 
 
-def _path(positions: list[Point]) -> str:
+def _path(positions: Sequence[Point]) -> str:
     return "M" + "L".join(f"{x:g} {y:g}" for x, y in positions) + "h0" if positions else ""
 
 

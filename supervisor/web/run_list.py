@@ -111,7 +111,8 @@ class RunList:
         self._deadline = time.monotonic() + READ_BUDGET_SECONDS
         sealing = set(self._home.all_unsealed_ids())
         runs = []
-        for row in sorted(rows[::-1], key=lambda row: row["ended"] or "~", reverse=True):
+        oldest_first = sorted(rows, key=lambda row: row["ended"] or "~")
+        for row in reversed(oldest_first):
             run = _list_item(row)
             if row["state"] not in PENDING_STATES:
                 run |= self._details(self._home.run(row["run"])) or {}

@@ -40,7 +40,7 @@ def test_open_page_follows_a_job_and_keeps_what_the_reader_did(project, browser)
     assert browser.texts("h1, .metric .value, .metric text") == ["running", "1", "at most 0.5"]
     browser.until(lambda: "note7" in browser.texts(".path"))
     browser.js("""document.querySelector('#output pre').scrollTop = 1000;
-        document.querySelectorAll('#changes details').forEach(file => file.open = file.textContent.includes('note7'))""")
+        document.querySelectorAll('#changes details').forEach(it => it.open = it.textContent.includes('note7'))""")
     train(0.8, 0.6, 0.25)
     job.stdin.close()
     browser.until(lambda: browser.text("h1") == "passed" and "line 300 of step 5" in browser.text("#output pre"))
