@@ -1,11 +1,11 @@
 """The ptrace loop. It follows every process of the command, and reports each exec and exit to the host.
 
-    exec WAIT TIME COMMAND PARENT PID CWD EXE STDOUT STDERR ARG...
-    exit WAIT TIME STATUS COMMAND...
+    exec WAIT TIME WRITERS COMMAND PARENT PID CWD EXE STDOUT STDERR ARG...
+    exit WAIT TIME WRITERS STATUS COMMAND...
     crowded PROCESSES URGENT    sent once when `limits.processes` is exceeded, and once when killing begins
 
-WAIT is 1 when the workspace may have changed. The host then reads the workspace while the process is stopped, and
-answers whether anything is still being written.
+WAIT is 1 when the workspace may have changed, or there is new output. The host then reads both while the process is
+stopped, and answers whether anything is still being written. output_watch.py describes WRITERS.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from collections.abc import Callable
 from . import ptrace, syscall_events
 from .broadcast import BroadcastFilter
 from .kernel import NR, WALL, process_status
+from .output_watch import OutputWatch
 from .paths import WorkspacePaths
 from .syscall_events import SEND_AFTER, UPDATE_CWD, ReadReporter, SyscallReporter
 from .wire import EventSender, LaunchPlan
@@ -77,6 +78,7 @@ class TraceLoop:
         self._calls = SyscallReporter(self._paths, events, ReadReporter(self._paths, events) if plan.reads else None)
         self._tasks = {main: TracedProcess(main, b"", plan.workspace)}
         self._limiter = ProcessLimiter(plan, events)
+        self._output = OutputWatch(main, plan.output_fds)
         self._broadcasts = BroadcastFilter()
         self._unannounced: set[int] = set()
         self._in_call: dict[int, int] = {}
@@ -208,6 +210,8 @@ class TraceLoop:
             if (former := ptrace.event_message(pid)) != pid:
                 self._tasks.pop(former, None)
         argv = _read_cmdline(pid)
+        writers = self._output.find_writers(self._tasks.values())
+        self._output.on_exec(pid)
         self._command_count += 1
         parent, process.command = process.command, b"%d" % self._command_count
         process.commands.append(process.command)
@@ -216,7 +220,7 @@ class TraceLoop:
             with contextlib.suppress(OSError):
                 outputs = [self._paths.from_descriptor(pid, fd) for fd in (1, 2)]
         cwd_and_exe = (_read_proc_link(pid, b"cwd") or process.cwd, _read_proc_link(pid, b"exe"))
-        self._send_boundary(b"exec", process.command, parent, b"%d" % pid, *cwd_and_exe, *outputs, argv)
+        self._send_boundary(b"exec", writers, process.command, parent, b"%d" % pid, *cwd_and_exe, *outputs, argv)
 
     def _on_exit(self, tid: int, status: int) -> None:
         process = self._tasks.pop(tid, None)
@@ -224,7 +228,9 @@ class TraceLoop:
             self._abandon_call(tid, process)
             # The kernel reports the main thread's exit only after those of the other threads.
             if process.commands and tid == process.pid:
-                self._send_boundary(b"exit", b"%d" % status, *reversed(process.commands))
+                writers = self._output.find_writers([process, *self._tasks.values()])
+                self._send_boundary(b"exit", writers, b"%d" % status, *reversed(process.commands))
+            self._output.on_exit(tid)
         os.waitid(os.P_PID, tid, os.WEXITED | WALL)
         if tid == self._main:
             self._main_status = status
@@ -234,14 +240,14 @@ class TraceLoop:
         if on_return := self._in_call.pop(tid, 0):
             self._calls.leave(tid, process.command, on_return & SEND_AFTER, 0)
 
-    def _send_boundary(self, kind: bytes, *fields: bytes) -> None:
-        """Send an `exec` or `exit` event, and wait for the host if the workspace may have changed."""
+    def _send_boundary(self, kind: bytes, writers: bytes, *fields: bytes) -> None:
+        """Send an `exec` or `exit` event, and wait for the host if the workspace or the output may have changed."""
         now = b"%d" % time.time_ns()
         with self._events.lock:
-            if self._calls.dirty:
-                self._calls.dirty = self._events.send_and_wait(kind, b"1", now, *fields) == b"1"
+            if self._calls.dirty or writers:
+                self._calls.dirty = self._events.send_and_wait(kind, b"1", now, writers, *fields) == b"1"
             else:
-                self._events.send(kind, b"0", now, *fields)
+                self._events.send(kind, b"0", now, writers, *fields)
 
     def _command_id(self, tid: int) -> bytes:
         return process.command if (process := self._tasks.get(tid)) else b""

@@ -73,6 +73,7 @@ class LaunchPlan:
         self.events_fd = int(values[b"events"][0])
         self.wakeup_fd = int(values[b"bell"][0])
         self.hold_fds = [int(fd) for fd in values.get(b"hold", [])]
+        self.output_fds = [int(fd) for fd in values.get(b"output", [])]
         self.terminal = int(values[b"terminal"][0]) if b"terminal" in values else None
         self.foreground = values[b"foreground"] == [b"1"]
 

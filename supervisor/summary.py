@@ -3,7 +3,6 @@
 Rows may contain untrusted text. Whoever shows them makes them printable.
 """
 
-import contextlib
 import os
 import shlex
 import signal
@@ -22,7 +21,7 @@ from .outcome.facts import Facts, group_changes_by_kind
 from .outcome.metrics import metric_values
 from .outcome.rules import Judgement, exited_cleanly, judge
 from .policy.hosts import LOCALHOST
-from .recording.output import AGENT_OUTPUT, check_output_name, read_output_log, read_output_tail
+from .recording.output import AGENT_OUTPUT, check_output_name, read_output_tail
 from .runs.pending import PendingJob
 from .state_dir import RunFolder
 from .verdict.acceptance import load_acceptance
@@ -388,10 +387,7 @@ def describe_metric(data: MetricResult) -> str:
 
 
 def _last_lines(folder: RunFolder, name: str) -> list[str]:
-    tail = b""
-    with contextlib.suppress(OSError):
-        for _, data in read_output_log(folder.path / name):
-            tail = (tail + data[-8192:])[-8192:]
+    tail = read_output_tail(folder.path / name, 8192)
     lines = [line.expandtabs() for line in text.plain_output(tail).splitlines() if line.strip()]
     return [text.shorten(line, LINE_WIDTH) for line in lines[-MAX_OUTPUT_LINES:]]
 

@@ -48,6 +48,7 @@ class SandboxCommand:
     read_only: bool = False  # For supervisor's own commands, such as git. They never run in an image.
     terminal: int | None = None
     foreground: bool = False
+    output_fds: Sequence[int] = ()  # For sandbox/output_watch.py.
 
 
 class Listeners(NamedTuple):
@@ -190,6 +191,7 @@ class Backend:
         terminal = [] if command.terminal is None else [command.terminal]
         others = [channel.sandbox_fds["events"], channel.sandbox_fds["bell"], *self.holds, *terminal]
         others += layout.host_folders.values()
+        others += command.output_fds
         startup = KeeperStartup(command.stdio, channel.sandbox_fds["control"], others, env)
 
         container, own_network = layout.confinement.container, layout.confinement.own_network
@@ -263,6 +265,7 @@ class Backend:
             "events": [fd_numbers["events"]],
             "bell": [fd_numbers["bell"]],
             "hold": self.holds,
+            "output": command.output_fds,
             "terminal": [] if command.terminal is None else [command.terminal],
             "foreground": [int(command.foreground)],
             **layout.broker_plan(),

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from .. import limits, text
 from ..console import notice
 from ..errors import UsageError
+from ..holds.names import describe_wants, resource_name
 from ..journal.values import Json
 from . import common
 from .common import CommandArgument, JsonOption, option, with_policy_flags, write_json, write_lines, write_table
@@ -88,12 +89,6 @@ def holds(json: JsonOption = False) -> None:
     write_lines(*(["", *notes] if notes and status["resources"] else notes))
 
 
-def _resource_name(row: Json) -> str:
-    if not (gpu := row["gpu"]):
-        return str(row["resource"])
-    return f"GPU {gpu['index']}" + ("" if gpu["slice"] is None else f":{gpu['slice']}")
-
-
 def _duration(seconds: float) -> str:
     return text.duration(seconds).replace(".0", "")
 
@@ -124,7 +119,7 @@ def _holder_cells(row: Json, holder: Json) -> list[str | None]:
         memory = _format_memory(gpu.get("memory_used"), gpu.get("memory_total"))
     idle = ", idle" + (f" {_duration(holder['idle_seconds'])}" if holder["idle_seconds"] else "")
     return [
-        _resource_name(row),
+        resource_name(row),
         state + (", stopped" if holder["stopped"] else idle if holder["idle"] else ""),
         holder["holder"],
         holder["user"],
@@ -154,23 +149,11 @@ def _note_lines(status: Json) -> Iterator[str]:
         yield f"Nothing is held in {status['folder']}, and {status['driver']['why'] or 'there is no GPU'}."
     for row in status["resources"]:
         if row["why"]:
-            yield f"{_resource_name(row)}: {row['why']}"
+            yield f"{resource_name(row)}: {row['why']}"
         elif row["shares"]:
-            yield f"{_resource_name(row)}: {text.size(row['room'])} left to share"
+            yield f"{resource_name(row)}: {text.size(row['room'])} left to share"
         for outsider in row["outsiders"]:
-            yield f"{_resource_name(row)}: in use, without a hold, by {OutsideProcess(**outsider)}"
-
-
-def _format_wants(waiter: Json, rows: list[Json]) -> str:
-    names = {row["resource"]: _resource_name(row) for row in rows}
-    gpus = {row["resource"] for row in rows if row["gpu"] and row["resource"]}
-    share = f"{text.size(waiter['gpu_memory'])} of " if waiter["gpu_memory"] else ""
-    wants = [share * (resource in gpus) + names.get(resource, resource) for resource in waiter["named"]]
-    if waiter["count"]:
-        wants.append(share + text.count(waiter["count"], "GPU"))
-        if gpus - {*waiter["among"], *waiter["named"]}:
-            wants[-1] += f" (it can use only {text.join_first([names.get(r, r) for r in waiter['among']], 8)})"
-    return ", ".join(wants)
+            yield f"{resource_name(row)}: in use, without a hold, by {OutsideProcess(**outsider)}"
 
 
 def _format_waiters(status: Json) -> Iterator[str]:
@@ -184,7 +167,7 @@ def _format_waiters(status: Json) -> Iterator[str]:
         details = [f"user {waiter['user']}", _duration(waiter["seconds"] or 0)]
         details += [f"run {waiter['run']}"] if waiter["run"] else []
         details += ["suspended"] if waiter["suspended"] else []
-        place, wants = "Queued" if is_queued else f"Waiting {position}", _format_wants(waiter, status["resources"])
+        place, wants = "Queued" if is_queued else f"Waiting {position}", describe_wants(waiter, status["resources"])
         yield f'{place}: {waiter["holder"]} ({", ".join(details)}) for {wants}: "{waiter["purpose"]}"'
     for user, count in queued.items():
         if count > MAX_QUEUED_LINES:

@@ -147,7 +147,7 @@ def report(
     folder = find_run(run, home)
     common.refuse_saved_workspace(folder, home)
     with as_usage_error(folder):
-        described = build_report(folder, home)
+        described = build_report(folder, home, embed_output=chosen == "html")
         if chosen == "json":
             content = jsonlib.dumps(described).replace("\x7f", "\\u007f").encode() + b"\n"
         else:

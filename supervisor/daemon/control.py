@@ -67,7 +67,12 @@ def _read_chunk(path: Path, position: int) -> tuple[int, bytes] | None:
                 return None
 
 
-def list_runs(home: StateDir, recent: int | None, group: str | None = None) -> list[Json]:
+def list_runs(
+    home: StateDir,
+    recent: int | None,
+    group: str | None = None,
+    describe: Callable[[RunFolder], Json | None] | None = None,
+) -> list[Json]:
     """Return the rows of `ps`, oldest first: all unfinished runs, and the newest `recent` finished ones, or all.
 
     Older runs are not read, so a long history costs little. Nothing is verified. docs/daemon.md lists the keys.
@@ -76,7 +81,7 @@ def list_runs(home: StateDir, recent: int | None, group: str | None = None) -> l
     live, found, ended = {*home.pending_ids(), *home.all_unsealed_ids()}, [], 0
     for run in lookup.newest_first(home):
         is_wanted = group in (None, run.group) and (recent is None or ended < recent)
-        if (is_wanted or run.id in live) and (row := describe_run(home.run(run.id))):
+        if (is_wanted or run.id in live) and (row := (describe or describe_run)(home.run(run.id))):
             live.discard(run.id)
             if is_wanted or row["state"] != "done":
                 found.append(row)

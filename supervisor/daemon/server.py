@@ -22,11 +22,12 @@ from ..holds.lockfile import choose_lock_folder
 from ..install import VERSION
 from ..journal.values import Json
 from ..locking import try_lock
+from ..runs.listing_cache import SealedRunCache
 from ..settings import Settings
 from ..state_dir import StateDir
 from .backlog import BacklogPublisher
 from .client import INFO_BYTES, LOCK_FILE, create_queue_folder, is_peer_our_user, read_info, short_socket_path
-from .control import list_runs
+from .control import describe_run, list_runs
 from .scheduler import Scheduler, log_event
 
 FORMAT = 1
@@ -208,8 +209,9 @@ class Daemon:
         from ..web.server import serve_dashboard
 
         home, port = self._home, self._settings.dashboard_port
+        cached_list = partial(list_runs, home, describe=SealedRunCache(describe_run))
         try:
-            async with serve_dashboard(home, port, partial(list_runs, home)) as (address, token):
+            async with serve_dashboard(home, port, cached_list) as (address, token):
                 self._lock.publish(dashboard=address, token=token)
                 # Without the token: others may be able to read a log.
                 log_event("info", "dashboard.started", address=address, token="supervisor dashboard prints it")

@@ -355,6 +355,7 @@ class CommandStart(EntryData):
     tree: str  # The tree digest at this moment.
     pending: int  # Paths that may have changed, and were not read yet.
     output: int = 0  # Bytes of output so far.
+    writers: list[int] | UnsetType = UNSET  # The commands that may have printed the new part of it, if known.
 
 
 class CommandExit(EntryData):
@@ -366,6 +367,7 @@ class CommandExit(EntryData):
     pending: int
     output: int = 0
     ignored_writes: int | UnsetType = UNSET  # Writes to paths that are not recorded. Only if traced.
+    writers: list[int] | UnsetType = UNSET
 
 
 class GuardDenied(EntryData):

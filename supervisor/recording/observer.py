@@ -31,6 +31,7 @@ class Observer:
         self._recorder = recorder
         self._sandbox = sandbox
         self._output = output
+        self._writers: list[int] | None = None  # Of the output since the last command entry.
         self._index = recorder.index
         recorder.touches.on_start(sandbox)
         self._dirty_files = DirtyFiles(self._index, recorder.record, sandbox.tracer)
@@ -78,6 +79,9 @@ class Observer:
         with contextlib.suppress(RecordingFailed):  # After a failure, `finish` has not written these.
             self._recorder.traffic.write(self._sandbox, wait_for_tracer=False)
 
+    def _output_position(self) -> int:
+        return self._output.size
+
     def _record_start(
         self,
         argv: Sequence[bytes],
@@ -100,7 +104,8 @@ class Observer:
             parent=parent,
             tree=self._index.tree.digest(),
             pending=pending,
-            output=self._output.size,
+            output=self._output_position(),
+            writers=unset_if_none(self._writers),
         )
         return self._recorder.journal.append(data, observed)
 
@@ -120,7 +125,8 @@ class Observer:
             signal=status.signal,
             tree=self._index.tree.digest(),
             pending=pending,
-            output=self._output.size,
+            output=self._output_position(),
+            writers=unset_if_none(self._writers),
             ignored_writes=unset_if_none(ignored_writes),
         )
         self._recorder.journal.append(data, observed)

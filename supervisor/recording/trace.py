@@ -235,6 +235,7 @@ class TracingObserver(Observer):
         self._paths_in_use = self._writes = WriteTracker(recorder, self._dirty_files)
         self._reads = ReadRecorder(recorder, self._dirty_files)
         self._debugger_reported = False
+        self._printed = output.size
 
     def handle(self, events: list[Event]) -> None:
         writes, step, answer = self._writes, self._step_by_id.get, self._sandbox.channel.answer
@@ -280,7 +281,8 @@ class TracingObserver(Observer):
         super().handle(events)
 
     def _on_exec(self, *fields: bytes) -> None:
-        waits, observed, number, parent, pid, cwd, exe, stdout, stderr, *argv = fields
+        waits, observed, writers, number, parent, pid, cwd, exe, stdout, stderr, *argv = fields
+        self._place_output(writers)
         pending = self._read_dirty_files(waits, [])
         when = int(observed) if waits == b"0" else None
         parent_step = self._step_by_id.get(parent)
@@ -290,13 +292,23 @@ class TracingObserver(Observer):
             self._writes.credit_output(command, path)
         self._resume(waits)
 
-    def _on_exit(self, waits: bytes, observed: bytes, status: bytes, *numbers: bytes) -> None:
+    def _on_exit(self, waits: bytes, observed: bytes, writers: bytes, status: bytes, *numbers: bytes) -> None:
+        self._place_output(writers)
         commands = [self._step_by_id[number] for number in numbers]
         pending = self._read_dirty_files(waits, commands)
         for command in commands:
             ignored_writes = self._writes.ignored_writes.pop(command, 0)
             self._record_exit(command, int(status), pending, int(observed) if waits == b"0" else None, ignored_writes)
         self._resume(waits)
+
+    def _place_output(self, writers: bytes) -> None:
+        """Read all that was printed before an exec or exit. If there is any, the process is stopped for this."""
+        self._writers = sorted(filter(None, map(self._step_by_id.get, writers.split()))) or None
+        if writers:
+            self._printed = self._output.catch_up()
+
+    def _output_position(self) -> int:
+        return self._printed
 
     def _read_dirty_files(self, waits: bytes, ending: list[int]) -> int:
         """Read the dirty files if the process is stopped for that, and return how many remain unread."""

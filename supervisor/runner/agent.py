@@ -290,6 +290,7 @@ def _agent_command(run: Run, backend: Backend, streams: Streams, attempt: Attemp
         trace=request.policy.record.recorder == "trace",
         terminal=terminal.slave if terminal else None,
         foreground=bool(terminal and terminal.starts_attached),
+        output_fds=attempt.output.watch(streams.pumps),
     )
 
 

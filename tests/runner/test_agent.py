@@ -189,6 +189,7 @@ def test_bad_number_of_attempts_is_refused(tmp_path, typed, said):
 
 def test_output_of_many_attempts_is_kept_until_there_is_too_much(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_OUTPUT_PART_BYTES", 10)
+    monkeypatch.setattr(limits, "MAX_OUTPUT_HEAD_PARTS", 1)
     output, whole = OutputLog(tmp_path / "output.log", SecretMask([])), b""
     for number in range(20):
         output.add(None, b"%03d" % number)
