@@ -23,11 +23,12 @@ from ..install import VERSION
 from ..journal.values import Json
 from ..locking import try_lock
 from ..procfs import is_peer_our_user
+from ..runs.listing_cache import SealedRunCache
 from ..settings import Settings
 from ..state_dir import StateDir
 from .backlog import BacklogPublisher
 from .client import INFO_BYTES, LOCK_FILE, create_queue_folder, read_info, short_socket_path
-from .control import list_runs
+from .control import describe_run, list_runs
 from .scheduler import Scheduler, log_event
 
 FORMAT = 1
@@ -209,8 +210,9 @@ class Daemon:
         from ..web.server import serve_dashboard
 
         home, port = self._home, self._settings.dashboard_port
+        cached_list = partial(list_runs, home, describe=SealedRunCache(describe_run))
         try:
-            async with serve_dashboard(home, port, partial(list_runs, home)) as (address, token):
+            async with serve_dashboard(home, port, cached_list) as (address, token):
                 self._lock.publish(dashboard=address, token=token)
                 # Without the token: others may be able to read a log.
                 log_event("info", "dashboard.started", address=address, token="supervisor dashboard prints it")

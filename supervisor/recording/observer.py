@@ -31,6 +31,7 @@ class Observer:
         self._recorder = recorder
         self._sandbox = sandbox
         self._output = output
+        self._writers: list[int] | None = None  # Of the output since the last command entry.
         self._index = recorder.index
         recorder.touches.on_start(sandbox)
         recorder.outputs.begin_turn(sandbox.tracer)
@@ -79,6 +80,9 @@ class Observer:
         with contextlib.suppress(RecordingFailed):  # After a failure, `finish` has not written these.
             self._recorder.traffic.write(self._sandbox, wait_for_tracer=False)
 
+    def _output_position(self) -> int:
+        return self._output.size
+
     def _record_start(
         self,
         argv: Sequence[bytes],
@@ -101,7 +105,8 @@ class Observer:
             parent=parent,
             tree=self._index.tree.digest(),
             pending=pending,
-            output=self._output.size,
+            output=self._output_position(),
+            writers=unset_if_none(self._writers),
         )
         return self._recorder.journal.append(data, observed)
 
@@ -121,7 +126,8 @@ class Observer:
             signal=status.signal,
             tree=self._index.tree.digest(),
             pending=pending,
-            output=self._output.size,
+            output=self._output_position(),
+            writers=unset_if_none(self._writers),
             ignored_writes=unset_if_none(ignored_writes),
         )
         self._recorder.journal.append(data, observed)
