@@ -178,7 +178,7 @@ def pass_claims(message: str, rules: AuditRules) -> Iterator[PassClaim]:
             if kind == classify.BUILD:
                 yield PassClaim(kind, sentence, position=at)
                 continue
-            qualified = is_limited or at < last_setback or rules["setbacks"].search(sentence, match.end())
+            qualified = is_limited or at < last_setback or bool(rules["setbacks"].search(sentence, match.end()))
             qualified = qualified or affirms("".join(sentences[at + 1 : at + 2]), "next_setbacks", rules)
             if not qualified and all(part == whole for part, whole in _RATIO.findall(sentence, start, match.end())):
                 vague = not _NAMES_TESTS.search(match[0])
