@@ -84,6 +84,7 @@ class Touches:
         self._journal, self._store, self._record, self._record_gap = journal, store, record, record_gap
         self._links = HardLinks(disk, check_cancelled)
         self._touches: dict[bytes, Touch] = {}
+        self._forgotten: set[bytes] = set()  # The paths of earlier attempts.
         self._active: set[bytes] = set()
         self._written: set[bytes] = set()  # Paths that the run has made or opened, and may still have open.
         self._copy: CopyView | None = None
@@ -147,7 +148,7 @@ class Touches:
 
     def may_have_changed(self, matches: Callable[[bytes], object]) -> bool:
         """Whether the run's processes may have changed a path that `matches` accepts."""
-        return self.was_blind or any(map(matches, self._touches))
+        return self.was_blind or any(map(matches, self._touches)) or any(map(matches, self._forgotten))
 
     def before_change(self, action: bytes, paths: Sequence[bytes]) -> None:
         """Keep what a stopped call may destroy."""
@@ -340,6 +341,7 @@ class Touches:
 
     def forget(self) -> None:
         """After `finish`, start anew: the next change to any path keeps its state again."""
+        self._forgotten.update(self._touches)
         self._touches.clear()
         self._written.clear()
 

@@ -105,3 +105,11 @@ def test_stop_leaves_the_best_and_kill_names_it_and_outside_edits_stay(lab, how)
     assert signed(run)["outcome"] == "interrupted" and signed(run)["improve"]["best"]["attempt"] == 1
     found = [(lab.root / name).read_text() for name in ("loss", "outputs/best", "notes")]
     assert found == ["5\n", "best\n", "mine\n"] and not (lab.root / "started").exists()
+
+
+def test_package_that_an_earlier_attempt_installed_is_the_runs_own_work(lab):
+    lab.write(".venv/pyvenv.cfg", "home = /usr/bin\n")
+    lab.env["PACKAGES"] = str(lab.write(".venv/lib/python3.11/site-packages/a.py", "").parent)
+    install = "mkdir $PACKAGES/b-1.0.dist-info; echo b-1.0.dist-info/RECORD,, > $PACKAGES/b-1.0.dist-info/RECORD"
+    run = lab.run(by_attempt(f"echo 5 > loss; {install}", "echo 4 > loss"), *LOOP, "--attempts", "2")
+    assert [entry["result"] for entry in run.data("attempt.result")] == ["better", "better"], run
