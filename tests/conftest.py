@@ -1,18 +1,28 @@
+import contextlib
 import os
 import signal
 
 import pytest
 
 from support.docker_engine import IMAGE, Engine
+from support.fork_server import ForkServer
 from support.needs import need
 from support.project import Project
 
 SET_UPS = {"landlock": "sandbox.namespaces = false", "namespaces": "", "docker": f'sandbox.image = "{IMAGE}"'}
+# These tests are about what a command concludes, and not about how its process starts or what it shows to others.
+FORKED = ("audit", "contract", "copies", "cost", "outcome", "recording", "replay", "rerun", "store", "verdict", "web")
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    with contextlib.closing(ForkServer()) as server:
+        yield server
 
 
 @pytest.fixture
-def project(tmp_path):
-    project = Project(tmp_path)
+def project(request, tmp_path):
+    project = Project(tmp_path, request.getfixturevalue("fork_server") if request.path.parent.name in FORKED else None)
     yield project
     project.close()
 

@@ -112,8 +112,8 @@ class CommandResult(RunRecord):
 
 
 class Project:
-    def __init__(self, base):
-        self.base = base
+    def __init__(self, base, fork_server=None):
+        self.base, self._fork_server = base, fork_server
         self.root, self.home, self.outside = base / "work", base / "home", base / "outside"
         self.state, self.locks = base / "state", base / "locks"
         for folder in (self.root, self.home, self.outside):
@@ -161,7 +161,8 @@ class Project:
     def execute(self, *argv, **options):
         """Run a command in the workspace, with the project's environment."""
         before = set(self.run_paths())
-        process = subprocess.run(argv, timeout=TIMEOUT, **self._options(options))
+        run = self._fork_server.run if self._fork_server and argv[0] == SUPERVISOR else subprocess.run
+        process = run(argv, timeout=TIMEOUT, **self._options(options))
         return CommandResult(process, next(iter(set(self.run_paths()) - before), None))
 
     def cli(self, *arguments, **options):
