@@ -90,7 +90,7 @@ def cpu_limit(seconds: float, error: Exception) -> Iterator[None]:
         raise error
 
     previous_handler = signal.signal(signal.SIGVTALRM, raise_error)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds)  # It repeats, since a finalizer swallows an exception.
     try:
         yield
     finally:

@@ -87,6 +87,7 @@ class Touches:
         self._forgotten: set[bytes] = set()  # The paths of earlier attempts.
         self._active: set[bytes] = set()
         self._written: set[bytes] = set()  # Paths that the run has made or opened, and may still have open.
+        self._arriving: set[bytes] = set()  # Paths to which a call is about to move something from outside.
         self._copy: CopyView | None = None
         self._protected: Sequence[Path] = ()
         self._is_traced = False
@@ -112,6 +113,7 @@ class Touches:
 
     def handle(self, sandbox: Sandbox, events: list[Event]) -> None:
         """Process a sandbox's events, and settle the paths that it has finished with. Call it often."""
+        self._note_arrivals()
         for event in events:
             if event[0] == b"touch" and event[1] == b"1":
                 self.before_change(event[2], event[3:])
@@ -184,7 +186,10 @@ class Touches:
         for position, (path, status) in enumerate(zip(paths, statuses, strict=True)):
             if not is_in_workspace(path) or (action == b"link" and (position == 0 or status)):
                 continue
-            self._touch(path, status, action, gets_folder=any(map(_is_folder, statuses)))
+            from_outside = action == b"rename" and not is_in_workspace(paths[1 - position])
+            self._touch(path, status, action, gets_folder=from_outside or any(map(_is_folder, statuses)))
+            if from_outside:
+                self._arriving.add(path)
             if action == b"rename" and status and stat.S_ISDIR(status.st_mode):
                 other = paths[1 - position]
                 for child, found in self._disk.below(path):
@@ -204,6 +209,16 @@ class Touches:
             if statuses[0]:
                 self._links.add_name(paths[0], statuses[0])
                 self._links.add_name(paths[1], statuses[0])
+
+    def _note_arrivals(self) -> None:
+        """Take the content of a folder that the run has moved in for its work. It is known only after the call."""
+        for path in list(self._arriving):
+            if path not in self._active:
+                self._arriving.remove(path)
+            elif Stamp.of(self._disk.status_or_none(path)) != self._touches[path].stamp:
+                self._arriving.remove(path)
+                for child, found in self._disk.below(path):
+                    self._touch(child, None, b"rename", is_late=True, gets_folder=_is_folder(found))
 
     def _before_change_in_place(self, action: bytes, path: bytes, status: os.stat_result | None) -> None:
         if path.startswith(b"/"):  # Through a name outside, in a granted folder.
@@ -302,6 +317,7 @@ class Touches:
 
     def settle(self, paths: Iterable[bytes]) -> None:
         """Take the present state of these paths as the one that the run left."""
+        self._note_arrivals()
         for path in paths:
             if path in self._active:
                 self._active.remove(path)

@@ -207,7 +207,7 @@ def test_calls_through_the_gateway_are_measured(project):
 
     for change, problem in [
         (("budget = 5", "budget = 4"), "rules was over its budget of 4 bytes in 3 of 3 calls"),
-        (("TOAST", "hit"), 'toast is declared emits = "receipt", yet 3 calls'),
+        (("TOAST", "hit"), '(emits = "receipt"), but it was in 3 model calls'),
         (('"grep"', '"find"'), 'tool = "grep": 9 B in 3 calls'),
     ]:
         policy = project.policy(declared.replace(*change))

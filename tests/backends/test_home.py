@@ -337,11 +337,11 @@ def test_hidden_module_is_named_beside_a_typed_script_and_behind_the_workspaces_
 
 
 def test_run_does_not_clear_the_home_of_another_runs_checks(project):
-    check = "echo x > ~/.state; echo 1 > ready; until [ -e go ]; do sleep .05; done; test -e ~/.state"
+    check = "echo x > ~/.state; echo 1 > ready; until [ -d go ]; do sleep .05; done; test -e ~/.state"
     first = project.start("true", "--contract", check)
     project.wait_for("ready")
     assert project.run("true", "--contract", "test ! -e ~/.state").outcome == "passed"
-    project.write("go", "")
+    (project.root / "go").mkdir()
     assert project.finish(first).outcome == "passed"
 
 

@@ -9,6 +9,8 @@ os.replace(name, sys.argv[1])
 os.write(fd, b"written after the rename")
 folder = tempfile.mkdtemp()
 open(folder + "/f", "w").close()
+os.makedirs(folder + "/node_modules/deep")
+open(folder + "/node_modules/deep/f", "w").close()
 os.rename(folder + "/", sys.argv[1] + ".d")
 """
 ATTACK = """
@@ -30,6 +32,8 @@ def test_rename_from_the_temp_folder_works_and_is_recorded(project, on_the_host)
     assert done.outcome == "passed", done
     assert {(project.root / name).read_text() for name in ("out", "checked")} == {"written after the rename"}
     assert [done.argv_of(done.changes(path)[-1]["command"])[1] for path in ("out", "out.d/f")] == ["save.py"] * 2
+    assert project.cli("restore").code == 0
+    assert [path.name for path in project.root.iterdir()] == ["save.py"]
 
 
 @pytest.mark.parametrize("recorder", ["trace", "sample"])

@@ -44,10 +44,11 @@ def test_show_json_is_the_predicate_and_a_few_more_keys(project):
     assert (shown.pop("network"), shown.pop("models")["calls"]) == ({"reached": {}, "refused": {}}, None)
     assert shown.pop("attempts") == 1
     assert shown.pop("claims") == []
-    assert not any(shown.pop(key) for key in ("git", "ignored", "copy", "edited", "metrics", "tmp"))
+    assert not any(shown.pop(key) for key in ("git", "ignored", "copy", "edited", "metrics", "tmp", "improve", "gave_up"))
+    assert (shown.pop("cost"), shown.pop("copy_state")) == (None, None)
     extra = {key: shown.pop(key) for key in ("state", "path", "changes", "findings")}
     assert shown.pop("pinned") is False
-    assert shown.items() <= verified.items()
+    assert shown == {key: verified.get(key, "missing") for key in shown}
     assert shown["world"] == "scratch"
     changes = {"added": ["new"], "changed": ["old"], "removed": ["gone"]}
     assert extra == {"state": "done", "path": str(done.path), "changes": changes, "findings": []}

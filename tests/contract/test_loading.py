@@ -4,7 +4,7 @@ import re
 
 from support.project import REPOSITORY, SUPERVISOR
 
-FOR_OTHER_COMMANDS = {"init"}
+FOR_OTHER_FEATURES = {"init", "metric_series", "figure", "evaluator_files", "training"}
 
 
 def loaded_before_and_after_the_agent(project, *flags):
@@ -23,4 +23,4 @@ def test_run_with_nothing_to_check_loads_none_of_the_evaluator(project):
 def test_run_with_a_check_has_loaded_all_of_it_before_the_agent_starts(project):
     policy = project.policy('[[contract.check]]\nname = "a"\nrun = "cp made.xml r.xml"\njunit = "r.xml"')
     everything = {path.stem for path in (REPOSITORY / "supervisor/contract").glob("[a-z]*")}
-    assert loaded_before_and_after_the_agent(project, *policy) == [everything - FOR_OTHER_COMMANDS, set()]
+    assert loaded_before_and_after_the_agent(project, *policy) == [everything - FOR_OTHER_FEATURES, set()]

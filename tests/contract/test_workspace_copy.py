@@ -1,5 +1,6 @@
 """Old tests run on a copy of the workspace, and cannot change the original."""
 
+import io
 import random
 import sys
 import venv
@@ -77,7 +78,8 @@ def test_refilled_copy_holds_exactly_its_tree_whatever_the_last_use_left(tmp_pat
     chance, contents = random.Random(seed), {}
     (outside := tmp_path / "outside").mkdir()
     store = SimpleNamespace(stream=lambda digest, _: [contents[digest]], read=lambda digest, _: contents[digest])
-    backend = SimpleNamespace(confinement=SimpleNamespace(scratch_root=tmp_path / "scratch", hidden=()))
+    confinement = SimpleNamespace(scratch_root=tmp_path / "scratch", hidden=(), copy=None, open_disk=io.BytesIO)
+    backend = SimpleNamespace(confinement=confinement)
 
     def version(kind):
         data = bytes(outside) if kind == "link" else chance.choice([b"1", b"2"])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from supervisor.api.hold import GpuHold
-from supervisor.cli.holds import _parse_since, holds
+from supervisor.cli.holds import holds, parse_since
 from supervisor.errors import HoldBusy
 from supervisor.holds import ledger, watch
 from supervisor.holds.lockfile import HolderLabel
@@ -120,11 +120,11 @@ def test_usage_prorates_and_trusts_no_file(project):
 
 
 def test_since_takes_a_duration_or_a_date():
-    assert abs(_parse_since("7d") - (time.time() - 7 * 86400)) < 60
-    assert _parse_since("2020-01-01T00:00Z") == 1577836800
+    assert abs(parse_since("7d") - (time.time() - 7 * 86400)) < 60
+    assert parse_since("2020-01-01T00:00Z") == 1577836800
     for bad in ("", "soon", "-1h", "2020-13-01", "9999-01-01", "0001-01-01x"):
         with pytest.raises(ValueError, match="not a time in the past"):
-            _parse_since(bad)
+            parse_since(bad)
 
 
 def test_nothing_that_another_user_writes_breaks_the_overview(project, rig, capfd):
