@@ -39,9 +39,9 @@ def write_stderr(lines: str) -> None:
         _write(lines.encode("utf-8", "backslashreplace") + b"\n")
 
 
-def notice(message: str) -> None:
-    """Write a one-line message, prefixed with "supervisor:", to standard error."""
-    write_stderr(f"supervisor: {text.printable(message)}")
+def notice(message: str, *, hint: str | None = None) -> None:
+    """Write a one-line message, prefixed with "supervisor:", to standard error. A hint follows on its own line."""
+    write_stderr(f"supervisor: {text.printable(message)}" + (f"\nhint: {text.printable(hint)}" if hint else ""))
 
 
 class ProgressBar:

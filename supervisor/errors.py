@@ -1,10 +1,17 @@
-"""Errors that reach the user. Each class carries its exit code; the message names the cause and the fix."""
+"""Errors that reach the user. Each class carries its exit code."""
 
 
 class SupervisorError(Exception):
-    """The base of all errors that supervisor reports."""
+    """The base of all errors that supervisor reports. `message` says what happened, and `hint` what to do about it.
+
+    The command line prints the hint on a line of its own. `str()` joins the two, for a journal or a traceback.
+    """
 
     exit_code = 70
+
+    def __init__(self, message: str = "", *, hint: str | None = None) -> None:
+        super().__init__(f"{message.removesuffix('.')}. {hint}" if hint else message)
+        self.message, self.hint = message, hint
 
 
 class UsageError(SupervisorError):
@@ -22,7 +29,7 @@ class StateUnusable(UsageError):
 
 
 class AfterNotMet(UsageError):
-    """The run that this one was to follow did not exit 0, and was not accepted."""
+    """The run that this one waited for did not exit 0, and was not accepted."""
 
 
 class NothingToAudit(SupervisorError):
