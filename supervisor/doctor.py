@@ -64,7 +64,7 @@ def diagnose(settings: Settings) -> Iterator[Diagnosis]:
         except SupervisorError as error:
             yield Diagnosis("sandbox", BROKEN, str(error))
         docker = _run_probe("docker", MISSING, _docker_version)
-        yield docker._replace(fix=docker.fix and f"only for --image: {docker.fix[0].lower()}{docker.fix[1:]}")
+        yield docker._replace(fix=docker.fix and f"needed only for --image. {docker.fix}")
         yield _diagnose_gpus(backend, settings)
     yield _run_probe("holds", BROKEN, lambda: _check_lock_folder(choose_lock_folder(settings.lock_dir)))
     home = StateDir(settings.home)
@@ -98,7 +98,7 @@ def _run_empty_sandbox(backend: Backend) -> Sandbox:
         with backend.launch(command, lambda: None) as sandbox:
             sandbox.start(PROBE_SECONDS)
             if sandbox.wait(lambda: None):
-                raise SupervisorError(f"a shell that does nothing ended with status {sandbox.status}")
+                raise SupervisorError(f"a test command in the sandbox failed with status {sandbox.status}")
     return sandbox
 
 
@@ -108,19 +108,27 @@ def _diagnose_guards(backend: Backend) -> Iterator[Diagnosis]:
     in_force = sandbox.active_guards
     has_namespaces = "namespaces" in in_force.guards
     if "landlock" in in_force.guards:
-        yield Diagnosis("landlock", OK, f"ABI {in_force.landlock_abi}")
+        yield Diagnosis("landlock", OK, f"file access control works (ABI {in_force.landlock_abi})")
     else:
         fix = 'use Linux 5.19 or later, with "landlock" in the boot option lsm= (see /sys/kernel/security/lsm)'
-        yield Diagnosis("landlock", MISSING if has_namespaces else BROKEN, "not in force", fix)
+        yield Diagnosis("landlock", MISSING if has_namespaces else BROKEN, "not available", fix)
     if "seccomp" in in_force.guards:
-        yield Diagnosis("seccomp", OK, "filter in force")
+        yield Diagnosis("seccomp", OK, "the system call filter works")
     else:
-        yield Diagnosis("seccomp", BROKEN, "the filter was refused", "use a kernel with CONFIG_SECCOMP_FILTER")
-    yield Diagnosis("namespaces", OK, "through bubblewrap") if has_namespaces else _diagnose_missing_namespaces()
+        yield Diagnosis(
+            "seccomp", BROKEN, "the kernel refused the system call filter", "use a kernel with CONFIG_SECCOMP_FILTER"
+        )
+    yield Diagnosis("namespaces", OK, "bubblewrap works") if has_namespaces else _diagnose_missing_namespaces()
     if sandbox.why_untraced:
         yama = _read_sysctl("kernel/yama/ptrace_scope") in ("2", "3")
-        fix = "sudo sysctl kernel.yama.ptrace_scope=1 (from 3, after a reboot)" if yama else "run outside any debugger"
-        yield Diagnosis("recorder", MISSING, f"{sandbox.why_untraced}, so commands are sampled", fix)
+        fix = (
+            "sudo sysctl kernel.yama.ptrace_scope=1 (if it is 3 now, this needs a reboot)"
+            if yama
+            else "run outside any debugger"
+        )
+        yield Diagnosis(
+            "recorder", MISSING, f"{sandbox.why_untraced}, so commands are sampled, and short ones may be missed", fix
+        )
     else:
         yield Diagnosis("recorder", OK, "commands are traced")
     for name in in_force.unguarded:
@@ -142,7 +150,7 @@ def _diagnose_missing_namespaces() -> Diagnosis:
     if problem is None:
         command = "sudo dnf install bubblewrap" if shutil.which("dnf") else "sudo apt install bubblewrap"
         return Diagnosis("namespaces", MISSING, "bubblewrap is not installed", " && ".join([command, *fixes]))
-    general_fix = f"inside a container there is none to be had. On Ubuntu 24.04: {UBUNTU_PROFILE}"
+    general_fix = f"inside a container, namespaces are usually not available. On Ubuntu 24.04: {UBUNTU_PROFILE}"
     return Diagnosis("namespaces", MISSING, problem, " && ".join(fixes) or general_fix)
 
 
@@ -156,23 +164,26 @@ def _diagnose_gpus(backend: Backend | None, settings: Settings) -> Diagnosis:
     try:
         gpus = nvml.list_gpus()
     except nvml.NoDriver as error:
-        return Diagnosis("gpus", MISSING, str(error), "only for --gpus: install NVIDIA's driver")
+        return Diagnosis("gpus", MISSING, str(error), "needed only for --gpus. Install NVIDIA's driver.")
     except nvml.DriverError as error:
         return Diagnosis("gpus", MISSING, str(error), "see what nvidia-smi says; after an update of the driver, reboot")
     if backend is None:
-        return Diagnosis("gpus", MISSING, "not tried, for want of a sandbox")
+        return Diagnosis("gpus", MISSING, "not tested, since the sandbox does not start")
     # No hold is needed: cuInit makes no context, so it does not disturb a holder.
     by_uuid = {gpu.uuid: gpu for gpu in gpus if gpu.uuid}
     nodes = nvml.gpu_device_nodes(list(by_uuid.values()))
     backend = replace(backend, confinement=backend.confinement.with_devices(nodes, every_gpu=True))
     output = query_cuda_order(backend, SandboxEnvironment(backend.resolved, os.environ), lambda: None)
     seen = [line for line in output if line in by_uuid]
-    found = f"cuInit in a sandbox finds {len(seen)} of {text.count(len(gpus), 'GPU')}"
+    found = f"CUDA in the sandbox finds only {len(seen)} of {text.count(len(gpus), 'GPU')}"
     if any(gpu.mig for gpu in gpus) and any(line.startswith("GPU-") for line in output):
-        return Diagnosis("gpus", OK, "cuInit works in a sandbox; CUDA does not list every MIG slice")
+        return Diagnosis("gpus", OK, "CUDA works in the sandbox, but does not list every MIG slice")
     if gpus and len(seen) == len(gpus):
         return Diagnosis("gpus", OK, found)
-    fix = f"compare with {sys.executable} {install.SANDBOX}/gpus.py; if that fails too, try nvidia-modprobe -u -c=0"
+    fix = (
+        f"test CUDA without the sandbox: {sys.executable} {install.SANDBOX}/gpus.py. If that fails too, try: "
+        "nvidia-modprobe -u -c=0"
+    )
     return Diagnosis("gpus", MISSING, "; ".join([found, *(line for line in output if line not in seen)][:2]), fix)
 
 
@@ -193,5 +204,10 @@ def _diagnose_install() -> Diagnosis:
     """Report whether supervisord, which has the same import name, is installed in this environment."""
     if importlib.util.find_spec("supervisor.supervisord") is None:
         return Diagnosis("install", OK, f"supervisor {install.VERSION} in {sys.prefix}")
-    fix = "give each an environment of its own, with pipx or uv tool"
-    return Diagnosis("install", BROKEN, "supervisord is installed here too, and shares our import name", fix)
+    fix = "install each in its own environment, with pipx or uv tool"
+    return Diagnosis(
+        "install",
+        BROKEN,
+        "supervisord is installed in the same environment, and its Python package has the same name",
+        fix,
+    )

@@ -87,11 +87,12 @@ def validate(policy: Policy, project: Path) -> None:
         import apprise
 
         if not (expanded := expand_url(url, os.environ)):
-            raise UsageError(f"notify.urls: {url_variable_name(url)} is not set here. Set it to the URL.")
+            raise UsageError(f"notify.urls: {url_variable_name(url)} is not set here", hint="Set it to the URL.")
         if not apprise.Apprise().add(expanded):
             raise UsageError(
-                f"notify.urls: apprise cannot use number {number} ({redact_url(url)}). Its service is unknown, "
-                "a part is missing, or it needs a further library. Try it with: apprise -vv -b test URL"
+                f"notify.urls: apprise cannot use URL number {number} ({redact_url(url)}). Its service is unknown, a "
+                "part is missing, or it needs another library",
+                hint="Test it with: apprise -vv -b test URL",
             )
     if (config := build_config(policy, project, os.environ)) is None:
         return
@@ -99,8 +100,8 @@ def validate(policy: Policy, project: Path) -> None:
         path = real_path(Path(config.folder, os.path.expanduser(os.path.expandvars(program))))
         if is_within(path, _agent_writable(policy, project)) or (not path.exists() and (project / program).is_file()):
             raise UsageError(
-                f"notify.command runs outside the sandbox, and the agent could rewrite {program}. "
-                "Keep it outside the workspace and the writable paths, and give its whole path."
+                f"notify.command runs outside the sandbox, and the agent could rewrite {program}",
+                hint="Keep it outside the workspace and the writable paths, and give its absolute path.",
             )
 
 
@@ -148,7 +149,9 @@ def send(config: NotifyConfig | None, folder: RunFolder, facts: Facts | None = N
             _send_all(config, facts or read_facts(folder), folder)
     except (Exception, KeyboardInterrupt) as error:
         log("error", "notify.failed", run=folder.path.name, exc_info=error)
-        notice(f"could not notify ({type(error).__name__}). The verdict of run {folder.path.name} stands.")
+        notice(
+            f"could not notify ({type(error).__name__}). This does not affect the verdict of run {folder.path.name}."
+        )
 
 
 def _send_all(config: NotifyConfig, facts: Facts, folder: RunFolder) -> None:
@@ -175,7 +178,7 @@ def _send_all(config: NotifyConfig, facts: Facts, folder: RunFolder) -> None:
     for name, process in senders:
         if why := process.strerror if isinstance(process, OSError) else _wait_for_sender(name, process, deadline):
             log("warning", "notify.failed", run=facts.run, by=name, why=why)
-            notice(f"could not notify by {name}: {why}. The verdict of run {facts.run} stands.")
+            notice(f"could not notify by {name}: {why}. This does not affect the verdict of run {facts.run}.")
 
 
 def _message(facts: Facts, folder: RunFolder, outcome: str) -> tuple[str, str]:

@@ -113,7 +113,7 @@ class StateDir:
                 raise PermissionError(0, "it belongs to another user")
             if status.st_mode & 0o7777 != 0o700:
                 if set(os.listdir(self.path)) and not self.runs.is_dir() and status.st_mode & 0o002:
-                    raise PermissionError(0, "everyone may write to it, and it is in use")
+                    raise PermissionError(0, "it is writable by everyone, and is not empty")
                 self.path.chmod(0o700)
             self.runs.mkdir(exist_ok=True)
         except OSError as error:
@@ -121,8 +121,8 @@ class StateDir:
 
     def unusable_error(self, error: OSError) -> StateUnusable:
         return StateUnusable(
-            f"cannot keep state in {self.path}: {error.strerror}. "
-            "Set SUPERVISOR_HOME to a folder of your own with room in it."
+            f"cannot keep state in {self.path}: {error.strerror}",
+            hint="Set SUPERVISOR_HOME to a folder that you own and that has free space.",
         )
 
     def create_undo_folder(self) -> RunFolder:

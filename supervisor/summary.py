@@ -40,21 +40,26 @@ CLAIM_STATUSES = ("contradicted", "unverifiable", "confirmed")  # The worst firs
 PROXY_HINT = 'and have the program use $HTTPS_PROXY. One that cannot, such as ssh, needs network.mode = "open"'
 CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 AGENT_SENTENCES = {
-    "agent-failed": "artifacts or metrics are declared, so the {noun} had to exit 0",
-    "agent-failed-no-changes": "the {noun} did not finish, and it changed nothing",
-    "agent-unfinished": "the {noun} did not finish, so its changes may be incomplete",
+    "agent-failed": "artifacts and metrics count only if the {noun} exits 0",
+    "agent-failed-no-changes": "the {noun} did not end successfully, and it changed nothing",
+    "agent-unfinished": "the {noun} did not end successfully, so its changes may be incomplete",
     "agent-no-changes": "{agent} changed nothing, so the checks say nothing about its work",
+}
+# The outcomes whose names do not explain themselves.
+OUTCOME_SENTENCES = {
+    "void": "the result cannot be trusted, so the run does not pass",
+    "review": "a person must decide whether to accept this run",
 }
 # For each reason that is about paths: its row's label and sentence.
 PATH_REASONS = {
-    "protected-changed": ("protect", "changed: {}"),
-    "protected-unreadable": ("protect", "cannot be read: {}"),
-    "protected-changed-by-check": ("protect", "changed by a check: {}"),
+    "protected-changed": ("protect", "protected, but changed: {}"),
+    "protected-unreadable": ("protect", "protected, but cannot be read: {}"),
+    "protected-changed-by-check": ("protect", "protected, but changed by a check: {}"),
     "artifact-changed-by-check": ("artifacts", "changed by a check: {}"),
     "artifact-missing": ("artifacts", "missing: {}"),
     "artifact-stale": ("artifacts", "not written by this run: {}"),
     "artifact-shared": ("artifacts", "someone else also wrote to {}. To give each run its own files, add --copy"),
-    "out-of-scope": ("scope", "changed outside it: {}"),
+    "out-of-scope": ("scope", "changed outside the allowed paths: {}"),
 }
 MAX_OUTPUT_LINES = 6
 ERROR_SEARCH_BYTES = 64 * 1024
@@ -121,6 +126,7 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
     return [
         *([("accepted", str(acceptance))] if acceptance else ()),
         *_finding_rows(facts, "high"),
+        *(_outcome_rows(judgement) if judgement and not acceptance else ()),
         *(_command_rows(facts) if in_full else ()),
         *(_wait_rows(facts) if in_full else ()),
         *_interruption_rows(facts, state),
@@ -153,11 +159,19 @@ def summary_rows(facts: Facts, state: str, folder: RunFolder, *, in_full: bool =
     ]
 
 
+def _outcome_rows(judgement: Judgement) -> Iterator[Row]:
+    if judgement.outcome in OUTCOME_SENTENCES:
+        yield "result", OUTCOME_SENTENCES[judgement.outcome]
+
+
 def _command_rows(facts: Facts) -> Iterator[Row]:
     start = facts.start
     yield "command", text.shorten(text.command_line(map(from_name, start.data.argv)), 3 * LINE_WIDTH)
     where = f"{name_text(start.data.workspace)} on {name_text(start.data.host)}"
-    yield "started" if facts.began else "opened", f"{(facts.began or start.time)[:19].replace('T', ' ')} UTC in {where}"
+    yield (
+        "started" if facts.began else "created",
+        f"{(facts.began or start.time)[:19].replace('T', ' ')} UTC in {where}",
+    )
 
 
 def _finding_rows(facts: Facts, severity: str) -> Iterator[Row]:
@@ -173,7 +187,7 @@ def _interruption_rows(facts: Facts, state: str) -> Iterator[Row]:
     if facts.stop:
         yield "why", name_text(facts.stop.data.message)
     elif state == "unknown":
-        yield "why", "the run is not sealed: its supervisor died, or lives on another host"
+        yield "why", "the run has no verdict: its supervisor process died, or runs on another host"
 
 
 def _agent_rows(facts: Facts) -> Iterator[Row]:
@@ -207,9 +221,9 @@ def _latest_metric_rows(facts: Facts) -> Iterator[Row]:
     """Give the metrics of a run that goes on, or that was stopped before they were judged."""
     for metric in metric_values(facts).values():
         if metric.status is None and metric.value is not None:
-            yield "metric", f"not judged, {metric.key} in {metric.file} was {metric.value} at step {metric.step}"
+            yield "metric", f"not checked, {metric.key} in {metric.file} was {metric.value} at step {metric.step}"
         elif metric.status is None and facts.sandbox:
-            yield "metric", f"not judged, no value of {metric.key} was seen in {metric.file}"
+            yield "metric", f"not checked, no value of {metric.key} was seen in {metric.file}"
 
 
 def _time_limit_hint(facts: Facts, judgement: Judgement) -> Iterator[Row]:
@@ -222,7 +236,7 @@ def _attempt_rows(facts: Facts) -> Iterator[Row]:
     if facts.earlier and not facts.improvement:
         limit = facts.start.data.policy["limits"]["attempts"]
         earlier = [attempt.next.data.after for attempt in facts.earlier]
-        yield "attempt", f"{facts.attempt} of {limit}; before it: {text.join_first(earlier, 6)}"
+        yield "attempt", f"{facts.attempt} of {limit}; earlier attempts: {text.join_first(earlier, 6)}"
 
 
 def _change_rows(facts: Facts) -> Iterator[Row]:
@@ -270,7 +284,7 @@ def _evidence_rows(facts: Facts) -> Iterator[Row]:
     snapshot = facts.after or facts.before
     if snapshot and (unreadable := snapshot.data.unreadable):
         unread = _join_paths([from_name(item.path) or b"." for item in unreadable])
-        yield "unread", f"read {snapshot.data.read:,} of {snapshot.data.found:,}; not {unread}"
+        yield "unread", f"read {snapshot.data.read:,} of {snapshot.data.found:,} files; could not read {unread}"
     gaps: dict[str, Name] = {gap.data.what: gap.data.why for gap in facts.gaps}
     yield from (("gap", name_text(why)) for why in gaps.values())
     if facts.sandbox:
@@ -293,9 +307,9 @@ def _next_command_rows(facts: Facts, judgement: Judgement | None, *, accepted: b
     if (_has_crashed(facts) and judgement.outcome != "review") or (facts.agent and facts.agent.data.gave_up):
         yield "next", f"supervisor logs {facts.run}"
     elif judgement.outcome == "unchecked" and command_noun(facts) == "job":
-        yield "next", "nothing was declared, so nothing was checked. Add --metric FILE:KEY, --artifact or --contract"
+        yield "next", "nothing was checked. Next time, add --metric FILE:KEY, --artifact PATH or --contract COMMAND"
     elif judgement.outcome == "unchecked":
-        yield "next", 'nothing was declared, so nothing was checked. Declare it with --contract "pytest -q"'
+        yield "next", 'nothing was checked. Next time, add a check, such as --contract "pytest -q"'
     elif judgement.outcome == "review" and not accepted:
         unchanged = any(reason.code == "agent-no-changes" for reason in judgement.reasons)
         first = f"supervisor logs {facts.run}, " if unchanged else ""
@@ -340,9 +354,11 @@ def _hints(result: CheckResult) -> list[str]:
 
 def _check_status(result: CheckResult, baseline: CheckResult | None, command: str) -> str:
     tests, rulings = result.tests, result.rulings
-    parts = [_test_counts(tests)] if tests else [] if rulings else ["uncounted"]
+    parts = [_test_counts(tests)] if tests else [] if rulings else ["no tests counted"]
     if rulings:
-        parts.append(f"rulings: {rulings.upheld:,} upheld, {rulings.refuted:,} refuted, {rulings.no_rule:,} no rule")
+        parts.append(
+            f"rulings: {rulings.upheld:,} upheld, {rulings.refuted:,} refuted, {rulings.no_rule:,} with no rule"
+        )
     if baseline and all(problem.code != "passed-before" for problem in result.problems):
         parts.append(_baseline_failure(baseline, result))
     return f"{result.status}, {'; '.join(parts)}: {command}"
@@ -391,7 +407,7 @@ def _baseline_failure(before: CheckResult, after: CheckResult) -> str:
         return f"{before.tests.failed:,} failed before, {after.tests.failed:,} after"
     if before.tests and before.tests.unimported:
         return f"{text.count(before.tests.unimported, 'module')} did not import before"
-    return "it failed before"
+    return "it failed before the run"
 
 
 def describe_metric(data: MetricResult) -> str:
@@ -431,7 +447,7 @@ def _claim_rows(facts: Facts, judgement: Judgement | None) -> Iterator[Row]:
         counts = count_claims(claim.data.status for claim in facts.claims)
         yield "claims", f"{counts}; supervisor audit {facts.run} lists them"
     if judgement and (reached := [reason for reason in judgement.reasons if reason.code == "finding"]):
-        yield "fail_on", f"{text.count(len(reached), 'finding')} at {facts.declared.fail_on} or above"
+        yield "fail_on", f"{text.count(len(reached), 'audit finding')} of severity {facts.declared.fail_on} or above"
 
 
 def _denial_rows(facts: Facts, judgement: Judgement) -> Iterator[Row]:
@@ -448,7 +464,7 @@ def _denial_rows(facts: Facts, judgement: Judgement) -> Iterator[Row]:
     shown = sorted(latest.values(), key=lambda data: data.allow is not None or data.protected)[::-1]
     yield from (("refused", _describe_denial(data)) for data in shown[:MAX_REFUSALS])
     if len(shown) > MAX_REFUSALS:
-        yield "refused", f"and {len(shown) - MAX_REFUSALS} more, as guard.denied in the journal"
+        yield "refused", f"and {len(shown) - MAX_REFUSALS} more; the journal lists them as guard.denied entries"
 
 
 def _describe_denial(data: GuardDenied) -> str:
@@ -462,7 +478,7 @@ def _describe_denial(data: GuardDenied) -> str:
             "Turn off the sandbox of the tool that started it"
         )
     if data.action == "login":
-        return f"the run got {target} without its logins. To pass them, add --allow-read {target}"
+        return f"the run got {target} with the credentials removed. To pass them, add --allow-read {target}"
     if data.action == "read":
         advice = f"Allow it with --allow-read {text.path(name_text(data.allow))}" if data.allow else ""
         return f"{target} is hidden from the run. {advice}".strip()
@@ -504,12 +520,12 @@ def _neighbour_rows(facts: Facts) -> Iterator[Row]:
             for outsider in neighbour.outsiders:
                 seen[f"{name_text(outsider.name or 'a process')} (pid {outsider.pid}, no hold) on {where}"] = None
             if not neighbour.holder and not neighbour.outsiders:
-                seen[f"someone unknown, perhaps, on {where}"] = None
+                seen[f"possibly an unknown process on {where}"] = None
     if seen:
-        yield "beside", text.join_first(list(seen), 6)
+        yield "others", f"also on this machine: {text.join_first(list(seen), 6)}"
     for others in facts.neighbours:
         doubt = "" if others.kept_apart else ", so some changes may be theirs"
-        yield "beside", f"in this workspace{doubt}: run {text.join_first(others.runs)}"
+        yield "others", f"run {text.join_first(others.runs)} also worked in this folder{doubt}"
 
 
 def _network_rows(facts: Facts) -> Iterator[Row]:
@@ -540,7 +556,7 @@ def _describe_refusal(destination: str, data: NetworkRequest, served: set[str | 
     if data.via == "gateway":
         return f"a call to {destination}: {why}"
     if name_text(data.host) in served and data.via == "tunnel":
-        return f"{destination} {why}. Model calls go there through the gateway, and need no entry"
+        return f"{destination} {why}. Model calls reach it through the gateway, and need no --allow-host"
     fix = f". Allow it with --allow-host {shlex.quote(name_text(data.allow))}" if data.allow else ""
     if data.via == "direct" and not name_text(data.allow or "").startswith(LOCALHOST):
         fix = f"{fix or '. Allow the name with --allow-host NAME'}, {PROXY_HINT}"
@@ -554,18 +570,18 @@ def _model_rows(facts: Facts) -> Iterator[Row]:
         return
     if totals.models:
         endings = [f"{n:,} {ended.replace('-', ' ')}" for ended, n in totals.endings.items() if ended != "complete"]
-        uncounted = f" ({text.count(totals.uncounted, 'call')} gave no count)" if totals.uncounted else ""
+        uncounted = f" ({text.count(totals.uncounted, 'call')} gave no token count)" if totals.uncounted else ""
         calls = ", ".join([_count_by_target(totals.models, "call"), *endings])
         yield "models", f"{calls}; {totals.input_tokens:,} tokens in, {totals.output_tokens:,} out{uncounted}"
     else:
-        yield "models", "no call is on record" if facts.cut_short else "no call went through the gateway"
+        yield "models", "no call was recorded" if facts.cut_short else "no call went through the gateway"
     if totals.unobserved:
-        bypassed = f"{text.count(totals.unobserved.total(), 'connection')} went round the gateway"
-        yield "gap", f"unobserved: {bypassed}, to {_join_most_common(totals.unobserved)}"
+        bypassed = f"{text.count(totals.unobserved.total(), 'connection')} bypassed the model gateway"
+        yield "gap", f"model calls may be missing: {bypassed}, to {_join_most_common(totals.unobserved)}"
     elif facts.cut_short:
-        yield "gap", "unobserved: the record broke off, so the agent's last connections may be missing"
+        yield "gap", "model calls may be missing: recording stopped before the agent did"
     elif facts.connections_unknown:
-        yield "gap", "unobserved: connections were not traced, so any may have gone round the gateway"
+        yield "gap", "model calls may be missing: connections were not traced, so some may have bypassed the gateway"
 
 
 def _cost_rows(facts: Facts, *, in_full: bool) -> Iterator[Row]:
@@ -576,15 +592,15 @@ def _cost_rows(facts: Facts, *, in_full: bool) -> Iterator[Row]:
 def _proof_rows(folder: RunFolder) -> Iterator[Row]:
     """Say whether the run was pruned, and whether its verdict has a trusted timestamp."""
     if folder.pinned.exists():
-        yield "pinned", f"prune keeps it, until: supervisor unpin {folder.path.name}"
+        yield "pinned", f"prune keeps this run. To allow pruning: supervisor unpin {folder.path.name}"
     if folder.pruned.exists():
-        yield "pruned", "its contents and output are gone; the journal and the verdict are not"
+        yield "pruned", "its stored files and output were deleted; the journal and the verdict are kept"
     if folder.verdict.exists():
         try:
-            stamp = load_stamp(folder)
-            yield "anchor", f"{stamp.formatted_time}; verify --tsa-root checks it" if stamp else "not anchored"
+            if stamp := load_stamp(folder):
+                yield "stamped", f"{stamp.formatted_time}; supervisor verify --tsa-root FILE checks this time stamp"
         except VerificationError as error:
-            yield "anchor", f"not anchored: {error}"
+            yield "stamped", f"the time stamp is not valid: {error}"
 
 
 def queued_rows(pending: PendingJob) -> Iterator[Row]:
@@ -595,7 +611,7 @@ def queued_rows(pending: PendingJob) -> Iterator[Row]:
     if pending.on == "slurm":
         yield "slurm", f"squeue --name supervisor-{pending.run} says what it waits for"
     if wants := requested_holds(start.policy["hold"]):
-        yield "wants", ", ".join(wants)
+        yield "needs", ", ".join(wants)
     yield from _after_and_world_rows(pending.facts)
     yield from (("check", name_text(check.run)) for check in pending.contract.checks)
     yield "next", f"supervisor attach {pending.run}" if start.tty else f"supervisor logs {pending.run} -f"
@@ -606,13 +622,13 @@ def _wait_rows(facts: Facts) -> Iterator[Row]:
     if queued := facts.start.data.queued:
         if facts.began:
             waited = parse_timestamp(facts.began) - parse_timestamp(queued.since)
-            yield "queued", f"for {text.duration(waited)} before that"
+            yield "queued", f"for {text.duration(waited)} before it started"
         if queued.job:
             yield "slurm", f"job {name_text(queued.job)} on {name_text(queued.node or '')}"
     elif facts.began and (waited := parse_timestamp(facts.began) - parse_timestamp(facts.start.time)) >= 1:
-        yield "waited", f"for {text.duration(waited)} before that"
+        yield "waited", f"for {text.duration(waited)} before it started"
     if not (facts.holds or facts.before) and (wants := requested_holds(facts.start.data.policy["hold"])):
-        yield "wants", ", ".join(wants)
+        yield "needs", ", ".join(wants)
     yield from _after_and_world_rows(facts)
 
 
@@ -626,7 +642,11 @@ def _after_and_world_rows(facts: Facts) -> Iterator[Row]:
     }
     yield from ((label, name_text(value)) for label, value in named.items() if value)
     declared, live = facts.start.data.policy.get("world"), facts.sandbox and facts.sandbox.data.world
-    yield "world", f"declared: {name_text(declared or 'none')}; live: {name_text(live or '-')}"
+    seen = None if live in (None, "undeclared") else live
+    if seen != declared:  # If they agree, the `guards` row names the world.
+        found = "does not have SUPERVISOR_WORLD" if not seen else f"has SUPERVISOR_WORLD={name_text(seen)}"
+        process = f", but the command's process {found}" if live else ""
+        yield "world", (f"{name_text(declared)} in the policy" if declared else "none in the policy") + process
 
 
 def requested_holds(hold: Json) -> list[str]:

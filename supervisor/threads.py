@@ -29,7 +29,8 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     while not (thread := try_start_thread(name, target)):
         if time.monotonic() > deadline:
             raise RecordingFailed(
-                "cannot start a thread: the limit on processes is reached. Raise `ulimit -u`, or the cgroup's pids.max"
+                "cannot start a thread: the limit on processes is reached",
+                hint="Raise `ulimit -u`, or the cgroup's pids.max",
             )
         time.sleep(RETRY_SECONDS)
     return thread

@@ -45,11 +45,11 @@ class Ran:
         reasons = []
         if self.unimported:
             names = text.join_first([text.printable(name) for name in self.unimported], 10)
-            reasons.append(f"{text.count(len(self.unimported), 'module')} did not import: {names}")
+            reasons.append(f"{text.count(len(self.unimported), 'module')} could not be imported: {names}")
         if self.ran < self.discovered:
-            reasons.append(f"{self.discovered - self.ran:,} reached no result")
+            reasons.append(f"{self.discovered - self.ran:,} were found but gave no result")
         elif self.ran > self.discovered:
-            reasons.append("more ran than were discovered")
+            reasons.append("more tests ran than were found")
         elif not self.discovered:
             reasons.append("there are no tests")
         return reasons
@@ -109,7 +109,7 @@ def unittest_suite(start_dir: str = "tests", pattern: str = "test*.py") -> "tupl
 
 def _validate_count(name: str, number: object) -> None:
     if isinstance(number, bool) or not isinstance(number, int) or number < 0:
-        raise UsageError(f"{name} is {text.shorten(repr(number), 40)}. Pass a whole number, 0 or more.")
+        raise UsageError(f"{name} is {text.shorten(repr(number), 40)}", hint="Pass a whole number, 0 or more.")
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,9 @@ def _open(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with open(open_regular(Path(path)), "rb") as file:
             yield file
     except OSError as error:
-        raise UsageError(f"cannot read {os.fspath(path)}: {error.strerror}. Name a file that can be read.") from None
+        raise UsageError(
+            f"cannot read {os.fspath(path)}: {error.strerror}", hint="Name a file that can be read."
+        ) from None
 
 
 def _hash_file(file: BinaryIO, path: Path, limit_bytes: int | None) -> Witness:

@@ -51,7 +51,7 @@ class Hold:
     def take(self: AnyHold, timeout: float | None = None) -> AnyHold:
         """Acquire the hold, or raise `HoldBusy`, naming the holder, if it is not free in time. 0 means try once."""
         if self._acquired is not None and self._acquired[0] == os.getpid():
-            raise UsageError(f"this Hold has {self.path} already. Call let_go() first.")
+            raise UsageError(f"this Hold already holds {self.path}", hint="Call let_go() first.")
         timeout = self.timeout if timeout is None else timeout
         label, stack = HolderLabel.for_this_process(self.holder, self.purpose, None), ExitStack()
         if self._request is not None:
@@ -74,7 +74,9 @@ class Hold:
                     raise HoldBusy(f"{self._read_state().describe()}. Gave up after {text.duration(timeout)}.")
                 time.sleep(RETRY_SECONDS)
         except OSError as error:
-            raise UsageError(f"cannot hold {self.path}: {error.strerror}. Choose a path that you can write.") from None
+            raise UsageError(
+                f"cannot hold {self.path}: {error.strerror}", hint="Choose a path that you can write."
+            ) from None
         return fd
 
     def let_go(self) -> None:
@@ -137,7 +139,7 @@ class GpuHold(Hold):
         options = {"gpus": gpus, "gpu": gpu, "gpu_memory": gpu_memory}
         policy = schema.Policy.model_validate(flag_layer(options, Path())).hold
         if not (policy.gpus or policy.gpu):
-            raise UsageError("there is nothing to hold. Ask for at least one GPU, as in GpuHold(gpus=1).")
+            raise UsageError("there is nothing to hold", hint="Ask for at least one GPU, as in GpuHold(gpus=1).")
         self._request = resolve_hold_request(policy, self._folder, os.environ)
         self._kill_at: float | None = None
 

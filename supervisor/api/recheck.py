@@ -60,8 +60,10 @@ def _judge(application: Application, plan: ApplyPlan, settings: Settings) -> Run
     try:
         was = resume_submission(folder, application.home)
     except UsageError as error:
-        hint = str(error).replace("supervisor retry", "supervisor apply").partition(" Start it yourself")[0]
-        raise UsageError(f"cannot check the merged tree: {hint} (--force applies it without a check)") from None
+        hint = "To apply the changes without a check, add --force"
+        if error.hint and "supervisor retry" in error.hint:
+            hint = f"{error.hint.replace('supervisor retry', 'supervisor apply')}. {hint}"
+        raise UsageError(f"cannot check the merged files: {error.message}", hint=hint) from None
     with with_private_copy(Submission(["sh"], was.directory, layers=was.layers, copy=True), settings) as submission:
         project, resolved = read_policy(submission)
         # No agent runs, so nothing can write an artifact or a metric. The user is waiting, and needs no notification.

@@ -65,7 +65,7 @@ def dispatch_group(submission: Submission, settings: Settings) -> Iterator[RunFo
             for member in members:
                 yield home.run(str(_start(member, settings)))
         group = shlex.quote(members[0].group or "")
-        console.notice(f"queued {text.count(len(members), 'run')}. To list them: supervisor ps --group {group}")
+        console.notice(f"queued {text.count(len(members), 'run')}", hint=f"To list them: supervisor ps --group {group}")
 
 
 def _run_side_by_side(members: Sequence[Submission]) -> Iterator[RunFolder]:
@@ -172,10 +172,10 @@ def run(
     if isinstance(argv, str | bytes):
         raise UsageError('argv must be a list of words, such as ["sh", "-c", "make"], not one string.')
     if on not in (None, "slurm"):
-        raise UsageError(f'on: "{on}" is not known. Choose "slurm", or leave it out.')
+        raise UsageError(f'on: "{on}" is not known', hint='Choose "slurm", or leave it out.')
     arguments = _to_string_list(argv)
     if any("\0" in word for word in arguments):
-        raise UsageError("an argument holds a NUL character, which no command can be given. Remove it.")
+        raise UsageError("an argument contains a NUL character, which cannot be passed to a command", hint="Remove it.")
     options = {key: _to_flag_value(value, _keyword_annotation(flagged[key])) for key, value in options.items()}
     submission = Submission(
         arguments,
@@ -236,7 +236,7 @@ vars(run)["__signature__"] = _public_signature()
 def _read_result(folder: RunFolder) -> Result:
     facts = read_facts(folder)
     if facts.end is None:
-        raise SupervisorError(f"run {facts.run} is not sealed, and nothing here will seal it")
+        raise SupervisorError(f"run {facts.run} has no verdict, and no process on this host is going to write one")
     judgement = judge(facts)
     return Result(facts.run, judgement.outcome, judgement.exit_code, folder.path, run_json(facts, "done", folder))
 
@@ -276,7 +276,9 @@ class _ChildRun:
             with self._socket.makefile("rb") as channel:
                 reply: Reply = pickle.load(channel)
         except (EOFError, ConnectionError):
-            return SupervisorError(f"the run's process ended with status {self.process.wait()} before it had sealed")
+            return SupervisorError(
+                f"the run's process ended with status {self.process.wait()} before it wrote the verdict"
+            )
         return reply
 
     def __enter__(self) -> "_ChildRun":
@@ -322,9 +324,9 @@ def check(
     project, resolved = read_policy(submission := Submission(["sh"], directory, policies, options))
     contract = resolved.policy.contract
     if not contract.check:
-        raise UsageError('there is nothing to check. Name the command, as in: --contract "pytest -q"')
+        raise UsageError("there is nothing to check", hint='Name the command, as in: --contract "pytest -q"')
     if contract.artifacts or contract.metric:
-        console.notice("no agent runs, so the policy's artifacts and metrics are left out")
+        console.notice("the policy's artifacts and metrics are not checked, because no agent runs")
         contract = contract.model_copy(update={"artifacts": (), "metric": ()})
         resolved = replace(resolved, policy=resolved.policy.model_copy(update={"contract": contract}))
     request = build_request(submission, project, resolved, settings)

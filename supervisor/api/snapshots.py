@@ -37,14 +37,16 @@ class Snapshots:
 
     def __init__(self, root: str, out: str, contract: str | None, settings: Settings) -> None:
         if not os.path.isdir(os.path.expanduser(root)):
-            raise UsageError(f"--root: {root} is not a folder. Name the project's own.")
+            raise UsageError(f"--root: {root} is not a folder", hint="Give the project's folder.")
         options = {"contract": [] if contract is None else [contract]}
         self._request = request = prepare(Submission(["sh"], root, options=options), settings)
         self.root, self.out = request.workspace, Path(os.path.abspath(os.path.expanduser(out)))
         if self.root.is_relative_to(real_path(self.out)):
-            raise UsageError(f"--out: {out} holds the whole tree. Name a folder for the snapshots alone.")
+            raise UsageError(
+                f"--out: {out} contains the whole project", hint="Give a separate folder for the snapshots."
+            )
         if self.out.is_symlink() and real_path(self.out.parent).is_relative_to(self.root):
-            raise UsageError(f"--out: {out} is a link, which the agent could have made. Remove it.")
+            raise UsageError(f"--out: {out} is a symbolic link, which the agent could have made", hint="Remove it.")
         self._check = None if contract is None else request.policy.contract.check[-1]
         self._backend = Backend(request.resolved, request.confinement, settings.landlock_abi, "snapshot")
 
@@ -103,7 +105,7 @@ class Snapshots:
             return None
         state = git.read_git(self._backend, lambda: None)
         if state is None:
-            notice("git is missing or cannot read this repository, so the snapshot names no commit.")
+            notice("git is missing or cannot read this repository, so the snapshot does not record a commit.")
             return None
         out = os.fsencode(os.path.relpath(real_path(self.out), self.root)) + b"/"
         status = [os.fsdecode(line) for line in state.status if out not in line]
@@ -199,11 +201,13 @@ class Snapshots:
             if not all(isinstance(name, str) for name in names):
                 raise ValueError
         except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}. Make it with: {command}") from None
+            raise UsageError(f"cannot read {path}: {error.strerror}", hint=f"Make it with: {command}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise UsageError(f"{path} is torn, or is not a snapshot. Make it anew with: {command}") from None
+            raise UsageError(
+                f"{path} is incomplete, or is not a snapshot", hint=f"Make it again with: {command}"
+            ) from None
         if snapshot.get("root", str(self.root)) != str(self.root):
-            notice(f"{path} was taken of {snapshot['root']}, and --root is {self.root}.")
+            notice(f"{path} is a snapshot of {snapshot['root']}, but --root is {self.root}.")
         return snapshot
 
     def _save_json(self, name: str, content: Json) -> Json:
@@ -211,7 +215,9 @@ class Snapshots:
             self.out.mkdir(parents=True, exist_ok=True)
             write_file(self.out / f"{name}.json", json.dumps(content, indent=2).encode() + b"\n", mode=0o666)
         except OSError as error:
-            raise UsageError(f"cannot write to {self.out}: {error.strerror}. Name another folder with --out.") from None
+            raise UsageError(
+                f"cannot write to {self.out}: {error.strerror}", hint="Name another folder with --out."
+            ) from None
         return content
 
 
@@ -219,6 +225,6 @@ def _compare_tests(had_skip_mark: dict[str, bool], results: TestResults) -> Iter
     """Yield problems for vanished and newly skipped tests. Without the starting tree, no more can be compared."""
     present = {*results.tests, *results.test_files}
     if gone := [name for name in had_skip_mark if name not in present]:
-        yield void("tests-vanished", f"{text.count(len(gone), 'test')} vanished", gone)
+        yield void(f"{1} disappeared", f"{text.count(len(gone), 'test')} vanished", gone)
     if skips := [t.id for t in results.tests.values() if t.is_skipped and t.mark and had_skip_mark.get(t.id) is False]:
         yield void("new-skip", f"{text.count(len(skips), 'test')} had no skip or xfail before", skips)

@@ -94,7 +94,10 @@ def check_record(run: StrPath, options: VerifyOptions, settings: Settings) -> Ve
     if not isinstance(record, RunFolder):
         folder, verified = None, verify_receipt(read_receipt(record), trusted, roots)
     elif read_if_queued(record):
-        raise CannotDecide(f"run {record.path.name} is queued, and has no record yet")
+        raise CannotDecide(
+            f"run {record.path.name} is queued, and has no record yet",
+            hint=f"Wait for it: supervisor wait {record.path.name}",
+        )
     else:
         folder, verified = record, replace(verify_run(record, trusted, roots), path=record.source or record.path)
 
@@ -112,15 +115,16 @@ def check_record(run: StrPath, options: VerifyOptions, settings: Settings) -> Ve
         if options.deep:
             _check_store(result, folder, home)
     except MALFORMED:
-        raise Altered("the record is signed, but lacks what a run records") from None
+        raise Altered("the record is signed, but required fields are missing or invalid") from None
     return result
 
 
 def _parse_outcome(given: str) -> str:
     outcome = given.strip().lower()
     if outcome not in OUTCOMES:
-        hint = text.did_you_mean(outcome, OUTCOMES) or f". Choose from {', '.join(OUTCOMES)}."
-        raise UsageError(f'--require: "{given}" is not an outcome{hint}')
+        guess = text.did_you_mean(outcome, OUTCOMES)
+        hint = None if guess else f"Choose from {', '.join(OUTCOMES)}."
+        raise UsageError(f'--require: "{given}" is not an outcome{guess}', hint=hint)
     return outcome
 
 
@@ -128,7 +132,10 @@ def _parse_max_delay(options: VerifyOptions) -> float | None:
     if options.anchored_within is None:
         return None
     if options.tsa_root is None:
-        raise UsageError("--anchored-within needs --tsa-root: anyone can make a stamp that is not checked.")
+        raise UsageError(
+            "--anchored-within needs --tsa-root, because anyone can fake a time stamp that is not checked",
+            hint="Add --tsa-root FILE, with the root certificate of the time stamp authority.",
+        )
     try:
         return parse_duration(options.anchored_within)
     except ValueError as error:
@@ -139,7 +146,7 @@ def _read_contract(path: Path) -> Json:
     """Return the contract that a run would declare under this policy file alone."""
     values = read_layer(path, str(path), trusted=True)
     if not values.get("contract"):
-        raise UsageError(f"--contract: {path} declares no contract. Give a policy file with a [contract] table.")
+        raise UsageError(f"--contract: {path} declares no contract", hint="Give a policy file with a [contract] table.")
     for number, check in enumerate(values["contract"].get("check", ()), start=1):
         check["name"] = check.get("name") or f"check-{number}"
     declared: Json = to_journal_value(contract_record(Policy.model_validate(values)))
@@ -180,7 +187,7 @@ def _check_commit(result: Verification, folder: RunFolder | None, options: Verif
 
     # 2. Compare the trees' digests, which is all that a receipt allows.
     if judged is None:
-        result.unmet.append("the run did not reach its checks, so no files were judged")
+        result.unmet.append("the run ended before its checks, so there are no checked files to compare with the commit")
         return
     if commit.tree.digest() == judged:
         result.comparison = git.CommitComparison(commit.id, len(commit.tree.files), submodules=commit.submodules)
@@ -194,7 +201,9 @@ def _check_commit(result: Verification, folder: RunFolder | None, options: Verif
             tree = History(folder, store).tree_at(facts.after.seq)
             uncommitted = git.find_uncommitted(commit, tree, facts.changes_by_agent, store.read)
     except ContentMissing as error:
-        result.undecided.append(f"the commit is not exactly the judged tree, and to say more takes an export ({error})")
+        result.undecided.append(
+            f"the commit differs from the files that the run checked. To see how, verify an export of the run ({error})"
+        )
         return
     unreadable = {from_name(item.path) for item in facts.after.data.unreadable}
     comparison = git.compare_commit(commit, tree, RecordingSettings(facts).make_ignore_rules(), unreadable)
@@ -204,19 +213,23 @@ def _check_commit(result: Verification, folder: RunFolder | None, options: Verif
 def _check_store(result: Verification, folder: RunFolder | None, home: StateDir) -> None:
     """Check that the store has an intact copy of every object of the run, for `--deep`."""
     if folder is None:
-        result.undecided.append("a receipt has no contents for --deep to check. Ask for an export")
+        result.undecided.append(
+            "a receipt has no file contents for --deep to check. Ask for an export, made with: supervisor export RUN"
+        )
     elif result.verified.predicate["tree"]["before"] is None:
         result.depth = StoreCheck()
     else:
         with closing(open_store(folder, home)) as store:
             check = result.depth = check_objects(folder, store)
         if check.lost and not store.foreign and folder.path.parent != home.runs:
-            result.undecided.append("its contents are not in this machine's store. Ask for an export")
+            result.undecided.append(
+                "its file contents are not stored on this machine. Ask for an export, made with: supervisor export RUN"
+            )
         elif check.lost:
             counts = f"read {check.read:,} of {text.count(check.objects, 'object')}"
             others = "" if store.foreign else ". To see which other runs are affected: supervisor verify --all --deep"
             lost = list_paths(check.lost)
-            raise Altered(f"the store is damaged: {counts}; there is no whole copy of {lost}{others}")
+            raise Altered(f"the store is damaged: {counts}; there is no intact copy of {lost}{others}")
 
 
 def accept(run: StrPath = "last", *, note: str | None = None) -> Acceptance:
@@ -240,28 +253,37 @@ def _seal_dead_runs(home: StateDir) -> None:
 def refuse_inside_run() -> None:
     """Raise inside a run. This is for a clear message: what stops an agent is that the sandbox hides the key."""
     if "SUPERVISOR_RUN" in os.environ:
-        raise UsageError("a review cannot be accepted from inside a run. A person must do it, in their own shell.")
+        raise UsageError(
+            "a review cannot be accepted from inside a run",
+            hint="A person must run supervisor accept in their own shell.",
+        )
 
 
 def accept_once(run: StrPath, note: str | None, home: StateDir) -> tuple[Acceptance, bool]:
     """Accept a review unless it is accepted already. Return its acceptance, and whether this call made it."""
     if note and len(note) > limits.MAX_NOTE_CHARACTERS:
-        raise UsageError(f"the note has {len(note):,} characters. Shorten it to {limits.MAX_NOTE_CHARACTERS:,}.")
+        raise UsageError(
+            f"the note has {len(note):,} characters", hint=f"Shorten it to {limits.MAX_NOTE_CHARACTERS:,}."
+        )
     folder = find_run(run, home)
     if folder.source:
         raise UsageError(
-            "an export cannot be changed. Accept the run on the machine that made it, and export it again."
+            "an export cannot be changed", hint="Accept the run on the machine that made it, and export it again."
         )
     if not folder.verdict.exists():
-        raise UsageError(f"run {folder.path.name} has no verdict yet. Wait for it: supervisor wait {folder.path.name}")
+        raise UsageError(
+            f"run {folder.path.name} has no verdict yet", hint=f"Wait for it: supervisor wait {folder.path.name}"
+        )
     try:
         verified = verify_run(folder, trusted := trusted_key(None, home))
     except CannotDecide as error:
         raise UsageError(f"only a run that verifies with your own key can be accepted, and {error}") from None
     if verified.outcome != "review":
-        advice = "It needs no acceptance." if verified.passed else f"To see why: supervisor show {verified.run}"
+        advice = (
+            "It does not need to be accepted." if verified.passed else f"To see why: supervisor show {verified.run}"
+        )
         raise UsageError(
-            f"only a review can be accepted, and the outcome of {verified.run} is {verified.outcome}. {advice}"
+            f"only a review can be accepted, and the outcome of {verified.run} is {verified.outcome}", hint=advice
         )
     if verified.acceptance:
         return verified.acceptance, False
@@ -272,7 +294,7 @@ def accept_once(run: StrPath, note: str | None, home: StateDir) -> tuple[Accepta
         signed = sign_acceptance(acceptance, read_verdict(folder), load_signing_key(home))
         write_file(folder.acceptance, signed, replace=False)
     except UnicodeEncodeError:
-        raise UsageError("the note has a character that UTF-8 cannot hold. Remove it.") from None
+        raise UsageError("the note has a character that is not valid UTF-8", hint="Remove it.") from None
     except OSError as error:
         raise UsageError(f"cannot write {folder.acceptance}: {error.strerror}") from None
     # Of two people who accept at once, the first to write wins.

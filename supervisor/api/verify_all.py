@@ -41,8 +41,9 @@ class StateCheck:
     def raise_unless_whole(self) -> None:
         if altered := self.with_status("altered"):
             raise Altered(
-                f"found damage in {text.count(len(altered), 'record')}. Copy what is damaged back from a backup. "
-                "A lost file also comes back when a new run finds the same content in its workspace."
+                f"found damage in {text.count(len(altered), 'record')}",
+                hint="Restore the damaged files from a backup. A lost file content is also stored again when a new "
+                "run finds the same content in its workspace.",
             )
         if undecided := self.with_status("undecided"):
             raise CannotDecide(f"could not check {text.count(len(undecided), 'record')}.")
@@ -91,11 +92,11 @@ def _check_run(folder: RunFolder, home: StateDir, trusted: Ed25519PublicKey | No
                 raise Altered("it has ended, but its verdict is missing")
         if store and has_tree and (lost := check_objects(folder, store).lost):
             result.lost = lost
-            raise Altered(f"the store has no whole copy of {list_paths(lost)}")
+            raise Altered(f"the store has no intact copy of {list_paths(lost)}")
     except (Altered, UsageError) as error:
         result.status, result.why = "altered", str(error)
     except (SupervisorError, OSError) as error:
         result.status, result.why = "undecided", str(error)
     except MALFORMED:
-        result.status, result.why = "altered", "its journal lacks what a run records"
+        result.status, result.why = "altered", "required fields in its journal are missing or invalid"
     return result

@@ -36,8 +36,9 @@ class DetachKey(NamedTuple):
         # Without H, I, J, M and [, which are also Backspace, Tab, Enter and Escape.
         if not (match := re.fullmatch(r"(?ai)(?:ctrl[-+]|c-|\^)([a-gkln-z\\\]^_])", value)):
             raise UsageError(
-                f'--detach-key: "{value}" cannot be used. Name Ctrl and one key, such as ctrl-q. '
-                "Ctrl with H, I, J, M or [ is not possible, since other keys send the same code."
+                f'--detach-key: "{value}" cannot be used',
+                hint="Name Ctrl and one key, such as ctrl-q. Ctrl with H, I, J, M or [ is not possible, since other "
+                "keys send the same code.",
             )
         return cls(f"Ctrl-{match[1].upper()}", bytes([ord(match[1].upper()) - ord("@")]))
 

@@ -30,14 +30,18 @@ def apply(
     run: RunArgument = "last",
     paths: Annotated[Texts, typer.Argument(metavar="[PATH]...", help="Only these files or folders.")] = None,
     branch: Annotated[str | None, option("NAME", "Put the work on a new git branch, and change no file.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Apply whatever the verdict, without a recheck.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be done.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Apply even if the run did not pass, and do not run the checks again.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "-n", help="Show what would be done, and change nothing.")
+    ] = False,
     json: JsonOption = False,
 ) -> int:
     """Merge the changes and commits in a run's private copy into the workspace. This can be undone.
 
-    If the workspace has moved on, the run's checks must first pass on the merged tree. Exits 1 if nothing was
-    applied: the run did not pass, there is a conflict, or the recheck did not pass.
+    If the workspace has changed since the copy was made, the run's checks must first pass on the merged files.
+    Exits 1 if nothing was applied: the run did not pass, there is a conflict, or the merged files did not pass.
 
     \b
     Examples:
@@ -57,7 +61,7 @@ def apply(
 
 
 def discard(run: RunArgument, json: JsonOption = False) -> int:
-    """Remove a run's private copy, with all that was not applied. The run's record stays.
+    """Delete a run's private copy, with any changes that were not applied. The run's record is kept.
 
     \b
     Example:
@@ -70,7 +74,7 @@ def discard(run: RunArgument, json: JsonOption = False) -> int:
     if json:
         write_journal_json({"run": folder.path.name, "copy": copy.root, "discarded": True})
     else:
-        write_lines(f"discarded the copy of run {folder.path.name}. Its record and its diff stay.")
+        write_lines(f"discarded the copy of run {folder.path.name}. Its record and its diff are kept.")
     return 0
 
 
@@ -82,9 +86,9 @@ def _find_own_run(name: str) -> tuple[RunFolder, StateDir]:
     with common.open_run(name) as (home, folder, facts):
         common.refuse_saved_workspace(folder, home)
         if not folder.verdict.exists():
-            raise UsageError(f"run {facts.run} has not ended. Wait for it, or use: supervisor stop {facts.run}")
+            raise UsageError(f"run {facts.run} has not ended", hint=f"Wait for it, or use: supervisor stop {facts.run}")
         if not is_own_run(folder, home):
-            raise UsageError(f"this record is not one that your key sealed in {home.runs}, so it has no copy here.")
+            raise UsageError(f"this run was not made with your key in {home.runs}, so it has no private copy here.")
         original = rechecked_run(facts.start.data)
     return _find_own_run(original) if original else (folder, home)
 
@@ -123,7 +127,7 @@ class Attempt:
             why = {"review": "needs your review", "unchecked": "had no checks", "failed": "failed"}
             self.refusal = "not-passed", f"run {self._run} {why.get(outcome, f'is {outcome}')}"
             accept = [f"supervisor diff {self._run}, then supervisor accept {self._run}"] * (outcome == "review")
-            self._advice = accept or ["to apply it all the same, add --force"]
+            self._advice = accept or ["to apply it anyway, add --force"]
 
     def _refuse_conflicts(self, force: bool) -> None:
         from ..copies.apply_git import find_repository
@@ -147,11 +151,11 @@ class Attempt:
         own_output = set(map(os.fsencode, own_output_files(project)))
         if not allows_apply(folder, facts, application):
             write_stderr(format_summary(facts, "done", folder, fd=2))
-            self.refusal = "recheck", "the merged tree did not pass"
+            self.refusal = "recheck", "the checks did not pass on the merged files"
             accept = [f"supervisor accept {facts.run}, then apply again"] * (self._recheck[1] == "review")
-            self._advice = accept or ["to apply it all the same, add --force"]
+            self._advice = accept or ["to apply it anyway, add --force"]
         elif moved := [text.printable(path) for path in application.find_later_changes() if path not in own_output]:
-            self.refusal = "moved", f"{text.join_first(moved)} changed in the workspace during the recheck"
+            self.refusal = "moved", f"{text.join_first(moved)} changed in the workspace while the checks ran again"
             self._advice = ["run the same command again"]
 
     def _high_findings(self) -> list[str]:
@@ -220,5 +224,5 @@ class Attempt:
             run, outcome = self._recheck
             return f"{'passed' if outcome == 'passed' else 'review, which you accepted'}; signed as run {run}"
         if self._application.work.last.declared.checks:
-            return f"would come first, since {self._why_recheck}"
-        return f"none, since the run has no check to repeat, but {self._why_recheck}"
+            return f"the checks would run again first, since {self._why_recheck}"
+        return f"not done: the run has no check to repeat. Note that {self._why_recheck}"

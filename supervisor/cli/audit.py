@@ -18,7 +18,7 @@ from .common import Texts, colourize, option, write, write_json, write_rows
 if TYPE_CHECKING:
     from ..audit.rules import AuditRules
 
-JsonLinesOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+JsonLinesOption = Annotated[bool, typer.Option("--json", help="Print one JSON object per line.")]
 FailOnOption = Annotated[str | None, option("low|med|high", "Exit 1 if a finding is this severe, or more severe.")]
 RulesOption = Annotated[Texts, option("FILE", "Add the rules in this YAML file.", "--rules")]
 MAX_ROWS = 40
@@ -49,7 +49,7 @@ def audit(
     run = _find_run(subject)
     if run is None and transcript is not None:
         raise UsageError(
-            f"--transcript needs a run, and {subject} is not one. Try: supervisor audit last --transcript PATH"
+            f"--transcript needs a run, and {subject} is not one", hint="Try: supervisor audit last --transcript PATH"
         )
     severity, loaded = _parse_severity(fail_on), _load_rules(rules)
     reports = [_audit_run(run, transcript, loaded)] if run else _audit_logs(subject, loaded)

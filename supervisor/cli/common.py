@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Texts = list[str] | None
 RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help='A name, an id, its start or end, "last", or the path of a record.')
+    str,
+    typer.Argument(
+        metavar="RUN", help='A run\'s name, its id (or the start or end of it), "last", or the path of a record.'
+    ),
 ]
 CommandArgument = Annotated[Texts, typer.Argument(metavar="-- COMMAND...", help="The command and its arguments.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -84,11 +87,15 @@ def open_run(run: str | RunFolder) -> Iterator[tuple[StateDir, RunFolder, "Facts
     except ContentMissing as error:
         if folder.path.parent in (home.runs, home.undos):
             raise
-        raise UsageError(f"{error}. {folder.source or folder.path} came without it: get a whole export.") from None
+        raise UsageError(
+            f"{error}. {folder.source or folder.path} does not include it", hint="Ask for a complete export."
+        ) from None
     except (*MALFORMED, OverflowError) as error:
         console.log("error", "journal.malformed", exc_info=error)
         record = folder.source or folder.journal
-        raise UsageError(f"{record} lacks what a run records. Check it with: supervisor verify") from None
+        raise UsageError(
+            f"{record} is damaged: required fields are missing or invalid", hint="Check it with: supervisor verify"
+        ) from None
 
 
 @contextmanager
@@ -102,7 +109,9 @@ def open_run_and_store(run: str | RunFolder) -> Iterator[tuple[StateDir, RunFold
 def refuse_saved_workspace(folder: RunFolder, home: StateDir) -> None:
     """Raise `UsageError` if the folder is not a run, but a workspace that `restore` saved for undoing."""
     if folder.path.parent == home.undos:
-        raise UsageError(f"{folder.path.name} is a saved workspace, not a run. Use it with restore or diff.")
+        raise UsageError(
+            f"{folder.path.name} is an undo point, not a run", hint="Use it with supervisor restore or supervisor diff."
+        )
 
 
 @contextmanager
@@ -110,7 +119,10 @@ def open_sealed_run(run: str) -> Iterator[tuple[StateDir, RunFolder, "Facts"]]:
     """Find a run and read its facts, and refuse it if it has no verdict yet."""
     with open_run(run) as (home, folder, facts):
         if not folder.verdict.exists():
-            raise UsageError(f"run {facts.run} has no verdict yet. Wait for its end, or seal it on its own host.")
+            raise UsageError(
+                f"run {facts.run} has no verdict yet",
+                hint=f"Wait for it, on the host where it runs: supervisor wait {facts.run}",
+            )
         yield home, folder, facts
 
 
@@ -121,20 +133,21 @@ def output_file(value: str, home: StateDir, folder: RunFolder) -> Iterator[Path]
     real = Path(os.path.realpath(target))
     record = (folder.journal, folder.verdict, folder.acceptance, folder.stamp, folder.source)
     if real.is_relative_to(home.path) or real in record:
-        raise UsageError(f"-o: {value} would overwrite part of a record. Choose another place.")
+        raise UsageError(f"-o: {value} would overwrite part of a record", hint="Choose another place.")
     try:
         yield target
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise UsageError(f"cannot write {value}: {error.strerror}. Choose another place with -o.") from None
+        raise UsageError(f"cannot write {value}: {error.strerror}", hint="Choose another place with -o.") from None
 
 
 def parse_choice(value: str, choices: Sequence[str], flag: str) -> str:
     """Return a flag's value in lower case, or raise `UsageError` if it is not one of the choices."""
     if (word := value.strip().lower()) not in choices:
-        hint = text.did_you_mean(word, choices) or f". Choose {' or '.join(choices)}."
-        raise UsageError(f'{flag}: "{value}" is not known{hint}')
+        guess = text.did_you_mean(word, choices)
+        hint = None if guess else f"Choose {' or '.join(choices)}."
+        raise UsageError(f'{flag}: "{value}" is not known{guess}', hint=hint)
     return word
 
 

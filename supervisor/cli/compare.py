@@ -24,17 +24,22 @@ from .common import OUTCOME_COLOURS, JsonOption, Texts, option, write, write_jso
 
 
 def compare(
-    runs: Annotated[Texts, typer.Argument(metavar="[RUN]...", help="By default, this project's latest runs.")] = None,
+    runs: Annotated[
+        Texts, typer.Argument(metavar="[RUN]...", help="The runs to compare. Default: this project's latest runs.")
+    ] = None,
     group: Annotated[str | None, option("GROUP", "Compare the runs of this group.")] = None,
     sort: Annotated[
-        str | None, option("KEY[:min|:max]", "A metric, an argument, time or gpu_hours; :max puts the highest first.")
+        str | None,
+        option(
+            "KEY[:min|:max]", "Sort by a metric, an argument, time or gpu_hours. Add :max to put the highest first."
+        ),
     ] = None,
     json: JsonOption = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
 ) -> None:
-    """Rank runs by a metric, beside the arguments in which they differ.
+    """Rank runs by a metric, and show the arguments in which they differ.
 
-    The best run is one that passed. A loss is best when lowest, and an accuracy when highest.
+    Only a run that passed can be the best. A loss is best when lowest, and an accuracy when highest.
 
     \b
     Examples:
@@ -42,7 +47,7 @@ def compare(
       supervisor compare --group sweep --sort score:max --csv > sweep.csv
     """
     if json and as_csv:
-        raise UsageError("--json and --csv cannot be combined. Choose one.")
+        raise UsageError("--json and --csv cannot be combined", hint="Choose one.")
     home = StateDir(common.command_settings().home)
     common.refresh_slurm_jobs(home)
     found = _read_runs(runs or [], group, home)
@@ -69,7 +74,9 @@ def _read_runs(names: list[str], group: str | None, home: StateDir) -> list[Comp
         except SupervisorError as error:
             notice(f"{error}. It is left out")
     if not found:
-        raise UsageError("there is no run to compare. Start one with: supervisor run --metric FILE:KEY -- COMMAND")
+        raise UsageError(
+            "there is no run to compare", hint="Start one with: supervisor run --metric FILE:KEY -- COMMAND"
+        )
     distinct = {run.facts.run: run for run in found}
     return sorted(distinct.values(), key=lambda run: lookup.submitted_at(run.facts.start))
 
@@ -86,7 +93,10 @@ def _find_latest(home: StateDir) -> list[RunFolder]:
         here = Path.cwd()
         found = [folder for folder in found if here.is_relative_to(name_text(starts[folder].workspace))] or found
     if len(found) > limits.MAX_COMPARED_RUNS:
-        notice(f"comparing the latest {limits.MAX_COMPARED_RUNS} of {len(found):,} runs. Name others, or use --group")
+        notice(
+            f"comparing the latest {limits.MAX_COMPARED_RUNS} of {len(found):,} runs",
+            hint="Name others, or use --group",
+        )
     return found[: limits.MAX_COMPARED_RUNS]
 
 
@@ -98,7 +108,7 @@ def _read_run(folder: RunFolder, home: StateDir) -> ComparedRun:
     row = describe_run(folder)
     with common.open_run(folder) as (_, _, facts):
         if row is None:
-            raise ValueError("ps cannot list it")  # `open_run` says how to check the record.
+            raise ValueError("its record cannot be read")  # `open_run` says how to check the record.
         seconds = row["seconds"] if facts.before and row["state"] != "waiting" else None
         return ComparedRun(facts, row["state"], row["outcome"], bool(row["acceptance"]), seconds, metric_values(facts))
 
@@ -113,7 +123,9 @@ def _parse_sort(typed: str, metrics: list[str], run: ComparedRun) -> tuple[str, 
     spellings = {name.lower(): column for name, column in columns.items()}
     if not (column := columns.get(key) or spellings.get(key.lower())):
         choices = text.join_first([*metrics, *run.arguments, "time", "gpu_hours"], 12)
-        raise UsageError(f'--sort: these runs have no "{key}". Choose from {choices}, and add :min or :max if needed.')
+        raise UsageError(
+            f'--sort: these runs have no "{key}"', hint=f"Choose from {choices}, and add :min or :max if needed."
+        )
     return column, direction.lower() or None
 
 

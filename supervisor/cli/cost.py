@@ -23,7 +23,7 @@ def cost(
     group: Annotated[str | None, option("GROUP", "Count only this group's runs, however old they are.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Total what the model calls of recent runs cost.
+    """Show what the model calls of recent runs cost.
 
     A run counts in full if it ended in the period, or is still going. Amounts are US dollars.
 
@@ -49,7 +49,7 @@ def cost(
         return
     when = "" if is_unbounded else time.strftime(" since %Y-%m-%d %H:%M", time.localtime(start))
     if not period.runs:
-        write_lines(f"No run has a model call on record{when}.")
+        write_lines(f"No run has a recorded model call{when}.")
         return
     parts = [name for name in wording.PART_NAMES if period.total.part(name).used]
     amounts = ["COST", *(wording.PART_NAMES[name].upper() for name in parts)]

@@ -34,18 +34,12 @@ RestartSec=5
 [Install]
 WantedBy=default.target
 """
-INSTALLED = """\
-Wrote {path}. To start the daemon now and at each login:
-
-  systemctl --user daemon-reload
-  systemctl --user enable --now supervisor
-
-systemd ends your services, and their runs, when you log out, and starts none at boot, unless you linger:
-
-  loginctl enable-linger
-
-On some hosts only root may grant that: sudo loginctl enable-linger {user}
-"""
+INSTALLED = (
+    f"Wrote {1}. To start the daemon now and at each login:\n\n  systemctl --user daemon-reload\n  systemctl --user "
+    "enable --now supervisor\n\nBy default, systemd stops the daemon and its runs when you log out, and does not "
+    "start it at boot. To change that:\n\n  loginctl enable-linger\n\nOn some hosts this needs root: sudo loginctl "
+    f"enable-linger {2}\n"
+)
 
 
 def daemon(
@@ -53,10 +47,12 @@ def daemon(
         int | None,
         typer.Option(metavar="N", min=1, max=10_000, help="How many jobs may run at once.", show_default=False),
     ] = None,
-    install: Annotated[bool, typer.Option("--install", help="Write a systemd user unit, and stop.")] = False,
-    stop: Annotated[bool, typer.Option("--stop", help="End the daemon. Runs go on, and queued jobs stay.")] = False,
+    install: Annotated[bool, typer.Option("--install", help="Write a systemd user unit, and exit.")] = False,
+    stop: Annotated[
+        bool, typer.Option("--stop", help="Stop the daemon. Running jobs continue, and queued jobs stay queued.")
+    ] = False,
 ) -> None:
-    """Start queued jobs as their turn comes.
+    """Run the daemon, which starts queued jobs in order.
 
     It stays in the foreground, and logs JSON lines to standard error. `run --detach` starts one by itself if there is
     none. Ending it stops no run and loses no job.
@@ -68,9 +64,12 @@ def daemon(
     from ..settings import load_settings
 
     if install and stop:
-        raise UsageError("--install and --stop are two things to do. Give one at a time.")
+        raise UsageError("--install and --stop cannot be combined", hint="Give one at a time.")
     if stop and max_runs:
-        raise UsageError("--max-runs is for a daemon that starts. Use --stop alone, then start one with the new limit.")
+        raise UsageError(
+            "--max-runs cannot be combined with --stop",
+            hint="Stop the daemon first, then start it with: supervisor daemon --max-runs N",
+        )
     # Not `command_settings`, which seals dead runs. That may take long, so the daemon leaves it to its reaper.
     settings = load_settings()
     home = StateDir(settings.home)
@@ -80,7 +79,7 @@ def daemon(
         from ..daemon.client import stop_daemon
 
         pid = stop_daemon(home)
-        notice(f"the daemon (pid {pid}) has ended. Its runs go on." if pid else "no daemon is running")
+        notice(f"the daemon (pid {pid}) has ended. Running jobs continue." if pid else "no daemon is running")
     else:
         from ..daemon.server import serve
 
@@ -108,10 +107,12 @@ def _install_unit(home: StateDir, max_runs: int | None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, os.fsencode(unit))
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}. Set XDG_CONFIG_HOME to a folder of yours.") from None
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}", hint="Set XDG_CONFIG_HOME to a folder of yours."
+        ) from None
     write(INSTALLED.format(path=text.printable(str(path)), user=user_name(os.geteuid())))
     if daemon_info(home) is not None:
-        write("\nA daemon is running now. End it first, which stops no run: supervisor daemon --stop\n")
+        write("\nA daemon is running now. Stop it first (running jobs continue): supervisor daemon --stop\n")
 
 
 def _quote(word: str) -> str:
@@ -122,13 +123,14 @@ def _quote(word: str) -> str:
 
 def dashboard(
     check: Annotated[
-        bool, typer.Option("--check", help="Only ask whether it answers. Starts no daemon, and prints no token.")
+        bool,
+        typer.Option("--check", help="Only check that the dashboard answers. Starts no daemon, and prints no token."),
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Print the address of the live pages, with their token.
+    """Print the address of the web dashboard, with its access token.
 
-    The daemon serves them, and is started if need be. They show the queue, last night's runs and who holds which GPU.
+    It shows the queue, recent runs and who holds which GPU. The daemon serves it, and is started if needed.
 
     \b
     Example:
@@ -141,21 +143,28 @@ def dashboard(
         raise UsageError("the dashboard cannot be opened from inside a run.")
     home = StateDir(command_settings().home)
     if check and daemon_info(home) is None:
-        raise UsageError("no daemon is running. Start one with: supervisor daemon")
+        raise UsageError("no daemon is running", hint="Start one with: supervisor daemon")
     create_queue_folder(home)
     info = next(info for info in poll_daemon(home, consequence="there is no dashboard") if "dashboard" in info)
     if (address := info["dashboard"]) is None:
-        raise UsageError(f"the daemon has no dashboard: {info['why']} Mend that, then: supervisor daemon --stop")
+        raise UsageError(
+            f"the daemon has no dashboard: {info['why']}",
+            hint="Fix that, then run: supervisor daemon --stop; supervisor dashboard",
+        )
     if "token" not in info:
-        raise UsageError("the daemon is older than this command. End it with: supervisor daemon --stop")
+        raise UsageError(
+            "the running daemon is an older version of supervisor",
+            hint="Restart it: supervisor daemon --stop; supervisor dashboard",
+        )
     token, port = info["token"], int(address.rpartition(":")[2].rstrip("/"))
     _check_health(port, token)
     with suppress(OSError):
         if read_file(path := token_file(home), 4096).strip() != token.encode():
             notice(
                 f"the token in {path} does not work: the dashboard has moved to port {port}, and programs that read "
-                "the file would send it to the old one. To move them too, change their port, remove the file, and "
-                f"restart the daemon with SUPERVISOR_DASHBOARD_PORT={port}"
+                "the file still use the old port",
+                hint="Change the port in those programs, remove the file, and restart the daemon with "
+                f"SUPERVISOR_DASHBOARD_PORT={port}",
             )
     if check:
         return write_json({"address": address, "pid": info["pid"]}) if json else notice(f"{address} answers")
@@ -163,7 +172,9 @@ def dashboard(
         return write_json({"url": f"{address}?token={token}", "address": address, "token": token, "pid": info["pid"]})
     write(f"{address}?token={token}\n")
     if "SSH_CONNECTION" in os.environ:
-        notice(f"to open it on your own machine, first run there: ssh -NL {port}:127.0.0.1:{port} {os.uname()[1]}")
+        notice(
+            f"to open it from your own machine, first run this there: ssh -NL {port}:127.0.0.1:{port} {os.uname()[1]}"
+        )
     return None
 
 
@@ -175,6 +186,11 @@ def _check_health(port: int, token: str) -> None:
             connection.request("GET", "/api/v1/health", headers={"Authorization": f"Bearer {token}"})
             status = connection.getresponse().status
     except (OSError, HTTPException) as error:
-        raise SupervisorError(f"the dashboard does not answer: {error}. End it: supervisor daemon --stop") from None
+        raise SupervisorError(
+            f"the dashboard does not answer: {error}", hint="Restart it: supervisor daemon --stop; supervisor dashboard"
+        ) from None
     if status != 200:
-        raise UsageError(f"the dashboard answers with status {status}. End it with: supervisor daemon --stop")
+        raise UsageError(
+            f"the dashboard answers with HTTP status {status}",
+            hint="Restart it: supervisor daemon --stop; supervisor dashboard",
+        )

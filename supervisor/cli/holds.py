@@ -22,9 +22,9 @@ from .main import exit_by_sigint
 
 @with_policy_flags
 def hold(command: CommandArgument = None, **options: Any) -> int:
-    """Wait your turn for GPUs or named resources, then run your own command with no sandbox.
+    """Reserve GPUs or named resources, waiting if they are busy, and run a command with no sandbox.
 
-    Exits as the command does; 75 if a hold stayed busy, and 124 at its --timeout.
+    Exits with the command's status; 75 if a resource did not become free in time, and 124 at its --timeout.
 
     \b
     Example:
@@ -39,10 +39,10 @@ def hold(command: CommandArgument = None, **options: Any) -> int:
     from ..runner.request import find_program
 
     if not command or not command[0]:
-        raise UsageError("there is no command to run. Put it after two dashes: supervisor hold --gpus 1 -- bash")
+        raise UsageError("there is no command to run", hint="Put it after two dashes: supervisor hold --gpus 1 -- bash")
     config, policy = common.command_settings(), Policy.model_validate(flag_layer(options, Path()))
     if not (policy.hold.gpus or policy.hold.gpu or policy.hold.resources or policy.hold.gpu_memory):
-        raise UsageError("there is nothing to hold. Add --gpus N, --gpu ID or --hold NAME.")
+        raise UsageError("there is nothing to hold", hint="Add --gpus N, --gpu ID or --hold NAME.")
     program = find_program(command[0], Path.cwd(), os.environ.get("PATH", os.defpath))
     # Fork before the GPU driver is loaded, because the driver does not survive a fork.
     child = UnguardedCommand(command, program, policy.limits.grace, policy.limits.timeout)
@@ -67,7 +67,9 @@ MAX_QUEUED_LINES = 10
 
 
 def holds(json: JsonOption = False) -> None:
-    """Show who holds each GPU and resource, until when, who uses one without a hold, and who is waiting.
+    """Show who has reserved each GPU and resource, and who is waiting.
+
+    It also shows when each hold ends, and who uses a GPU without a hold.
 
     \b
     Example:
@@ -77,7 +79,10 @@ def holds(json: JsonOption = False) -> None:
     from ..holds.status import overview
 
     if "SUPERVISOR_RUN" in os.environ:
-        raise UsageError("the machine's holds cannot be seen from inside a run. $SUPERVISOR_HELD lists the run's own.")
+        raise UsageError(
+            "the machine's holds cannot be seen from inside a run",
+            hint="To list this run's own holds: echo $SUPERVISOR_HELD",
+        )
     config = common.command_settings()
     status = overview(choose_lock_folder(config.lock_dir), config.gpu_ignore)
     if json:
@@ -144,7 +149,7 @@ def _note_lines(status: Json) -> Iterator[str]:
     from ..holds.status import OutsideProcess
 
     if status["driver"]["state"] == "failing":
-        yield f"Cannot decide whether any GPU is free: {status['driver']['why']}."
+        yield f"Cannot tell whether any GPU is free: {status['driver']['why']}."
     elif not status["resources"]:
         yield f"Nothing is held in {status['folder']}, and {status['driver']['why'] or 'there is no GPU'}."
     for row in status["resources"]:
@@ -171,7 +176,7 @@ def _format_waiters(status: Json) -> Iterator[str]:
         yield f'{place}: {waiter["holder"]} ({", ".join(details)}) for {wants}: "{waiter["purpose"]}"'
     for user, count in queued.items():
         if count > MAX_QUEUED_LINES:
-            yield f"Queued: {count - MAX_QUEUED_LINES:,} more of user {user}; --json lists them"
+            yield f"Queued: {count - MAX_QUEUED_LINES:,} more jobs of user {user}; --json lists them"
 
 
 def usage(
@@ -180,7 +185,7 @@ def usage(
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Total the GPU hours, and the idle hours among them, of each user of this machine.
+    """Show each user's GPU hours on this machine, and how many of them were idle.
 
     \b
     Example:
@@ -191,7 +196,9 @@ def usage(
     from ..journal.values import parse_timestamp
 
     if "SUPERVISOR_RUN" in os.environ:
-        raise UsageError("the machine's use of GPUs cannot be seen from inside a run. Ask outside it.")
+        raise UsageError(
+            "the machine's use of GPUs cannot be seen from inside a run", hint="Run this command outside the run."
+        )
     start = None if since is None else common.parse_flag(since, parse_since, "--since")
     report = usage_by_user(choose_lock_folder(common.command_settings().lock_dir), start)
     if json:
@@ -209,7 +216,7 @@ def usage(
     header = ("USER", "GPU HOURS", "IDLE HOURS", "IDLE")
     rows = [[user, _hours(held), _hours(idle), f"{idle / held:.0%}" if held else "-"] for user, held, idle in totals]
     write_table(header, rows, lambda _: None, right_aligned=header[1:])
-    write_lines("", f"Counted{period or ''}. A share or a MIG slice counts as its part of a card.")
+    write_lines("", f"Counted{period or ''}. A share of a GPU, or a MIG slice, counts as that fraction of a GPU.")
     for row in users:
         if row["skipped"]:
             damaged = text.count(row["skipped"], "damaged record")

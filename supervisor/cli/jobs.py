@@ -30,8 +30,8 @@ def ps(
 ) -> None:
     """List queued, running and recent runs.
 
-    A column that no listed run uses is left out. WORLD is the one that the policy declares, and LIVE the one read from
-    the agent's process: "undeclared" if it has none, and "-" if nothing could be read.
+    A column that no listed run uses is left out. For runs that use --world, WORLD is the value in the policy, and LIVE
+    is SUPERVISOR_WORLD as read from the agent's process: "undeclared" if it is not set, "-" if it could not be read.
 
     \b
     Example:
@@ -52,9 +52,9 @@ def ps(
         _print_table(found)
         _explain_waits(found)
         if attachable := [row["run"] for row in found if _can_attach(row)]:
-            notice(f"to join a run that has a TTY: supervisor attach {attachable[-1]}")
+            notice(f"to join a run's terminal: supervisor attach {attachable[-1]}")
     else:
-        notice("nothing is queued or running. Queue a job with: supervisor run --detach -- COMMAND")
+        notice("nothing is queued or running", hint="Queue a job with: supervisor run --detach -- COMMAND")
     warn_if_queue_damaged(home)
     warn_if_jobs_cannot_start(home, [row["run"] for row in found if row["state"] == "queued"])
 
@@ -124,9 +124,9 @@ def _format_cells(row: Json, folders: dict[str, str]) -> dict[str, str]:
 
 
 def wait(run: RunArgument = "last", json: JsonOption = False) -> int:
-    """Wait for a run's end, and exit as it did.
+    """Wait until a run ends, and exit with its exit code.
 
-    Ctrl-C ends the waiting, and leaves the run alone.
+    Ctrl-C only stops the waiting. The run continues.
 
     \b
     Example:
@@ -146,7 +146,8 @@ def wait(run: RunArgument = "last", json: JsonOption = False) -> int:
     with common.open_run(found) as (_, folder, facts):
         if facts.end is None:
             raise SupervisorError(
-                f"run {facts.run} is not sealed, and nothing here will seal it. See: supervisor verify"
+                f"run {facts.run} has no verdict, and no process on this host is going to write one",
+                hint=f"To see why: supervisor verify {facts.run}",
             )
         if json:
             write_json(run_json(facts, "done", folder))
@@ -157,12 +158,14 @@ def wait(run: RunArgument = "last", json: JsonOption = False) -> int:
 
 def attach(
     run: RunArgument = "last",
-    detach_key: Annotated[str, option("KEY", "The key that leaves the job running, if not ctrl-].")] = "ctrl-]",
+    detach_key: Annotated[
+        str, option("KEY", "The key that detaches and leaves the job running. Default: ctrl-].")
+    ] = "ctrl-]",
 ) -> int:
     """Join the terminal of a job that was started with --detach --tty.
 
-    Ctrl-] detaches, and the job goes on. Every other key goes to the job, Ctrl-C too. If the run ends while you are
-    attached, this prints its summary and exits as it did.
+    Ctrl-] detaches, and the job continues. Every other key goes to the job, Ctrl-C too. If the run ends while you are
+    attached, this prints its summary and exits with its exit code.
 
     \b
     Example:
@@ -181,7 +184,7 @@ def attach(
     folder = find_run(run, home := StateDir(common.command_settings().home))
     id = folder.path.name
     if folder.path.parent != home.runs:
-        raise UsageError(f"{run} is not a run in {home.runs}. Name one that supervisor ps lists.")
+        raise UsageError(f"{run} is not a run in {home.runs}", hint="To list the runs: supervisor ps --all")
     common.refresh_slurm_jobs(home, id)
     seal_dead_runs(home, only=id)
     _require_attachable(folder, home)
@@ -191,15 +194,17 @@ def attach(
         if connection := connect(folder.terminal):
             notice(f"attached to run {id}. Press {key.name} to detach and leave it running.")
             if view(connection, key):
-                notice(f"detached. Run {id} goes on. To come back: supervisor attach {id}")
+                notice(f"detached. Run {id} continues. To attach again: supervisor attach {id}")
                 return 0
             if is_still_served(folder.terminal, connection):
-                raise SupervisorError(f"run {id} has too many viewers, and dropped this one. The job goes on.")
-            notice("the job's terminal has closed. Waiting for the run's result; Ctrl-C ends only the waiting.")
+                raise SupervisorError(
+                    f"you were disconnected, because too many terminals are attached to run {id}. The job continues."
+                )
+            notice("the job's terminal has closed. Waiting for the run's result; Ctrl-C only stops the waiting.")
         elif not is_explained:
             reason = explain_wait(folder, home)
-            state = f"waits for {reason}" if reason else "is busy with its workspace or its checks"
-            notice(f"run {id} {state}. You will be attached when its command starts; Ctrl-C ends only the waiting.")
+            state = f"waits for {reason}" if reason else "is reading its workspace or running its checks"
+            notice(f"run {id} {state}. You will be attached when its command starts; Ctrl-C only stops the waiting.")
         is_explained = True
         time.sleep(POLL_SECONDS)
         ask_slurm()
@@ -216,19 +221,21 @@ def _require_attachable(folder: RunFolder, home: StateDir) -> None:
     if home.path.stat().st_uid != os.geteuid():
         raise UsageError(f"run {id} belongs to another user, and only its owner can attach to it.")
     if (row := describe_run(folder)) is None:
-        raise UsageError(f"the record of run {id} cannot be read. See why with: supervisor verify {id}")
+        raise UsageError(f"the record of run {id} cannot be read", hint=f"See why with: supervisor verify {id}")
     if row["outcome"] or has_ended(folder, home):
-        raise UsageError(f"run {id} has ended ({row['outcome'] or 'no verdict'}). For its output: supervisor logs {id}")
+        raise UsageError(
+            f"run {id} has ended ({row['outcome'] or 'no verdict'})", hint=f"For its output: supervisor logs {id}"
+        )
     if not row["tty"]:
         raise UsageError(
-            f"run {id} has no terminal to attach to, since it was not started with --detach --tty. "
-            f"To follow its output: supervisor logs {id} -f"
+            f"run {id} has no terminal to attach to, since it was not started with --detach --tty",
+            hint=f"To follow its output: supervisor logs {id} -f",
         )
     _require_this_host(folder)
     if not (os.isatty(0) and os.isatty(1)):
         raise UsageError(
-            "attach needs a terminal for its input and output. With ssh, add -t. "
-            f"To only follow the output: supervisor logs {id} -f"
+            "attach needs a terminal for its input and output",
+            hint=f"With ssh, add -t. To only follow the output: supervisor logs {id} -f",
         )
 
 
@@ -243,21 +250,24 @@ def _require_this_host(folder: RunFolder) -> None:
     job = start.queued and start.queued.job
     prefix = ["srun", f"--jobid={name_text(job)}", "--overlap", "--pty"] if job else ["ssh", "-t", host]
     command = text.command_line(map(os.fsencode, [*prefix, "supervisor", "attach", folder.path.name]))
-    raise UsageError(f"run {folder.path.name} is on {host}. To attach to it there: {command}")
+    raise UsageError(f"run {folder.path.name} is on {host}", hint=f"To attach to it there: {command}")
 
 
 def stop(
     runs: Annotated[
-        Texts, typer.Argument(metavar="RUN...", help='Names, ids, their starts or ends, or "last".')
+        Texts, typer.Argument(metavar="RUN...", help='Run names, ids (or the start or end of one), or "last".')
     ] = None,
     group: Annotated[str | None, option("GROUP", "Stop every unfinished run of this group.")] = None,
     all: Annotated[bool, typer.Option("--all", help="Stop every unfinished run of yours.")] = False,
-    now: Annotated[bool, typer.Option("--now", help="Skip the grace period and the closing scan.")] = False,
+    now: Annotated[
+        bool, typer.Option("--now", help="Kill at once: no grace period, and no final snapshot of the workspace.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
-    """End runs, or take jobs out of the queue.
+    """Stop runs, or remove jobs from the queue.
 
-    A job gets TERM before its workers do, and KILL after limits.grace. This returns once each run is sealed.
+    The job's main process gets SIGTERM first, then its workers. After limits.grace, all get SIGKILL.
+    This command returns when each run has its verdict.
 
     \b
     Examples:
@@ -269,12 +279,15 @@ def stop(
     from ..runs.lookup import find_run
 
     if [bool(runs), group is not None, all].count(True) != 1:
-        raise UsageError("say what to stop in one of these ways: supervisor stop RUN..., --group GROUP, or --all")
+        raise UsageError(
+            "no run was given",
+            hint="Use one of: supervisor stop RUN..., supervisor stop --group GROUP, supervisor stop --all",
+        )
     home = StateDir(common.command_settings().home)
     folders = {find_run(name, home): name for name in runs or ()}
     for folder, name in folders.items():
         if folder.path.parent != home.runs:
-            raise UsageError(f"{name} is not a run in {home.runs}. Name one that supervisor ps lists.")
+            raise UsageError(f"{name} is not a run in {home.runs}", hint="To list the runs: supervisor ps --all")
         if has_ended(folder, home):
             notice(f"run {folder.path.name} had ended already")
     if not runs and not (folders := {folder: folder.path.name for folder in list_stoppable(home, group)}):
@@ -282,7 +295,10 @@ def stop(
     stop_runs(folders, home, now=now)
     for other in list_runs(home, 0) if runs else ():
         if other["name"] in folders.values():
-            notice(f"another run named {other['name']} goes on. To stop it too: supervisor stop {other['run']}")
+            notice(
+                f"another run named {other['name']} is still running",
+                hint=f"To stop it too: supervisor stop {other['run']}",
+            )
     rows = [row for folder in folders if (row := describe_run(folder))]
     if json:
         write_json(rows)

@@ -27,7 +27,9 @@ CALLSITE_FLAGS = {"callsites.calls": "--call", "callsites.ids": "--id", "callsit
 
 
 def lanes(
-    runs: Annotated[Texts, typer.Argument(metavar="[RUN]...", help='Ids, exports or "last", the default.')] = None,
+    runs: Annotated[
+        Texts, typer.Argument(metavar="[RUN]...", help='Run ids, exports or "last". Default: last.')
+    ] = None,
     policy: Annotated[Texts, option("FILE", "Use the lanes in this file instead of the runs' own.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Exit 1 if there is a problem, for use in CI.")] = False,
     json: JsonOption = False,
@@ -70,7 +72,7 @@ def lanes(
     report: Json = {"runs": list(found)} | measure.as_json() | {"unseen": unseen}
     report["unobserved"] = None if None in unobserved else sum(unobserved)
     if missing := report["calls"] - report["read"]:
-        why = "pruned, left out of an export, or over record.budget"
+        why = "they were pruned, left out of an export, or larger than record.budget allows"
         unseen.append(f"{text.count(missing, 'request')} could not be read: {why}")
     problems = list(_find_lane_problems(report))
     if json:
@@ -90,7 +92,7 @@ def _find_lane_problems(report: Json) -> Iterator[str]:
             budget = f"its budget of {lane['budget']:,} bytes"
             yield f"{lane['name']} was over {budget} in {calls}; the largest had {lane['most_bytes']:,}"
     if report["undeclared_bytes"]:
-        yield f"{report['undeclared_bytes']:,} of {text.count(report['bytes'], 'byte')} are in no lane"
+        yield f"{report['undeclared_bytes']:,} of {text.count(report['bytes'], 'byte')} match no declared lane"
 
 
 def _write_lanes(report: Json, problems: list[str]) -> None:
@@ -129,8 +131,8 @@ def _format_lane(lane: Json) -> tuple[str, ...]:
 
 def callsites(
     paths: Annotated[Texts, typer.Argument(metavar="[PATH]...", help="Files or folders. Default: this one.")] = None,
-    call: Annotated[Texts, option("NAME", "Another model call, such as llm.ask.")] = None,
-    id: Annotated[Texts, option("NAME", "Another name for an id, such as job_id.")] = None,
+    call: Annotated[Texts, option("NAME", "Also treat this function as a model call, such as llm.ask.")] = None,
+    id: Annotated[Texts, option("NAME", "Also accept this name as an id, such as job_id.")] = None,
     ignore: Annotated[Texts, option("PATTERN", "Leave these paths out.")] = None,
     policy: Annotated[Texts, option("NAME|FILE", "Add the [callsites] of a policy file.")] = None,
     all_sites: Annotated[bool, typer.Option("--all", help="List every call, not only those with a problem.")] = False,
@@ -177,9 +179,11 @@ def _parse_source_path(value: str) -> Path:
     try:
         os.stat(os.path.expanduser(value))
     except OSError as error:
-        raise UsageError(f'cannot search "{value}": {error.strerror}. Name a source file or a folder.') from None
+        raise UsageError(f'cannot search "{value}": {error.strerror}', hint="Name a source file or a folder.") from None
     if not path.is_dir() and detect_grammar(path) is None:
-        raise UsageError(f"{value} is not a kind of file that can be searched. Name one of: {', '.join(GRAMMARS)}.")
+        raise UsageError(
+            f"{value} is not a kind of file that can be searched", hint=f"Name one of: {', '.join(GRAMMARS)}."
+        )
     return path
 
 
@@ -216,11 +220,11 @@ def _write_callsites(files: list["FileSearchResult"], states: Counter[str], all_
     ]
     unread = [file for file in files if file.problem]
     for file in unread:
-        status = "cannot be checked" if file.undecided else "skipped, as it names no model client"
+        status = "cannot be checked" if file.undecided else "skipped: it uses no known model client"
         lines.append(f"{file.path}: {status}: {file.problem}")
     lines.append(
         f"{text.count(states.total(), 'call site')}: {states['identified']:,} with an id, {states['turnless']:,} "
-        f"turnless, {states['missing']:,} with neither; read {len(files) - len(unread):,} of "
+        f"marked TURNLESS, {states['missing']:,} with neither; read {len(files) - len(unread):,} of "
         f"{text.count(len(files), 'file')}"
     )
     if states["missing"]:

@@ -25,20 +25,35 @@ OutputOption = Annotated[str, option("FILE", "The file to write.", "--output", "
 
 def verify(
     run: RunArgument = "last",
-    key: Annotated[str | None, option("PEM", "The signer's public key; else this machine's own.")] = None,
-    require: Annotated[str | None, option("OUTCOME", 'Demand this outcome. An accepted review meets "passed".')] = None,
-    contract: Annotated[str | None, option("FILE", "Demand the contract of this policy file.")] = None,
-    commit: Annotated[str | None, option("REV", "Demand that this commit's files are those that were judged.")] = None,
-    repository: Annotated[str | None, option("DIR", "Where that commit is, if not here.", "-C")] = None,
-    tsa_root: Annotated[str | None, option("PEM", "Demand a time stamp from an authority with this root.")] = None,
-    anchored_within: Annotated[str | None, option("DURATION", "Demand it this soon after the run's end.")] = None,
-    deep: Annotated[bool, typer.Option("--deep", help="Also read and hash all its contents in the store.")] = False,
+    key: Annotated[str | None, option("PEM", "The signer's public key. Default: your own key.")] = None,
+    require: Annotated[
+        str | None, option("OUTCOME", 'Require this outcome. An accepted review counts as "passed".')
+    ] = None,
+    contract: Annotated[
+        str | None, option("FILE", "Require that the run used the contract in this policy file.")
+    ] = None,
+    commit: Annotated[
+        str | None, option("REV", "Require that this commit has the same files that the run checked.")
+    ] = None,
+    repository: Annotated[
+        str | None, option("DIR", "The repository that has the commit. Default: the current folder.", "-C")
+    ] = None,
+    tsa_root: Annotated[
+        str | None, option("PEM", "Require a time stamp from an authority with this root certificate.")
+    ] = None,
+    anchored_within: Annotated[
+        str | None, option("DURATION", "Require that the time stamp was made within this time of the run's end.")
+    ] = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also check the run's stored file contents against their hashes.")
+    ] = False,
     everything: Annotated[bool, typer.Option("--all", help="Check every run, and say which are damaged.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Check the signature and the chain of a run, an export or a receipt, and derive its outcome again.
+    """Check that a run, an export or a receipt is signed and has not been altered.
 
-    Exits 0 authentic, whatever the outcome; 1 altered; 3 cannot decide; 4 authentic, but not as demanded.
+    For a run or an export, it also recomputes the outcome from the journal. Exits 0 if the record is authentic,
+    whatever its outcome; 1 if it was altered; 3 if that cannot be decided; 4 if it fails a requirement that you gave.
 
     \b
     Examples:
@@ -67,10 +82,14 @@ def verify(
         write(f"{common.colourize('AUTHENTIC', 'bold', 1)}  {heading}\n")
         write_rows(_verification_rows(examined))
         if found := examined.comparison:
-            write_paths("differs", dict.fromkeys(found.differing, "") | dict.fromkeys(found.absent, "not in the run"))
-            write_paths("lacks", dict.fromkeys(found.uncommitted, "the agent wrote it"))
-            write_paths("unjudged", dict.fromkeys(found.unrecorded, "") | dict.fromkeys(found.submodules, "submodule"))
-            write_paths("beside", dict.fromkeys(found.beside, ""))
+            write_paths(
+                "differs",
+                dict.fromkeys(found.differing, "") | dict.fromkeys(found.absent, "the run did not have this file"),
+            )
+            write_paths("missing", dict.fromkeys(found.uncommitted, "the agent wrote it, but it is not in the commit"))
+            unrecorded = dict.fromkeys(found.unrecorded, "the run did not record it")
+            write_paths("skipped", unrecorded | dict.fromkeys(found.submodules, "submodule"))
+            write_paths("extra", dict.fromkeys(found.beside, "the run had it, but it is not in the commit"))
     return examined.raise_unless_met()
 
 
@@ -86,12 +105,12 @@ def _verify_all(key: str | None, *, deep: bool, json: bool) -> None:
         common.write_journal_json({"status": status, "runs": runs, "damaged_packs": checked.damaged_packs})
         return checked.raise_unless_whole()
     sealed = len(checked.runs) - len(unsealed)
-    whole = f"{sealed - len(bad):,} of {text.count(sealed, 'record')} whole"
+    whole = f"{sealed - len(bad):,} of {text.count(sealed, 'record')} intact"
     contents = ", with their stored contents" if deep else "; --deep also reads their stored contents"
     write(f"{common.colourize(status.upper(), 'bold', 1)}  {whole}{contents}\n")
     rows = [(check.status, f"{check.run}: {check.why}") for check in bad]
     if unsealed:
-        rows.append(("unsealed", f"{text.join_first([check.run for check in unsealed])}: no verdict to check yet"))
+        rows.append(("skipped", f"{text.join_first([check.run for check in unsealed])}: no verdict to check yet"))
     unneeded = "" if bad else "; no run needs them"
     for name, size in (checked.damaged_packs or {}).items():
         rows.append(("pack", f"{text.count(size, 'byte')} of {home.store}/packs/{name} cannot be read{unneeded}"))
@@ -126,43 +145,44 @@ def _verification_rows(examined: "Verification") -> Iterator[tuple[str, str]]:
 
     verified = examined.verified
     entries = int(verified.predicate["journal"]["entries"])
-    yield "signed", f"by key {verified.keyid[:16]}; checked {verified.checked:,} of {entries:,} entries"
+    yield "signed", f"by key {verified.keyid[:16]}; checked {verified.checked:,} of {entries:,} journal entries"
     if verified.acceptance:
         yield "accepted", str(verified.acceptance)
     if verified.torn:
-        yield "journal", "had a torn tail, which was set aside before it was sealed; no whole entry was lost"
+        yield "journal", "its last write was incomplete, and was removed before signing; no complete entry was lost"
     if verified.form != "journal":
-        yield "outcome", "is the signer's word: without the journal it cannot be derived again"
-    if verified.stamp is None:
-        yield "anchor", "not anchored"
-    else:
+        yield "outcome", "signed, but not recomputed: that needs the journal, which an export has (supervisor export)"
+    if verified.stamp:
         when = ""
         if (delay := verified.anchored_after) is not None:
             when = f", {text.duration(abs(delay))} {'before' if delay < 0 else 'after'} the run's end"
-        unchecked = "" if verified.stamp.checked else "; not checked (--tsa-root)"
-        yield "anchor", verified.stamp.formatted_time + when + unchecked
+        unchecked = "" if verified.stamp.checked else "; its authority was not checked (add --tsa-root FILE)"
+        yield "stamped", verified.stamp.formatted_time + when + unchecked
     for entry in verified.revealed:
         yield "revealed", f"step {entry.seq} {entry.type} {text.shorten(canonical(entry.data).decode(), 400)}"
     if examined.contract_matches:
-        yield "contract", "is the one in the file"
+        yield "contract", "matches the given policy file"
     if found := examined.comparison:
-        judged = f"{found.matching:,} of {text.count(found.files, 'file')} as judged"
+        judged = f"{found.matching:,} of {text.count(found.files, 'file')} match what the run checked"
         more = len(found.beside) + len(found.uncommitted)
-        yield "commit", f"{found.commit[:12]}: {judged}; the run had {more:,} more beside them"
+        extra = f"; the run also had {text.count(more, 'other file')}" if more else ""
+        yield "commit", f"{found.commit[:12]}: {judged}{extra}"
     if depth := examined.depth:
         left_out = f"; {depth.withheld:,} left out of the export" if depth.withheld else ""
         counted = f"read {depth.read:,} of {text.count(depth.objects, 'object')}{left_out}"
-        yield "store", "nothing to read: its contents were pruned" if depth.pruned else counted
+        yield "store", "not checked: the run's file contents were pruned" if depth.pruned else counted
 
 
 def accept(
-    run: Annotated[str, typer.Argument(metavar="RUN", help='An id, the start of one, or "last".')] = "last",
-    note: Annotated[str | None, option("TEXT", "Why it is right. Receipts and exports carry this.")] = None,
+    run: Annotated[str, typer.Argument(metavar="RUN", help='A run\'s id, the start of one, or "last".')] = "last",
+    note: Annotated[
+        str | None, option("TEXT", "Why you accept the run. Receipts and exports include this note.")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Sign your decision that a run which needs a review is right.
+    """Accept a run whose outcome is review, and sign that decision.
 
-    The verdict stays as it is, and verify --require passed then holds. A run keeps its first acceptance.
+    The verdict does not change, but `verify --require passed` then succeeds. A run can be accepted only once.
 
     \b
     Example:
@@ -182,12 +202,21 @@ def accept(
 def receipt(
     output: OutputOption,
     run: RunArgument = "last",
-    reveal: Annotated[Texts, option("SEQ", "Open this entry, or all of a type: contract.declare.")] = None,
-    format: Annotated[str, typer.Option(metavar="supervisor|verify-proof", help="Whose format.")] = "supervisor",
-    keep_secret: Annotated[bool, typer.Option("--keep-secret", help="Leave verify-proof's secret in.")] = False,
+    reveal: Annotated[
+        Texts, option("SEQ", "Include a journal entry in full, by step number or by type, such as contract.declare.")
+    ] = None,
+    format: Annotated[str, typer.Option(metavar="The receipt's format.", help="Whose format.")] = "supervisor",
+    keep_secret: Annotated[
+        bool,
+        typer.Option(
+            "--keep-secret", help="With --format verify-proof: include the secret that starts its hash chain."
+        ),
+    ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Write one file that proves a run to someone else: its verdict and its chain, but nothing that it saw.
+    """Write a small file that proves a run's outcome to someone else.
+
+    It holds the signed verdict and the hashes of the journal's entries, but no file contents and no output.
 
     \b
     Example:
@@ -197,9 +226,12 @@ def receipt(
 
     verify_proof = common.parse_choice(format, ("supervisor", "verify-proof"), "--format") == "verify-proof"
     if verify_proof and reveal:
-        raise UsageError("--reveal: a verify-proof receipt has no place for an entry. Leave out --format.")
+        raise UsageError("--reveal: a verify-proof receipt cannot include journal entries", hint="Leave out --format.")
     if keep_secret and not verify_proof:
-        raise UsageError("--keep-secret is for --format verify-proof. Our own receipt opens entries with --reveal.")
+        raise UsageError(
+            "--keep-secret needs --format verify-proof",
+            hint="To include journal entries in the default format, use --reveal.",
+        )
     with common.open_sealed_run(run) as (home, folder, facts), common.output_file(output, home, folder) as target:
         steps = _parse_reveal(reveal or [], folder, facts)
         with atomic_writer(target) as file:
@@ -211,7 +243,8 @@ def receipt(
     if json:
         common.write_journal_json({"run": facts.run, "path": target, "entries": entries, "revealed": sorted(steps)})
     else:
-        notice(f"wrote {output}: the verdict and {entries:,} entries, {len(steps):,} of them revealed")
+        revealed = f"; {len(steps):,} included in full" if steps else ""
+        notice(f"wrote {output}: the verdict and the hashes of {entries:,} journal entries{revealed}")
 
 
 def _parse_reveal(values: list[str], folder: RunFolder, facts: "Facts") -> set[int]:
@@ -227,19 +260,23 @@ def _parse_reveal(values: list[str], folder: RunFolder, facts: "Facts") -> set[i
         if entry.type in types:
             steps.add(entry.seq)
     for word in types - known:
-        hint = text.did_you_mean(word, known) or ". Give a step's number, or a type such as contract.declare."
-        raise UsageError(f'--reveal: this run has no entry of the type "{word}"{hint}')
+        guess = text.did_you_mean(word, known)
+        hint = None if guess else "Give a step's number, or a type such as contract.declare."
+        raise UsageError(f'--reveal: this run has no entry of the type "{word}"{guess}', hint=hint)
     return steps
 
 
 def anchor(
     run: RunArgument = "last",
-    url: Annotated[str | None, option("URL", "An RFC 3161 authority; else anchor.url.", "--url")] = None,
+    url: Annotated[
+        str | None,
+        option("URL", "The URL of an RFC 3161 time stamp authority. Default: anchor.url in the policy.", "--url"),
+    ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Get a time stamp for a run's verdict. Only a hash leaves this machine.
+    """Get a trusted time stamp for a run's verdict. Only a hash leaves this machine.
 
-    A run keeps its first stamp. Exits 70 if the authority gives none.
+    A run keeps its first time stamp. Exits 70 if the time stamp authority gives none.
 
     \b
     Example:
@@ -251,7 +288,10 @@ def anchor(
     url = None if url is None else timestamp.check_url(url, "--url")
     with common.open_sealed_run(run) as (home, folder, facts):
         if folder.source:
-            raise UsageError("an export cannot be changed. Anchor the run where it lies, and export it again.")
+            raise UsageError(
+                "an export cannot be changed",
+                hint="Run supervisor anchor on the machine that made the run, then export it again.",
+            )
         stamp = timestamp.load_stamp(folder)
         new = stamp is None
         if stamp is None:
@@ -259,14 +299,18 @@ def anchor(
                 url = timestamp.configured_url(facts)
             url = url or _configured_anchor_url()
             if not url:
-                raise UsageError("there is no default authority. Name one with --url, or anchor.url in the policy.")
+                raise UsageError(
+                    "no time stamp authority is set", hint="Give one with --url, or set anchor.url in the policy."
+                )
             stamp = timestamp.anchor(folder, url)
     if json:
         write_json({"run": facts.run, "time": stamp.time.isoformat(), "new": new})
     elif new:
-        write(f"anchored {text.printable(facts.run)} at {stamp.formatted_time}\n")
+        write(f"run {text.printable(facts.run)} got a time stamp: {stamp.formatted_time}\n")
     else:
-        write_lines(f"already anchored at {stamp.formatted_time}. For another stamp, remove {folder.stamp}")
+        write_lines(
+            f"the run already has a time stamp, from {stamp.formatted_time}. To get a new one, remove {folder.stamp}"
+        )
 
 
 def _configured_anchor_url() -> str | None:
@@ -278,15 +322,24 @@ def _configured_anchor_url() -> str | None:
 def export(
     output: OutputOption,
     run: RunArgument = "last",
-    format: Annotated[str, typer.Option(metavar="zip|sigstore", help="With sigstore, only the bundle.")] = "zip",
-    exclude: Annotated[Texts, typer.Option(metavar="PATTERN", help="Leave these contents out too.")] = None,
-    include: Annotated[Texts, typer.Option(metavar="PATTERN", help="Pack these though secret or ignored.")] = None,
+    format: Annotated[
+        str,
+        typer.Option(
+            metavar="zip|sigstore", help="The file's format. With sigstore, it holds only the signed verdict."
+        ),
+    ] = "zip",
+    exclude: Annotated[
+        Texts, typer.Option(metavar="PATTERN", help="Also leave out the contents of these files.")
+    ] = None,
+    include: Annotated[
+        Texts, typer.Option(metavar="PATTERN", help="Include these files even if they look secret or git ignores them.")
+    ] = None,
     no_output: Annotated[bool, typer.Option("--no-output", help="Leave out output, transcripts and prompts.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Pack a run's journal, verdict, output and contents into one file that every reading command opens.
+    """Pack a run's journal, verdict, output and files into one file. Commands such as show, diff and verify open it.
 
-    Files that hold a secret stay behind, and so do files that git ignores and that the run did not change.
+    Files that contain a secret are left out, and so are files that git ignores and that the run did not change.
 
     \b
     Examples:
@@ -307,7 +360,7 @@ def export(
                 file.write(encode_sigstore_bundle(folder))
             if folder.acceptance.exists():
                 hint = "To show that it was accepted, use supervisor receipt"
-                notice(f"a Sigstore bundle holds the verdict alone. {hint}")
+                notice("a Sigstore bundle contains only the verdict", hint=hint)
             return common.write_journal_json({"run": facts.run, "path": target}) if json else notice(f"wrote {output}")
         with closing(open_store(folder, home)) as store:
             bundle = encode_sigstore_bundle(folder)
@@ -320,7 +373,7 @@ def export(
         lists |= {"ignored": sorted(done.ignored), "left_out_output": done.left_out_output}
         counts = {"packed": done.packed, "objects": done.objects}
         return common.write_journal_json({"run": facts.run, "path": target} | counts | lists)
-    contents = "no contents, which were pruned" if pruned else f"{done.packed:,} of {done.objects:,} contents"
+    contents = "no file contents (they were pruned)" if pruned else f"{done.packed:,} of {done.objects:,} file contents"
     notice(f"wrote {output}: the journal, the verdict{'' if no_output else ', the output'} and {contents}")
     for what, paths in (
         ("left out", (done.left_out - done.ignored) | set(map(str.encode, done.left_out_output))),
@@ -330,7 +383,7 @@ def export(
         if paths:
             notice(f"{what}: {text.join_first([text.printable(path) for path in sorted(paths)], 10)}")
     if done.left_out or done.left_out_output:
-        notice("to pack a file that was left out, add --include PATTERN")
+        notice("to include a file that was left out, add --include PATTERN")
     return None
 
 

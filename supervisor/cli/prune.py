@@ -11,22 +11,29 @@ from ..journal.values import name_text
 from ..state_dir import StateDir
 from .common import JsonOption, Texts, command_settings, parse_flag, write, write_journal_json, write_lines, write_rows
 
-LocalRunArgument = Annotated[str, typer.Argument(metavar="RUN", help='An id, the start of one, or "last".')]
+LocalRunArgument = Annotated[str, typer.Argument(metavar="RUN", help='A run\'s id, the start of one, or "last".')]
 
 
 def prune(
-    runs: Annotated[Texts, typer.Argument(metavar="[RUN]...", help="These runs, whatever their age.")] = None,
-    older_than: Annotated[str | None, typer.Option(metavar="DURATION", help="Runs started before this: 30d.")] = None,
-    keep: Annotated[int | None, typer.Option(metavar="N", min=0, help="All but the newest N runs.")] = None,
-    max_size: Annotated[str | None, typer.Option(metavar="SIZE", help="The oldest, until the rest fit: 20GiB.")] = None,
+    runs: Annotated[Texts, typer.Argument(metavar="[RUN]...", help="Prune these runs, whatever their age.")] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Prune runs that are older than this, such as 30d.")
+    ] = None,
+    keep: Annotated[int | None, typer.Option(metavar="N", min=0, help="Prune all but the newest N runs.")] = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Prune the oldest runs until the rest fit in this size, such as 20GiB."),
+    ] = None,
     records: Annotated[bool, typer.Option("--records", help="Remove their journals and verdicts too.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would go.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "-n", help="Show what would be pruned, and change nothing.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Drop the stored contents and the output of old runs. They still verify, but cannot be rebuilt.
+    """Free disk space by deleting the stored files and output of old runs. They still verify, but cannot be restored.
 
-    A run goes if it is past any limit that is given. Runs that are pinned or not sealed always stay. The private
-    caches and agents' sessions of a workspace go if it is gone, or has had no run within --older-than.
+    A run is pruned if it is past any limit that you give, unless it is pinned or has no verdict yet. A workspace's
+    private caches and agent sessions are deleted if it no longer exists, or has had no run within --older-than.
 
     \b
     Example:
@@ -40,7 +47,9 @@ def prune(
     seconds = None if older_than is None else parse_flag(older_than, parse_duration, "--older-than")
     size = None if max_size is None else parse_flag(max_size, parse_size, "--max-size")
     if seconds is keep is size is None and not runs:
-        raise UsageError("say which runs go: --older-than 30d, --keep 100, --max-size 20GiB, or their ids.")
+        raise UsageError(
+            "no runs were chosen", hint="Give --older-than 30d, --keep 100, --max-size 20GiB, or the ids of runs."
+        )
     home = StateDir(command_settings().home)
     named = frozenset(pruning.require_local(find_run(run, home), home).path.name for run in runs or ())
     done = pruning.prune(home, pruning.RetentionLimits(seconds, keep, size, named), records=records, dry_run=dry_run)
@@ -55,13 +64,18 @@ def prune(
     rows = [
         ("runs", text.join_first(done.pruned, 4)),
         ("undo", text.join_first(done.undos)),
-        ("unsealed", done.unsealed and f"{text.join_first(done.unsealed)}: left alone"),
+        ("running", done.unsealed and f"{text.join_first(done.unsealed)}: not pruned, since there is no verdict yet"),
         (
             "copies",
-            done.unapplied and f"{text.join_first(done.unapplied)}: left alone until supervisor apply or discard",
+            done.unapplied
+            and f"{text.join_first(done.unapplied)}: not pruned until you run supervisor apply or discard",
         ),
-        ("pinned", done.pinned and f"{text.join_first(done.pinned)}: left alone until supervisor unpin RUN"),
-        ("awaited", done.awaited and f"{text.join_first(done.awaited)}: the record stays for a job that is to follow"),
+        ("pinned", done.pinned and f"{text.join_first(done.pinned)}: not pruned until you run supervisor unpin RUN"),
+        (
+            "needed",
+            done.awaited
+            and f"{text.join_first(done.awaited)}: the record is kept, since a queued job names it in --after",
+        ),
         ("private", private and f"caches and agents' sessions of {text.join_first(private)}"),
         ("kept", done.pruned and not records and "their journals and verdicts; --records removes those too"),
         ("left", done.left and f"could not remove {text.join_first(done.left)}"),
@@ -69,15 +83,15 @@ def prune(
     if done.damaged:
         rows += [
             ("damaged", f"{text.join_first(done.damaged)}: part of the record or of its contents cannot be read"),
-            ("", "a damaged run may need anything in the store, so all stored contents stay"),
-            ("next", "supervisor verify --all --deep says what is damaged. Copy that back from a backup,"),
-            ("", f"or give up the contents with: supervisor prune {' '.join(done.damaged[:20])}"),
+            ("", "no stored contents were removed, since a damaged run may need any of them"),
+            ("next", "supervisor verify --all --deep lists the damage. Restore those files from a backup,"),
+            ("", f"or delete the damaged runs' contents with: supervisor prune {' '.join(done.damaged[:20])}"),
         ]
     write_rows((label, str(value)) for label, value in rows if value)
 
 
 def pin(run: LocalRunArgument = "last", json: JsonOption = False) -> None:
-    """Keep a run whole, whatever limits prune is given.
+    """Protect a run from prune.
 
     \b
     Example:
@@ -87,7 +101,7 @@ def pin(run: LocalRunArgument = "last", json: JsonOption = False) -> None:
 
 
 def unpin(run: LocalRunArgument = "last", json: JsonOption = False) -> None:
-    """Let prune drop a pinned run again.
+    """Allow a pinned run to be pruned again.
 
     \b
     Example:
@@ -108,5 +122,7 @@ def _set_pinned(run: str, json: bool, *, pinned: bool) -> None:
     elif not pinned:
         write_lines(f"{name} is no longer pinned" if changed else f"{name} was not pinned")
     else:
-        kept = "its journal and verdict, but its contents were pruned before" if folder.pruned.exists() else "all of it"
+        kept = (
+            "its journal and verdict (its file contents were already pruned)" if folder.pruned.exists() else "all of it"
+        )
         write_lines(f"{name} {'is' if changed else 'was already'} pinned: prune keeps {kept}")

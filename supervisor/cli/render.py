@@ -146,16 +146,16 @@ class TimelinePrinter:
         parts = [f"showed {self._shown:,} of {text.count(self._commands, 'command')}"]
         options = self._options
         if self._shown < self._commands and not (options.paths or options.failures or options.everything):
-            parts.append("--all unfolds housekeeping")
+            parts.append("--all shows every command")
         if calls := self._totals.models.total():
             spent = f"{self._totals.input_tokens:,} tokens in, {self._totals.output_tokens:,} out"
             parts.append(f"{text.count(calls, 'model call')}, {spent}")
         if self._requests:
             parts.append(text.count(self._requests, "network request"))
         if not ended:
-            parts.append("the run goes on (--follow)" if live else "the run is not sealed")
+            parts.append("the run is still going (add --follow to watch it)" if live else "the run has no verdict")
         if torn and not live:
-            parts.append(f"a torn tail of {text.count(torn, 'byte')} follows")
+            parts.append(f"the journal ends with an incomplete entry of {text.count(torn, 'byte')}")
         return "; ".join(parts)
 
     def _write_steps(self, steps: list[Step], *, lines: bool) -> None:
@@ -208,7 +208,7 @@ class TimelinePrinter:
             ((what, counts),) = facts.items()
             named = text.join_first([f"{name} ({n:,})" if n > 1 else name for name, n in counts.most_common()], 4)
             total = sum(counts.values())
-            counted = f"{text.count(total, 'command')} only looked" if what == "commands" else f"{total:,} more"
+            counted = text.count(total, "minor command") if what == "commands" else f"{total:,} more"
             return colourize(self._shorten(f"... {counted}: {named}", room), "dim", 1)
         if step.kind == "event":
             return colourize(content, "red" if step.failed else "cyan", 1)

@@ -37,29 +37,39 @@ def _open_for_rerun(run: str, policies: Texts, env: Texts, hosts: Texts) -> Iter
         common.refuse_saved_workspace(folder, home)
         ours = is_own_run(folder, home)
         if not ours:
-            notice("this run is not one of yours, so its policy is ignored; its commands run under your own.")
+            notice("this run was not signed with your key, so its commands run under your policy instead of its own.")
         yield RerunSource(folder, facts, store, ours, common.command_settings(), policies or [], flags)
 
 
 def replay(
     run: RunArgument = "last",
-    at: Annotated[str | None, typer.Option(metavar="SEQ", help="A step, start or end; the last to list.")] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SEQ",
+            help='A step number, "start" or "end": the last step to list, or the step for --to and --rerun.',
+        ),
+    ] = None,
     start: Annotated[str | None, typer.Option("--from", metavar="SEQ", help="The first step to list.")] = None,
     path: Annotated[Texts, typer.Option(metavar="PATTERN", help="List only changes to these paths.")] = None,
     failures: Annotated[bool, typer.Option("--failures", help="List only what failed.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Fold and shorten nothing.")] = False,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
-    to: Annotated[str | None, typer.Option(metavar="DIR", help="Build the tree of --at in a new folder.")] = None,
-    rerun: Annotated[bool, typer.Option("--rerun", help="Run the command of --at again, on a copy.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Show every step, and shorten nothing.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    to: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Write the files, as they were at step --at, to a new folder.")
+    ] = None,
+    rerun: Annotated[
+        bool, typer.Option("--rerun", help="Run the command of step --at again, in a copy of the workspace.")
+    ] = False,
     timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="For --rerun; else 1h.")] = None,
     policy: PolicyOption = None,
     env: EnvOption = None,
     allow_host: HostOption = None,
     json: JsonOption = False,
 ) -> int:
-    """Print a run's timeline, build its tree at a step, or run a step again.
+    """Print a run's timeline, get its files as they were at a step, or run a step again.
 
-    With --to it exits 1 if a stored file could not be built, and with --rerun if the result differs.
+    With --to it exits 1 if a stored file could not be written, and with --rerun if the result differs.
 
     \b
     Examples:
@@ -69,12 +79,19 @@ def replay(
     """
     listing = start is not None or path or failures or everything or follow
     if sum(map(bool, (listing, to is not None, rerun))) > 1:
-        raise UsageError("--to, --rerun and the flags of the timeline each ask for something else. Give one kind.")
+        raise UsageError(
+            "--to, --rerun and the flags that filter the timeline cannot be combined", hint="Use only one of the three."
+        )
     if not rerun and (timeout or policy or env or allow_host):
-        raise UsageError("--timeout, --policy, --env and --allow-host are for --rerun. Add it, or leave them out.")
+        raise UsageError(
+            "--timeout, --policy, --env and --allow-host need --rerun", hint="Add --rerun, or leave them out."
+        )
     if rerun:
         if at is None:
-            raise UsageError("--rerun needs the command's step: --at SEQ. supervisor replay lists them.")
+            raise UsageError(
+                "--rerun needs the step of the command to run",
+                hint="Add --at SEQ. To list the steps: supervisor replay RUN",
+            )
         return _rerun_step(run, at, timeout or "1h", policy, env, allow_host, json)
     if to is not None:
         return _check_out_step(run, at or "end", Path(os.path.expanduser(to)), json)
@@ -88,7 +105,7 @@ def replay(
         first = 0 if start is None else parse_step(start, facts, "--from")
         last = None if at is None else parse_step(at, facts, "--at")
         if last is not None and first > last:
-            raise UsageError(f"--from {first} lies after --at {last}. Swap them.")
+            raise UsageError(f"--from {first} is after --at {last}", hint="Swap them.")
         options = TimelineOptions(first, last, paths, failures, everything, json)
         TimelinePrinter(folder, facts, options).print(home, follow=follow)
     return 0
@@ -109,7 +126,7 @@ def _check_out_step(run: str, at: str, target: Path, json: bool) -> int:
     else:
         counted = f"restored {built.restored:,} of {text.count(built.files, 'file')}"
         write_lines(f"{counted} as of step {seq} in {target}")
-        write_rows([("tree", f"{tree.digest()[:16]}, as the journal has it")])
+        write_rows([("tree", f"{tree.digest()[:16]}, as recorded in the journal")])
         write_paths("absent", built.absent)
     return 1 if built.faults else 0
 
@@ -151,7 +168,11 @@ def _rerun_step(run: str, at: str, timeout: str, policy: Texts, env: Texts, host
             return 0 if done.agrees else 1
         word = common.colourize("SAME", "green", 1) if done.agrees else common.colourize("DIFFERENT", "red", 1)
         write(f"{word}  step {command.start.seq}: {text.shorten(text.command_line(command.argv), 200)}\n")
-        was = "the record has none" if done.status_agrees is None else f"{describe_exit(command.status)} in the record"
+        was = (
+            "no exit status was recorded"
+            if done.status_agrees is None
+            else f"{describe_exit(command.status)} in the record"
+        )
         paths = len(done.agreeing) + len(done.differing)
         now = "ran out of time" if done.timed_out else describe_exit(done.status)
         changes = f"{len(done.agreeing):,} of {paths:,} as recorded" if paths else "none, as recorded"
@@ -168,15 +189,17 @@ def bisect(
     run: RunArgument = "last",
     check: Annotated[Texts, typer.Option(metavar="NAME", help="Only this one of the run's checks.")] = None,
     contract: Annotated[Texts, typer.Option(metavar="CMD", help="A check to use instead of the run's own.")] = None,
-    every: Annotated[bool, typer.Option("--every", help="Skip no tree, however many there are.")] = False,
+    every: Annotated[
+        bool, typer.Option("--every", help="Test every recorded version of the files, however many there are.")
+    ] = False,
     policy: PolicyOption = None,
     env: EnvOption = None,
     allow_host: HostOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Find the step after which the checks stayed broken. They run guarded, on copies of the recorded trees.
+    """Find the step that broke the checks. They run in the sandbox, on copies of the recorded files.
 
-    Exits 0 with an answer, and 3 if the checks do not end on a copy as they did in the run.
+    Exits 0 with an answer, and 3 if the checks give a different result on a copy than they gave in the run.
 
     \b
     Examples:
@@ -187,9 +210,11 @@ def bisect(
     from ..rerun.bisect import Bisector, recorded_checks
 
     if check and contract:
-        raise UsageError("--check picks one of the run's checks, and --contract replaces them. Give one of the two.")
+        raise UsageError(
+            "--check picks one of the run's checks, and --contract replaces them", hint="Give one of the two."
+        )
     if not all(command.strip() for command in contract or ()):
-        raise UsageError('--contract: it is empty. Give a command, as in --contract "pytest -q"')
+        raise UsageError("--contract: it is empty", hint='Give a command, as in --contract "pytest -q"')
     with _open_for_rerun(run, policy, env, allow_host) as subject:
         lines = enumerate(contract or (), 1)
         given = [CheckSpec(name=f"check-{number}", run=line, env=tuple(env or ())) for number, line in lines]
@@ -241,22 +266,27 @@ def _write_bisection(subject: "RerunSource", found: "Bisection") -> None:
             line = text.command_line(map(from_name, command.data.argv))
             rows.append(("command", f"{text.shorten(line, 200)} (step {command.seq})"))
         else:
-            rows.append(("command", "unknown: the change was sampled, or came from outside the run"))
+            rows.append(("command", "unknown: the command was not traced, or the change came from outside the run"))
     elif found.result == "never-passed":
         write(
-            f"{common.colourize('NEVER PASSED', 'red', 1)}: the checks were red at the start, and on each tree tested\n"
+            f"{common.colourize('NEVER PASSED', 'red', 1)}: the checks failed at the start, and at every step tested\n"
         )
     else:
-        write(f"{common.colourize('NOT BROKEN', 'green', 1)}: the checks pass on the last tree\n")
+        write(f"{common.colourize('NOT BROKEN', 'green', 1)}: the checks pass on the run's final files\n")
         if facts.end and (reasons := judge(facts).reasons):
             why = text.join_first([f"{reason.code} at step {reason.seq}" for reason in reasons])
             rows.append(("but", f"the run is {facts.end.data.outcome}: {why}"))
     if found.failure:
         rows.append(("check", _describe_trial(found.failure)))
-    skipped = f"; {found.untested_after:,} after the break were skipped (--every)" if found.untested_after else ""
-    rows.append(("tested", f"{len(found.trials):,} of {text.count(found.trees, 'tree')}{skipped}"))
+    skipped = (
+        f"; {found.untested_after:,} later ones were skipped (--every tests them all)" if found.untested_after else ""
+    )
+    rows.append(("tested", f"{len(found.trials):,} of {text.count(found.trees, 'version')} of the files{skipped}"))
     if found.redirected and found.result == "never-passed":
-        note = "without namespaces each copy has another path, so a check that reads the workspace fails"
+        note = (
+            "on a host without namespaces, each copy is at a different path, so a check that uses the workspace's "
+            "path fails"
+        )
         rows.append(("note", note))
     if found.last_good is not None:
         rows.append(("next", f"supervisor restore {facts.run} --at {found.last_good}"))

@@ -21,17 +21,21 @@ if TYPE_CHECKING:
 def restore(
     run: RunArgument = "last",
     paths: Annotated[Texts, typer.Argument(metavar="[PATH]...", help="Only these files or folders.")] = None,
-    at: Annotated[str, typer.Option(metavar="SEQ", help="The step to go back to, start or end.")] = "start",
+    at: Annotated[
+        str, typer.Option(metavar="SEQ", help='The step to go back to: a number, "start" or "end".')
+    ] = "start",
     force: Annotated[
         bool, typer.Option("--force", help="Overwrite conflicting edits too. They are saved first.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be done.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "-n", help="Show what would be done, and change nothing.")
+    ] = False,
     directory: Annotated[str | None, typer.Option("-C", metavar="DIR", help="The workspace, if it has moved.")] = None,
     json: JsonOption = False,
 ) -> int:
-    """Undo a run's own work: in files, folders and git. The present is saved first, so this can be undone too.
+    """Undo a run's changes to files, folders and git. The current state is saved first, so you can undo this too.
 
-    Edits by others stay. Exits 1 if a path was left as it is: a conflict, or one with no saved copy.
+    Edits by others are kept. Exits 1 if a path was not restored, because it has a conflict or no saved copy.
 
     \b
     Examples:
@@ -46,30 +50,39 @@ def restore(
 
     with common.open_run_and_store(run) as (home, folder, facts, store):
         if state_of(folder, facts) in ("running", "waiting") and not dry_run:
-            raise UsageError(f"run {facts.run} is still going. Stop it first, or build a copy with replay --to.")
+            raise UsageError(
+                f"run {facts.run} is still going",
+                hint=f"Stop it first: supervisor stop {facts.run}. Or write its files to a new folder with replay "
+                "--to.",
+            )
         if facts.start.data.copy and not facts.base:
             if ending := CopyState.read(folder).describe_end(home):
                 raise UsageError(f"run {facts.run} worked in a private copy, which was {ending}")
             raise UsageError(
-                f"run {facts.run} worked in a private copy, so it has not changed the workspace. "
-                f"To drop its work: supervisor discard {facts.run}"
+                f"run {facts.run} worked in a private copy, so it has not changed the workspace",
+                hint=f"To drop its work: supervisor discard {facts.run}",
             )
         if facts.base:
-            raise UsageError(f"{facts.run} is a check: no agent ran, so it has nothing to undo. Use git to go back.")
+            raise UsageError(
+                f"{facts.run} was made by supervisor check: no agent ran, so it has nothing to undo",
+                hint="Use git to go back.",
+            )
         is_trusted = is_own_run(folder, home)
         if directory is None and not is_trusted:
             raise UsageError(
-                "this record is not one that your key sealed here, so the workspace that it names is not believed. "
-                "Name the folder to restore with -C."
+                "this run was not signed here with your key, so the workspace path in it is not trusted",
+                hint="Name the folder to restore with -C.",
             )
         named = RecordingSettings(facts).workspace if directory is None else os.path.expanduser(directory)
         workspace, seq = Path(os.path.realpath(named)) if directory else Path(named), parse_step(at, facts, "--at")
         if home.path.is_relative_to(workspace) or workspace.is_relative_to(home.path):
-            raise UsageError(f"{workspace} overlaps supervisor's own state. Name a project's folder with -C.")
+            raise UsageError(
+                f"{workspace} overlaps supervisor's own state folder", hint="Name a project's folder with -C."
+            )
         try:
             disk = open_workspace(workspace, facts, is_trusted=is_trusted)
         except OSError as error:
-            raise UsageError(f"cannot restore {workspace}: {error.strerror}. If it has moved, use -C.") from None
+            raise UsageError(f"cannot restore {workspace}: {error.strerror}", hint="If it has moved, use -C.") from None
         with closing(disk):
             selected = [to_workspace_path(path, workspace) for path in paths or ()]
             plan = RestorePlan(folder, facts, store, disk, seq, selected, force=force, is_trusted=is_trusted)
@@ -100,7 +113,7 @@ def restore(
 
 
 class ChangeReport:
-    """The part of a transaction that is worth telling: no caches, no folders around files, and git in few words."""
+    """The changes of a transaction that are shown to the user. Caches and parent folders are left out."""
 
     def __init__(self, changes: "Transaction", conflicts: Mapping[bytes, str], *, git_details: bool = True) -> None:
         from ..outcome.changes import describe_git_move

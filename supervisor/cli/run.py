@@ -35,11 +35,11 @@ if TYPE_CHECKING:
     from ..runner.submission import Submission
     from ..settings import Settings
 
-DirectoryOption = Annotated[str | None, option("DIR", "The workspace, if not the current folder.", "-C")]
+DirectoryOption = Annotated[str | None, option("DIR", "The workspace. Default: the current folder.", "-C")]
 PolicyOption = Annotated[Texts, option("NAME|FILE", "Add a preset or a policy file.")]
-DetachOption = Annotated[bool, typer.Option("--detach", help="Queue it, print its id, and return.")]
-AfterOption = Annotated[Texts, option("RUN", "Start only once that run has exited 0, or was accepted. Repeatable.")]
-PriorityOption = Annotated[int | None, option("N", "Start before your queued jobs with a lower N. The default is 0.")]
+DetachOption = Annotated[bool, typer.Option("--detach", help="Queue the run, print its id, and return.")]
+AfterOption = Annotated[Texts, option("RUN", "Start only after that run has exited 0 or was accepted. Repeatable.")]
+PriorityOption = Annotated[int | None, option("N", "Your queued jobs with a higher N start first. Default: 0.")]
 COMMENT_COLUMN = 60
 
 
@@ -49,23 +49,29 @@ def run(
     directory: DirectoryOption = None,
     policy: PolicyOption = None,
     *,
-    name: Annotated[str | None, option("NAME", "A name for the run, which works wherever its id does.")] = None,
+    name: Annotated[str | None, option("NAME", "A name for the run. You can use it instead of the id.")] = None,
     group: Annotated[str | None, option("GROUP", "The group, such as a sweep, that the run belongs to.")] = None,
-    copy: Annotated[bool, typer.Option("--copy", help="Work in a private copy, and leave the folder alone.")] = False,
+    copy: Annotated[bool, typer.Option("--copy", help="Work in a private copy, and do not change the folder.")] = False,
     copies: Annotated[int | None, option("N", "Start N runs as a group, each in a private copy.")] = None,
     detach: DetachOption = False,
     tty: Annotated[bool, typer.Option("--tty", help="With --detach: give it a terminal that attach can join.")] = False,
-    live: Annotated[bool, typer.Option("--live", help="Let a queued job see edits made while it waits.")] = False,
+    live: Annotated[
+        bool,
+        typer.Option("--live", help="Run a queued job on the files as they are when it starts, not as they are now."),
+    ] = False,
     after: AfterOption = None,
     priority: PriorityOption = None,
     on: Annotated[str | None, option("slurm", "Submit it through sbatch, print its id, and return.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the policy and its sources, and stop.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the policy and where each setting comes from, and exit.")
+    ] = False,
     **options: Any,
 ) -> int:
-    """Run an agent under guard, check its work, and sign the verdict.
+    """Run an agent or a job in a sandbox, check its work, and sign the verdict.
 
-    Exits 0 passed, 1 failed, 2 void, 3 review; with nothing declared, as the agent did. 75 means that a hold
-    stayed busy, 125 that the agent could not start, 130 stopped, and 70 a failure of supervisor's own.
+    Exit codes: 0 passed, 1 failed, 2 void (the result cannot be trusted), 3 review (a person must decide).
+    With nothing to check, it exits with the command's status. 75: a GPU or resource did not become free in time.
+    125: the command could not start. 130: the run was stopped. 70: supervisor itself failed.
 
     \b
     Examples:
@@ -100,12 +106,14 @@ def run(
 
 
 def retry(
-    run: Annotated[str, typer.Argument(metavar="RUN", help='A name, an id, its start or end, or "last".')] = "last",
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help='A run\'s name, its id (or the start or end of it), or "last".')
+    ] = "last",
     detach: DetachOption = False,
     after: AfterOption = None,
     priority: PriorityOption = None,
 ) -> int:
-    """Start an ended run again, with the same command, policy and variables.
+    """Start a finished run again, with the same command, policy and variables.
 
     It starts as it did before: in this terminal, in the queue or on Slurm. It keeps its name and group, and works on
     the files as they are now, so a job can resume from its checkpoint. Secrets come from this shell's variables.
@@ -120,7 +128,7 @@ def retry(
     settings = command_settings()
     folder = find_run(run, home := StateDir(settings.home))
     if folder.path.parent != home.runs:
-        raise UsageError(f"{run} is not a run in {home.runs}. Name one that supervisor ps lists.")
+        raise UsageError(f"{run} is not a run in {home.runs}", hint="To list the runs: supervisor ps --all")
     refresh_slurm_jobs(home, folder.path.name)
     was = resume_submission(folder, home)
     priority = was.priority if priority is None else priority
@@ -167,7 +175,10 @@ def _start_group(submission: "Submission", settings: "Settings") -> int:
     outcomes = Counter(judgement.outcome for judgement in judgements).most_common()
     counted = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
     write_stderr("")
-    notice(f"{counted}, of {text.count(len(ended), 'run')}. Next: supervisor compare --group {shlex.quote(group)}")
+    notice(
+        f"{counted}, of {text.count(len(ended), 'run')}",
+        hint=f"To rank them: supervisor compare --group {shlex.quote(group)}",
+    )
     return next((judgement.exit_code for judgement in judgements if judgement.exit_code), 0)
 
 
@@ -231,14 +242,18 @@ def _format_toml(value: Any) -> str:
 
 @with_policy_flags
 def check(
-    base: Annotated[str, typer.Option(metavar="REV", help="The revision whose tests are the yardstick.")],
+    base: Annotated[
+        str,
+        typer.Option(metavar="REV", help="The git revision to compare with. The code must pass that revision's tests."),
+    ],
     directory: DirectoryOption = None,
     policy: PolicyOption = None,
     **options: Any,
 ) -> int:
-    """Judge the working tree against a revision, as a run would be judged, and sign the verdict.
+    """Check the changes since a git revision, as if an agent had made them, and sign the verdict.
 
-    No agent runs. Exits 0 passed, 1 failed, 2 void, 3 review.
+    No agent runs. Exit codes: 0 passed, 1 failed, 2 void (the result cannot be trusted), 3 review (a person must
+    decide).
 
     \b
     Examples:

@@ -17,9 +17,9 @@ STATE_COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
 
 def init(
     directory: Annotated[str, typer.Option("-C", metavar="DIR", help="The project's folder.")] = ".",
-    force: Annotated[bool, typer.Option("--force", help="Replace a supervisor.toml that is there.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing supervisor.toml.")] = False,
 ) -> None:
-    """Look at a Python, npm, cargo, go or training project, and write a supervisor.toml that checks it.
+    """Write a supervisor.toml with the checks for a Python, npm, cargo, go or training project.
 
     \b
     Example:
@@ -31,13 +31,13 @@ def init(
     root = Path(os.path.expanduser(directory))
     path = root / WORKSPACE_FILE
     if os.path.lexists(path) and not force:
-        raise UsageError(f"{path} is there already. Edit it, or replace it with --force.")
+        raise UsageError(f"{path} already exists", hint="Edit it, or replace it with: supervisor init --force")
     try:
         job = propose_training_job(real_path(root))
         proposals = propose_checks(real_path(root), trains=job is not None)
         write_file(path, as_toml(proposals, job).encode(), mode=0o666)
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}. Name a project's folder with -C.") from None
+        raise UsageError(f"cannot write {path}: {error.strerror}", hint="Name a project's folder with -C.") from None
     write_lines(f"wrote {path}")
     for proposal in proposals:
         write_rows([(proposal.name, proposal.run), ("", proposal.remark)])
@@ -45,20 +45,22 @@ def init(
         guess = f"Its metric may be {job.key} in {job.file}."
         write_rows([("training", f"{job.command[-1]}, with {job.library}. {guess}"), ("", job.remark)])
     if real_path(command_settings().home).is_relative_to(real_path(root)):
-        write("No run can start here, since supervisor's own state lies below. Use a project's folder.\n")
+        write(
+            "No run can start here, since supervisor's own state folder is inside this one. Use a project's folder.\n"
+        )
     elif job:
         command = shlex.join(["--gpus", "1", "--metric", f"{job.file}:{job.key}", "--", *job.command])
         write_lines(f"Try it with: supervisor run {command}", "Then rank your runs with: supervisor compare")
     elif proposals:
         write("Try it with: supervisor run -- true\n")
     else:
-        write("Found no Python, npm, cargo or go project here. Name your check in it, under [[contract.check]].\n")
+        write("Found no Python, npm, cargo or go project here. Add your check to the file, under [[contract.check]].\n")
 
 
 def doctor(json: JsonOption = False) -> int:
-    """Try everything that a run depends on, and print the fix for what is missing.
+    """Test everything that a run needs on this host, and say how to fix what is missing.
 
-    It tries each guard, the recorder, Docker, the GPU driver, the lock folder and the key.
+    It tests the sandbox, command tracing, Docker, the GPU driver, the lock folder and the signing key.
     Runs work without what is "missing". Exits 125 if something is "broken".
 
     \b

@@ -34,7 +34,7 @@ MAX_PENDING_BYTES = 4096
 
 
 def show(run: RunArgument = "last", json: JsonOption = False) -> None:
-    """Sum up a run: its outcome and why.
+    """Show a run's outcome, the reasons for it, and what to do next.
 
     \b
     Example:
@@ -53,7 +53,9 @@ def show(run: RunArgument = "last", json: JsonOption = False) -> None:
         try:
             return _show_queued(queued, found, json)
         except MALFORMED:
-            raise UsageError(f"{found.pending} is damaged. To drop the job: supervisor stop {queued.run}") from None
+            raise UsageError(
+                f"{found.pending} is damaged", hint=f"To drop the job: supervisor stop {queued.run}"
+            ) from None
     with common.open_run(found) as (home, folder, facts):
         common.refuse_saved_workspace(folder, home)
         state = state_of(folder, facts)
@@ -94,7 +96,8 @@ def _show_receipt(path: Path, json: bool) -> None:
     receipt = read_receipt(path)
     if receipt.verdict is None:
         raise UsageError(
-            f"{path} is a verify-proof receipt with no verdict to show. supervisor verify checks its chain."
+            f"{path} is a verify-proof receipt, which has no verdict to show",
+            hint=f"Check it with: supervisor verify {path}",
         )
     predicate = unverified_predicate(receipt.verdict)
     acceptance = parse_acceptance(receipt.acceptance, receipt.verdict) if receipt.acceptance else None
@@ -108,13 +111,16 @@ def _show_receipt(path: Path, json: bool) -> None:
             *((str(check["name"]), str(check["status"])) for check in predicate["checks"]),
             *(("reason", f"{reason['code']} at step {reason['seq']}") for reason in predicate["reasons"][:5]),
             ("guards", ", ".join(predicate["guards"]) or "none"),
-            ("anchor", "it has a stamp" if receipt.stamp else "not anchored"),
-            ("next", f"this is what the {receipt.kind} says; supervisor verify checks it"),
+            *([("stamped", "it has a time stamp")] if receipt.stamp else ()),
+            ("next", f"this {receipt.kind} was not verified. To verify it: supervisor verify {text.path(path)}"),
         ]
         outcome = colourize(text.printable(predicate["outcome"].upper()), "bold", 1)
         write(f"{outcome}  {text.printable(predicate['run'])}\n")
     except MALFORMED:
-        raise UsageError(f"{path} lacks what a verdict holds. Check it with: supervisor verify") from None
+        raise UsageError(
+            f"{path} is damaged: required fields of the verdict are missing or invalid",
+            hint=f"Check it with: supervisor verify {path}",
+        ) from None
     write_rows(rows)
 
 
@@ -124,11 +130,11 @@ def report(
         str | None, option("FILE", "The file to write, or - for standard output.", "--output", "-o")
     ] = None,
     format: Annotated[
-        str | None, option("html|markdown|json", "By default, what the file's ending says, or html.")
+        str | None, option("html|markdown|json", "The format. Default: chosen by the file's extension, or html.")
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Write a run as one page that needs no server and no network, or as markdown for a pull request.
+    """Write a run's report as one HTML file that works offline, or as markdown for a pull request.
 
     \b
     Examples:
@@ -150,9 +156,12 @@ def report(
     else:
         chosen = FORMAT_BY_SUFFIX.get((output or "").rpartition(".")[2].lower(), "html")
     if output is None and chosen == "html":
-        raise UsageError("name the page's file, as in -o run.html, or print it with --format markdown.")
+        raise UsageError(
+            "an HTML report needs a file to write to",
+            hint="Add -o run.html, or print the report with --format markdown.",
+        )
     if json and not to_file and chosen != "json":
-        raise UsageError(f"--json and --format {chosen} cannot both be printed. Name a file with -o.")
+        raise UsageError(f"--json and --format {chosen} cannot both be printed", hint="Name a file with -o.")
     home = StateDir(common.command_settings().home)
     folder = find_run(run, home)
     common.refuse_saved_workspace(folder, home)
@@ -174,12 +183,16 @@ def report(
 def diff(
     run: RunArgument = "last",
     other: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A second run, to compare the two.")] = None,
-    start: Annotated[str | None, typer.Option("--from", metavar="SEQ", help="From the tree of this step.")] = None,
-    at: Annotated[str | None, typer.Option(metavar="SEQ", help="To the tree of this step.")] = None,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="SEQ", help="Compare from the files as they were at this step.")
+    ] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="SEQ", help="Compare to the files as they were at this step.")
+    ] = None,
     stat: Annotated[bool, typer.Option("--stat", help="Count the changed lines of each file.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Print what changed during the agent's turn, between two steps, or from one run's result to another's.
+    """Print what a run changed, what changed between two steps, or how two runs' results differ.
 
     \b
     Examples:
@@ -218,7 +231,9 @@ def diff(
             is_pruned, is_foreign = any(it.pruned.exists() for _, it, _ in runs), any(it.foreign for it in stores)
             why = "pruned" if is_pruned else "not in the export" if is_foreign else None
             if write_patch(changes, stores[-1], why_missing=why, old_store=stores[0]) and why is None:
-                raise Altered("the patch is not whole. See what is damaged with: supervisor verify --all --deep")
+                raise Altered(
+                    "the patch is incomplete", hint="See what is damaged with: supervisor verify --all --deep"
+                )
 
 
 def _files_at(folder: RunFolder, facts: "Facts", store: "Store", step: str | None, flag: str) -> "Files":
@@ -226,7 +241,9 @@ def _files_at(folder: RunFolder, facts: "Facts", store: "Store", step: str | Non
     from ..replay.history import History, parse_step
 
     if facts.before is None:
-        raise UsageError(f"run {facts.run} has recorded no files to compare. See why with: supervisor show {facts.run}")
+        raise UsageError(
+            f"run {facts.run} has recorded no files to compare", hint=f"See why with: supervisor show {facts.run}"
+        )
     seq = (facts.after or facts.last).seq if step is None else parse_step(step, facts, flag)
     return History(folder, store).tree_at(seq).files
 
@@ -241,12 +258,15 @@ def _changes_from(old: "Files", new: "Files") -> "Changes":
 
 def logs(
     run: RunArgument = "last",
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the run has ended.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     check: Annotated[str | None, option("NAME", "Print this check's output, not the agent's.")] = None,
     reruns: Annotated[
-        bool, typer.Option("--reruns", help="With --check: print its further runs, on old tests or old code.")
+        bool,
+        typer.Option(
+            "--reruns", help="With --check: print the output of its extra runs, on the old tests or the old code."
+        ),
     ] = False,
-    raw: Annotated[bool, typer.Option("--raw", help="Let control codes through to a terminal.")] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not escape control codes on a terminal.")] = False,
 ) -> None:
     """Print the agent's output, with secrets masked.
 
@@ -259,7 +279,10 @@ def logs(
     from ..runs.lookup import find_run, read_end, read_if_queued
 
     if reruns and (check is None or follow):
-        raise UsageError("--reruns needs --check NAME, and cannot follow. Try: --check check-1 --reruns")
+        raise UsageError(
+            "--reruns needs --check NAME, and cannot be combined with --follow",
+            hint="Try: supervisor logs last --check check-1 --reruns",
+        )
     home = StateDir(common.command_settings().home)
     folder = find_run(run, home)
     if queued := read_if_queued(folder):
@@ -282,7 +305,7 @@ def logs(
         check_output(folder, facts, _output_name(number, attempt) if follow else name)
     if (end := read_end(folder)) and end.data.outcome == "not-started":
         run = folder.path.name
-        notice(f"the agent of run {run} never started. See why with: supervisor show {run}")
+        notice(f"the agent of run {run} never started", hint=f"See why with: supervisor show {run}")
 
 
 def _find_check_number(check: str | None, declared: "ContractDeclare", run: str) -> int | None:
@@ -292,7 +315,7 @@ def _find_check_number(check: str | None, declared: "ContractDeclare", run: str)
     names = [name_text(one.name) for one in declared.checks]
     if check not in names:
         known = f"Its checks are: {', '.join(names)}." if names else "It has none."
-        raise UsageError(f'run {run} has no check "{check}". {known}')
+        raise UsageError(f'run {run} has no check "{check}"', hint=known)
     return names.index(check) + 1
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..api.snapshots import Snapshots
 
 Root = Annotated[str, typer.Option(metavar="DIR", help="The project's folder.")]
-Out = Annotated[str, typer.Option(metavar="DIR", help="Where the snapshots are kept. It is left out of the tree.")]
+Out = Annotated[str, typer.Option(metavar="DIR", help="Where the snapshots are kept. This folder is not part of them.")]
 Contract = Annotated[str | None, typer.Option(metavar="CMD", help="The check that must pass.", show_default=False)]
 OUT = ".trace-audit"
 EXIT_CANNOT_PROVE = 2
@@ -21,7 +21,7 @@ EXIT_CANNOT_PROVE = 2
 
 snapshot = typer.Typer(
     rich_markup_mode=None,
-    help="""Compare a project before and after an agent that cannot be wrapped, such as an editor's.
+    help="""Compare a project before and after an agent that supervisor cannot start, such as one in an editor.
 
     \b
     Example:
@@ -56,7 +56,7 @@ def _write_diff(diff: dict[str, Any]) -> None:
 
 @snapshot.command()
 def before(root: Root = ".", out: Out = OUT, contract: Contract = None, json: JsonOption = False) -> None:
-    """Write before.json. Given the contract, also note its tests, so that `prove` misses any that vanish.
+    """Write before.json. With --contract, also list its tests, so that `prove` notices any that disappear.
 
     \b
     Example:
@@ -100,18 +100,18 @@ def prove(root: Root = ".", out: Out = OUT, contract: Contract = None, json: Jso
     try:
         proof = _open_snapshots(root, out, contract).prove()
     except UsageError as error:
-        notice(str(error))
+        notice(error.message, hint=error.hint)
         if not contract:
-            notice('there is no contract either. Give one: --contract "pytest -q"')
+            notice("no contract was given either", hint='Add one: --contract "pytest -q"')
         return EXIT_CANNOT_PROVE
     result = proof["contract"]
     (write_json if json else _write_diff)(proof if json else proof["diff"])
     if result is None:
-        notice('there is no contract, so nothing is proved. Give one: --contract "pytest -q"')
+        notice("there is no contract, so nothing is proved", hint='Add one: --contract "pytest -q"')
         return EXIT_CANNOT_PROVE
     if not json:
         tests = result["tests"]
-        counted = f"ran {tests['ran']:,} of {tests['discovered']:,}" if tests else "uncounted"
+        counted = f"ran {tests['ran']:,} of {tests['discovered']:,}" if tests else "no tests counted"
         reason = f" ({result['reason']})" if result["reason"] else ""
         write_lines(f"{result['status'].upper()}, {counted}{reason}: {result['cmd']}")
     return int(result["status"] != "passed")

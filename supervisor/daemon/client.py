@@ -53,16 +53,20 @@ def submit(request: Request) -> str:
             raise (UsageError if reply["exit_code"] == UsageError.exit_code else SupervisorError)(reply["error"])
     if request.settings.max_runs not in (None, info.get("max_runs")):
         notice(
-            f"the daemon runs {info.get('max_runs')} at once, as it was told when it started. For SUPERVISOR_MAX_RUNS "
-            "to apply, end it with supervisor daemon --stop; the next job starts another."
+            f"SUPERVISOR_MAX_RUNS is ignored: the daemon was started with a limit of {info.get('max_runs')} at once",
+            hint="To apply it, run supervisor daemon --stop. The next job starts a new daemon.",
         )
     if request.submission.priority and not info.get("priorities"):
-        notice("the daemon is older than this command, and ignores --priority. End it with: supervisor daemon --stop")
+        notice(
+            "the running daemon is an older version of supervisor, and ignores --priority",
+            hint="Stop it with: supervisor daemon --stop",
+        )
     with contextlib.suppress(OSError):
         if lacking := ProcessLimits.of(info["pid"]).cannot_give(ProcessLimits.of()):
             notice(
-                f"the job gets the daemon's {' and '.join(lacking)}, since only root may go beyond that. "
-                "To start a daemon from this shell, use: supervisor daemon --stop; supervisor dashboard"
+                f"the job gets the daemon's {' and '.join(lacking)} instead of this shell's, since only root can "
+                "raise that",
+                hint="To restart the daemon from this shell: supervisor daemon --stop; supervisor dashboard",
             )
     warn_if_queue_damaged(home)
     warn_if_jobs_cannot_start(home, [job.run])
@@ -154,7 +158,7 @@ def poll_daemon(home: StateDir, consequence: str, environ: Mapping[str, str] | N
                 raise UsageError(f"the daemon does not start: {_last_logged_error(home)}")
             started = _start_daemon(home, environ or os.environ)
         time.sleep(POLL_SECONDS)
-    raise SupervisorError(f"the daemon does not answer, so {consequence}. See {home.queue / DAEMON_LOG}")
+    raise SupervisorError(f"the daemon does not answer, so {consequence}", hint=f"See {home.queue / DAEMON_LOG}")
 
 
 def _start_daemon(home: StateDir, environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -200,7 +204,10 @@ def stop_daemon(home: StateDir) -> int:
         if not pid and (pid := int(info.get("pid", 0))):
             terminate(pid)
         if time.monotonic() > deadline:
-            raise SupervisorError(f"the daemon (pid {pid}) does not end. Killing it stops no run and loses no job.")
+            raise SupervisorError(
+                f"the daemon (pid {pid}) does not exit",
+                hint=f"Kill it, which stops no run and loses no job: kill -9 {pid}",
+            )
         time.sleep(POLL_SECONDS)
     return pid
 
@@ -215,8 +222,8 @@ def terminate(pid: int) -> None:
 def warn_if_queue_damaged(home: StateDir) -> None:
     for path in sorted(home.queue.glob("damaged-*.sqlite")):
         notice(
-            f"the queue was damaged, and is set aside as {path}. Jobs that were lost are sealed as not-started. "
-            "It may hold their secrets: remove it when you are done with it."
+            f"the queue was damaged, and was moved to {path}. Jobs that were lost have the outcome not-started",
+            hint="That file may contain their secrets, so remove it when you no longer need it.",
         )
 
 
@@ -225,9 +232,12 @@ def warn_if_jobs_cannot_start(home: StateDir, runs: Iterable[str]) -> None:
     if not any((note := read_if_queued(home.run(run))) and note.is_for_this_daemon for run in runs):
         return
     if daemon_info(home) is None:
-        notice("no daemon is running, so queued jobs will not start. Start it with: supervisor daemon")
+        notice("no daemon is running, so queued jobs will not start", hint="Start it with: supervisor daemon")
     elif is_disk_nearly_full(home):
-        notice(f"{home.path} is nearly full, so queued jobs will not start. Make room, as with: supervisor prune")
+        notice(
+            f"the disk of {home.path} is nearly full, so queued jobs will not start",
+            hint="Free some space, for example with: supervisor prune --older-than 30d",
+        )
 
 
 def is_disk_nearly_full(home: StateDir) -> bool:

@@ -204,7 +204,10 @@ def list_stoppable(home: StateDir, group: str | None) -> list[RunFolder]:
         if row["on"] == "slurm" or row["state"] == "queued" or name_text(row["host"]) == os.uname().nodename:
             found.append(home.run(row["run"]))
         else:
-            notice(f"run {row['run']} goes on: it is on {name_text(row['host'])}, and only there can it be stopped")
+            notice(
+                f"run {row['run']} was not stopped: it runs on {name_text(row['host'])}",
+                hint="Run this command on that host.",
+            )
     return found
 
 
@@ -240,8 +243,9 @@ def _stop_run(folder: RunFolder, home: StateDir, now: bool) -> Iterator[bool]:
                     terminate(pid)
             elif time.monotonic() - seen > FIND_PROCESS_SECONDS:
                 raise SupervisorError(
-                    f"run {folder.path.name} is not sealed yet, and its process cannot be seen from here. "
-                    "If it runs in a container, stop it there; else see how it ends with: supervisor wait"
+                    f"run {folder.path.name} has no verdict yet, and its process cannot be seen from here",
+                    hint="If it runs in a container, stop it there. Otherwise wait for it: supervisor wait "
+                    f"{folder.path.name}",
                 )
         elif not folder.path.exists():
             folder.pending.unlink(missing_ok=True)  # A note that cannot be read can never become a run.
@@ -253,7 +257,9 @@ def _stop_run(folder: RunFolder, home: StateDir, now: bool) -> Iterator[bool]:
 def _find_process(start: RunStart) -> int | None:
     """Return the pid of a run's supervisor, if it is alive and can be seen from here."""
     if (host := name_text(start.host)) != os.uname().nodename:
-        raise UsageError(f"run {start.run} is on {host}, and only there can it be stopped. Run this command there.")
+        raise UsageError(
+            f"run {start.run} is on {host}, and can be stopped only from there", hint="Run this command on that host."
+        )
     if start.pid and start.boot_id == boot_id() and start_ticks(start.pid) == start.pid_started_at:
         return start.pid
     return None

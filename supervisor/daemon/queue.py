@@ -77,7 +77,9 @@ class JobQueue:
             if (integrity := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise QueueDamaged(" ".join(integrity.split()))
             if version > FORMAT:
-                raise UsageError(f"{self.path} has format {version}, which is newer than ours. Upgrade supervisor.")
+                raise UsageError(
+                    f"{self.path} has format {version}, which this version cannot read", hint="Upgrade supervisor."
+                )
             if version != FORMAT:
                 if version < 0 or (not version and db.execute("SELECT 1 FROM sqlite_master").fetchone()):
                     raise QueueDamaged("it is a database of another kind")

@@ -145,14 +145,17 @@ class Scheduler:
         if (note := pending.read(folder)) is None and folder.path.is_dir():
             return job.run
         if note is None or not note.is_for_this_daemon or note.digest != sha256(encoded).hexdigest():
-            raise UsageError("no such job was announced in the state folder. Submit it with: supervisor run --detach")
+            raise UsageError("the state folder has no such job", hint="Submit it with: supervisor run --detach")
         with self._repair_on_damage():
             return self._enqueue(job, encoded)
         return self._enqueue(job, encoded)
 
     def _enqueue(self, job: Job, encoded: bytes) -> str:
         if len(self._home.pending_ids()) > (limit := limits.MAX_QUEUED_JOBS):
-            raise UsageError(f"{limit:,} jobs are queued, which is the most. Let some end, or stop them.")
+            raise UsageError(
+                f"the queue is full: {limit:,} jobs are queued",
+                hint="Wait for some to end, or remove some with: supervisor stop RUN",
+            )
         submission, has_timeout = job.submission, job.resolved.policy.hold.timeout is not None
         row = QueuedJob(job.run, tuple(submission.after), holds_key(job), has_timeout, submission.priority)
         self._queue.add(row, encoded)
@@ -168,7 +171,7 @@ class Scheduler:
             workers, queued, now = self._slots.workers(), self._queue.list_jobs(), time.monotonic()
             due = [job for job in queued if job.run not in self._retries or self._retries[job.run].not_before <= now]
             if due and is_disk_nearly_full(self._home):
-                raise SupervisorError(f"{self._home.path} is nearly full, so no job is started")
+                raise SupervisorError(f"the disk of {self._home.path} is nearly full, so no job is started")
             selected, lost_before = select_jobs(due, workers, limit, cache(self._progress)), len(self._lost)
             for run in selected.displace - self._displaced:
                 self._slots.displaced_marker(run).touch()
@@ -209,7 +212,7 @@ class Scheduler:
         if note is None:
             self._replace_damaged_note(run, encoded)
         if note is None or note.digest != sha256(encoded).hexdigest():
-            self._drop_job(run, "its copy in the queue, or its note, is damaged")
+            self._drop_job(run, "its entry in the queue, or its pending file, is damaged")
             return
         fd = self._slots.create(run, state)
         self._displaced.discard(run)
@@ -277,7 +280,7 @@ class Scheduler:
                 folder = self._home.run(run)
                 note = None if folder.path.exists() or pending.is_being_submitted(folder) else pending.read(folder)
                 if note and note.is_for_this_daemon:
-                    self._drop_job(run, "it is not in the queue, which was damaged, or which it never reached")
+                    self._drop_job(run, "it is not in the queue: the queue was damaged, or the job never reached it")
             self._lost = {run: reason for run, reason in self._lost.items() if run in notes}
         self._start_reaper_if_needed()
 

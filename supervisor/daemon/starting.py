@@ -48,14 +48,15 @@ def run_reaper(home: StateDir, slurm_runs: list[str]) -> int:
             if note := pending.read(home.run(run)):
                 seal_unstarted(note, home, "job-lost", f"{reason}. Submit it again.")
         except SupervisorError as error:
-            console.notice(str(error))
+            console.notice(error.message, hint=error.hint)
     return 0
 
 
 def _redirect_messages_to_log(home: StateDir, run: str) -> None:
-    def append(line: bytes) -> None:
+    def append(message: bytes) -> None:
+        prefix = f"{format_timestamp(time.time_ns())} {run} ".encode()
         with open_log(home.queue / JOBS_LOG) as file:
-            file.write(f"{format_timestamp(time.time_ns())} {run} ".encode() + line)
+            file.write(b"".join(prefix + line for line in message.splitlines(keepends=True)))
 
     console.redirect_messages(append)
 

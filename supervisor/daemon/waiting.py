@@ -55,7 +55,7 @@ class WaitExplainer:
         limit = (self._daemon or {}).get("max_runs")
         if not limit or len(self._running) < limit:
             return ""
-        return f"the end of one of {text.join_first(self._running)} (SUPERVISOR_MAX_RUNS is {limit})"
+        return f"one of {text.join_first(self._running)} to end (SUPERVISOR_MAX_RUNS is {limit})"
 
     @cached_property
     def _machine(self) -> Json:
@@ -83,7 +83,7 @@ class WaitExplainer:
         if line[at]["among"] and any(it["gpu"] and it["resource"] not in wanted for it in resources):
             usable = [_resource_name(it) for it in resources if it["gpu"] and it["resource"] in wanted]
             parts.append(f"it may use only {', '.join(usable)} (see CUDA_VISIBLE_DEVICES)")
-        return "; ".join(parts) or self._describe_limit() or "it is changing hands"
+        return "; ".join(parts) or self._describe_limit() or "it was just released"
 
 
 def _resource_name(resource: Json) -> str:

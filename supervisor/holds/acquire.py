@@ -68,8 +68,8 @@ def _check_inherited_shares(inspector: ResourceInspector, inherited: list[str], 
         share = sum(share.memory for share in state.shares if share.label.owns(os.getppid()))
         if share and not 0 < wanted <= share:
             raise UsageError(
-                f"this command runs under a hold on only {text.size(share)} of {state.gpu}, and cannot have more. "
-                f"Use --gpu-memory {share // limits.MIB}MiB or less, or start it outside that hold."
+                f"this command runs under a hold on only {text.size(share)} of {state.gpu}, and cannot use more",
+                hint=f"Use --gpu-memory {share // limits.MIB}MiB or less, or start it outside that hold.",
             )
 
 
@@ -163,8 +163,8 @@ def acquire_resources(
             if "SUPERVISOR_RUN" in os.environ:
                 name = request.gpus.get(spec.candidates[0], spec.candidates[0])
                 raise UsageError(
-                    f"a command in a run can use only what the run holds, and {name} is not among that. "
-                    "Ask for it when you start the run."
+                    f"a command in a run can use only what the run holds, and the run does not hold {name}",
+                    hint="Ask for it when you start the run.",
                 )
             stack.callback(queue.wake_next, folder, set(spec.candidates))
             locks = _open_locks(held.inspector, spec, stack)
@@ -288,8 +288,8 @@ class _Acquisition:
         refused = [state for state in states.values() if state.refused]
         if refused and not self.spec.is_met_by(self.spec.select_from(states.keys() - {s.resource for s in refused})):
             raise UsageError(
-                f"cannot see who uses {refused[0].gpu}: {refused[0].why}. "
-                "To rely on holds alone, set SUPERVISOR_GPU_IGNORE='*'"
+                f"cannot see who uses {refused[0].gpu}: {refused[0].why}",
+                hint="To ignore processes that have no hold, set SUPERVISOR_GPU_IGNORE='*'",
             )
 
     def _lock_all(self, resources: list[str]) -> str | None:
@@ -319,9 +319,9 @@ class _Acquisition:
             )
             reason += f"; and {len(busy) - 4} more" if len(busy) > 4 else ""
         elif self.declined:
-            reason = "it is free, but as many jobs are running as the queue allows"
+            reason = "it is free, but the queue's limit on running jobs is reached"
         else:
-            reason = f"it is promised to {ahead[0].label.describe(holding=False)}" if ahead else "it is changing hands"
+            reason = f"it goes first to {ahead[0].label.describe(holding=False)}" if ahead else "it was just released"
         if self.restriction:
             reason += f". {self.restriction}"
         if names := [
@@ -337,7 +337,8 @@ class _Acquisition:
             stuck = _deadlocked_waiters(list(queue.waiters(self.inspector.folder)))
             if len(stuck) > 1 and stuck[-1].name == self.ticket.name:
                 raise HoldBusy(
-                    f"{self._describe_wait()[0]}, who is waiting for what you hold. Ask for everything in one request."
+                    f"deadlock: {self._describe_wait()[0]}, who is waiting for what you hold",
+                    hint="Ask for everything in one request.",
                 )
 
 
@@ -347,7 +348,7 @@ def device_nodes(held: HeldResources) -> list[Path]:
         # A sandbox cannot reach MPS, whose server would run its work outside the sandbox.
         if gpu.exclusive and nvml.MPS_SERVER in process_names(gpu):
             raise UsageError(
-                f"{gpu} admits only one process, and that is the MPS server, which a run cannot use. "
-                "Use supervisor hold, or stop MPS with: echo quit | nvidia-cuda-mps-control"
+                f"{gpu} allows only one process, and the MPS server is using it. A run cannot use MPS",
+                hint="Use supervisor hold, or stop MPS with: echo quit | nvidia-cuda-mps-control",
             )
     return [Path(resource) for resource in held.resources if is_device(resource)] + nvml.gpu_device_nodes(held.gpus)

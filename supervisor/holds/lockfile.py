@@ -60,8 +60,9 @@ def create_lock_folder(folder: Path) -> None:
 
 def lock_folder_error(path: Path, error: OSError) -> UsageError:
     return UsageError(
-        f"cannot use {path} for holds: {error.strerror}. The lock folder needs mode 1777 and its files "
-        "mode 666; have its owner mend that, or agree on another with SUPERVISOR_LOCK_DIR."
+        f"cannot use {path} for holds: {error.strerror}",
+        hint="The lock folder needs mode 1777 and its files mode 666. Ask its owner to fix that, or have all users "
+        "set SUPERVISOR_LOCK_DIR to another folder.",
     )
 
 
@@ -77,7 +78,7 @@ def is_lock_name(resource: str, name: str) -> bool:
 def lock_path(folder: Path, resource: str) -> Path:
     name = _lock_name(resource)
     if len(name) > NAME_MAX:
-        raise UsageError(f'the name "{resource[:30]}..." is too long for a hold. Choose a shorter one.')
+        raise UsageError(f'the name "{resource[:30]}..." is too long for a hold', hint="Choose a shorter one.")
     return folder / name
 
 

@@ -34,7 +34,9 @@ def _state_from_label(path: Path, content: bytes) -> ResourceState:
     if not content.strip() or (label and label.boot_id):  # Our labels have a boot id, and need a lock to count.
         return ResourceState(name, FREE)
     if label is None or label.pid is None:
-        return ResourceState(name, UNDECIDED, why="the file is not a holder's label. Remove it if nobody needs it")
+        return ResourceState(
+            name, UNDECIDED, why="the file's content does not name a holder. Remove it if nobody needs it"
+        )
     try:
         os.kill(label.pid, 0)
     except ProcessLookupError:
@@ -43,7 +45,7 @@ def _state_from_label(path: Path, content: bytes) -> ResourceState:
         pass
     status = process_stat(label.pid)
     if status is None or not (label.pid_started_at or "").isdigit():
-        why = f"process {label.pid} lives, but may not be the one that wrote the file"
+        why = f"process {label.pid} is running, but may not be the one that wrote the file"
         return ResourceState(name, UNDECIDED, label=label, why=why)
     alive = status[19] == label.pid_started_at and status[0] != "Z"
     return ResourceState(name, HELD, locked=True, label=label) if alive else ResourceState(name, FREE)

@@ -68,8 +68,8 @@ def resolve_hold_request(hold: HoldPolicy, folder: Path, environ: Mapping[str, s
     names = [_canonical_name(name) for name in hold.resources]
     if (count := len(set(names))) > limits.MAX_NAMED_RESOURCES:
         raise UsageError(
-            f"cannot hold {count:,} resources at once; the most is {limits.MAX_NAMED_RESOURCES}. "
-            "Hold one name for a group."
+            f"cannot hold {count:,} resources at once; the limit is {limits.MAX_NAMED_RESOURCES}",
+            hint="Use one name for a group of them.",
         )
     for name in names:
         lock_path(folder, name)
@@ -78,13 +78,15 @@ def resolve_hold_request(hold: HoldPolicy, folder: Path, environ: Mapping[str, s
     names = [name for name in names if name not in ids]
     if not hold.gpus and not ids:
         if hold.gpu_memory:
-            raise UsageError("--gpu-memory is a share of each GPU that you hold, and you hold none. Add --gpus 1.")
+            raise UsageError("--gpu-memory needs a GPU to share, and none was requested", hint="Add --gpus 1.")
         return HoldRequest(ResourceSpec(tuple(dict.fromkeys(names))))
 
     try:
         all_gpus = list_gpus()
     except DriverError as error:
-        raise UsageError(f"cannot hold a GPU: {error}. Check nvidia-smi, or run without --gpus and --gpu.") from None
+        raise UsageError(
+            f"cannot hold a GPU: {error}", hint="Check nvidia-smi, or run without --gpus and --gpu."
+        ) from None
     visible = _visible_gpus(all_gpus, environ)
     inventory = _describe_gpus(all_gpus, visible, environ)
     chosen = list(dict.fromkeys(_find_gpu(id, visible, inventory) for id in ids))
@@ -98,7 +100,7 @@ def resolve_hold_request(hold: HoldPolicy, folder: Path, environ: Mapping[str, s
             sizes = ", ".join(
                 f"{gpu} has {text.size(gpu.memory) if gpu.memory else 'no known size'}" for gpu in visible
             )
-            raise UsageError(f"cannot hold {text.size(share)} of {wanted}: {sizes}. Ask for less.")
+            raise UsageError(f"cannot hold {text.size(share)} of {wanted}: {sizes}", hint="Ask for less.")
         hint = " MIG slices are not mixed with whole cards unless you name them with --gpu."
         raise UsageError(
             f"cannot hold {wanted}: {inventory}"
@@ -132,13 +134,15 @@ def _canonical_name(name: str) -> str:
     if not is_device(name) and not is_device(real):
         return name
     if GPU_NODE.fullmatch(real):
-        raise UsageError(f"--hold {name}: a GPU is held by its UUID. Use --gpu INDEX or --gpus N.")
+        raise UsageError(f"--hold {name}: a GPU cannot be held by its device file", hint="Use --gpu INDEX or --gpus N.")
     try:
         mode = os.stat(real).st_mode
     except OSError as error:
-        raise UsageError(f"--hold {name}: {error.strerror}. Is the device plugged in?") from None
+        raise UsageError(f"--hold {name}: {error.strerror}", hint="Is the device plugged in?") from None
     if not (stat.S_ISCHR(mode) or stat.S_ISBLK(mode)):
-        raise UsageError(f"--hold {name}: it is not a device. Name one node, or use a plain name.")
+        raise UsageError(
+            f"--hold {name}: it is not a device", hint="Give the path of one device file, or a plain name."
+        )
     return real
 
 
@@ -160,8 +164,9 @@ def _visible_gpus(all_gpus: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
     mixed = len({gpu.name for gpu in all_gpus if gpu.name and not gpu.mig}) > 1
     if mixed and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and any(id.strip().isdigit() for id in ids):
         raise UsageError(
-            "CUDA_VISIBLE_DEVICES holds numbers, and with GPUs of several kinds CUDA and nvidia-smi count "
-            "differently. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or list UUIDs."
+            "CUDA_VISIBLE_DEVICES is ambiguous: this machine has GPUs of several kinds, which CUDA and nvidia-smi "
+            "number differently",
+            hint="Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or list UUIDs.",
         )
     # As CUDA does, stop at the first entry that is not one card or one slice. A divided card stands for its slices.
     matches = ([g for g in all_gpus if g.mig and g.mig.card == id.strip()] or matching_gpus(id, all_gpus) for id in ids)
@@ -172,7 +177,7 @@ def _visible_gpus(all_gpus: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
 def _find_gpu(id: str, visible: list[Gpu], inventory: str) -> Gpu:
     matches = matching_gpus(id, visible)
     if len(matches) != 1 or matches[0].error:
-        raise UsageError(f'--gpu "{id}" is not one usable GPU: {inventory}')
+        raise UsageError(f'--gpu "{id}" does not match exactly one usable GPU: {inventory}')
     return matches[0]
 
 

@@ -68,10 +68,10 @@ class ResourceState:
             )
             return f"{name} is shared by {holders}" + (f", and {self.why}" if self.why else "")
         if self.locked:
-            return f"{name} is held by {self.label.describe() if self.label else 'a process with no label'}"
+            return f"{name} is held by {self.label.describe() if self.label else 'an unknown process'}"
         if self.outsiders:
             return f"{name} is in use, without a hold, by {text.join_first([str(o) for o in self.outsiders])}"
-        return f"cannot decide whether {name} is free: {self.why}" if self.why else f"{name} is free"
+        return f"cannot tell whether {name} is free: {self.why}" if self.why else f"{name} is free"
 
     def as_neighbour(self) -> Json:
         """Return this state as an item of `neighbours` in a journal entry."""
@@ -147,7 +147,10 @@ class ResourceInspector:
             # The driver lists no processes under WSL, and in a container it omits those outside.
             usage = nvml.usage(gpu)
             if usage.memory_used and usage.memory_total and 2 * usage.memory_used > usage.memory_total:
-                why = f"{text.size(usage.memory_used)} of it is in use, by nothing that the driver will name"
+                why = (
+                    f"{text.size(usage.memory_used)} of its memory is in use, but the driver does not say by which "
+                    "process"
+                )
                 return replace(current, state=UNDECIDED, why=why)
         return replace(current, room=gpu.memory or 0)
 
@@ -183,11 +186,11 @@ def _with_room(shared: ResourceState, gpu: Gpu, others: list[OutsideProcess]) ->
     """Add to a shared GPU's state the room that is left, or why no share can be added."""
     # A process that we cannot see, as from a container, may well be a holder's.
     if strangers := [str(outsider) for outsider in shared.outsiders if outsider.user]:
-        return replace(shared, why=f"it takes no more shares while {text.join_first(strangers)} uses it without a hold")
+        return replace(shared, why=f"no new job can share it while {text.join_first(strangers)} uses it without a hold")
     if gpu.exclusive:
-        return replace(shared, why="it takes no more shares, since its compute mode admits only one process")
+        return replace(shared, why="no new job can share it, since its compute mode allows only one process")
     if all(share.label.stopped for share in shared.shares):
-        return replace(shared, why="it takes no more shares until one of its holders is resumed")
+        return replace(shared, why="no new job can share it until its suspended holder is resumed")
     promised = sum(max(share.memory, share.memory_used or 0) for share in shared.shares)
     promised += sum(process.memory or 0 for process in others if process.user)
     return replace(shared, room=max(0, (gpu.memory or 0) - max(promised, nvml.usage(gpu).memory_used or 0)))

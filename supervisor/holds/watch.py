@@ -123,7 +123,10 @@ class GpuWatch:
             self._writer.add(self._sampled_at - before, held, idle)
         except (OSError, UsageError):
             folder = text.path(ledger_folder(self._folder))
-            self._warn_once(f"cannot write in {folder}, so `supervisor usage` misses this hold. It needs mode 1777.")
+            self._warn_once(
+                f"cannot write in {folder}, so `supervisor usage` will not count this hold. Ask its owner to run: "
+                f"chmod 1777 {folder}"
+            )
 
     def _update_labels(self) -> None:
         for gpu in self._locked:

@@ -787,7 +787,7 @@ class MalformedEntry(ValueError):
     """An entry's data lacks a key that its type needs, or has a value of the wrong type."""
 
     def __init__(self, seq: int) -> None:
-        super().__init__(f"step {seq} lacks what its type needs")
+        super().__init__(f"step {seq} has missing or invalid fields")
 
 
 def has_type(entry: AnyEntry, cls: type[Data_co]) -> TypeGuard[Entry[Data_co]]:

@@ -88,4 +88,6 @@ def _check_format(type: str, data: dict[str, object]) -> None:
     if not isinstance(version, int) or version < 1:
         raise ValueError
     if version > chain.FORMAT:
-        raise CannotDecide(f"the journal has format {version}, which is newer than ours. Upgrade supervisor.")
+        raise CannotDecide(
+            f"the journal has format {version}, which this version cannot read", hint="Upgrade supervisor."
+        )

@@ -141,7 +141,10 @@ def _warn_of_hidden_links(run: Run, confinement: Confinement) -> None:
     sources = map(real_path, workspace_editables(workspace))
     for source in islice(filter(confinement.home.is_hidden, sources), MAX_NAMED_LINKS):
         advice = f"To allow it, add --allow-read {text.path(source)}"
-        notice(f"an editable install leads to {text.path(source)}, which is hidden from the run. {advice}")
+        notice(
+            f"a package is installed in editable mode from {text.path(source)}, which is hidden from the run",
+            hint=f"{advice}",
+        )
     if len(hidden) > MAX_NAMED_LINKS:
         notice(f"{len(hidden) - MAX_NAMED_LINKS:,} more links in the workspace lead to hidden paths.")
 
@@ -160,7 +163,10 @@ def _warn_of_unmatched(lines: list[str], index: TreeIndex) -> None:
         pattern = Patterns([line])
         in_folders = (pattern.match(path, folder=True) for path in index.folders if path)
         if not line.startswith("!") and not any(in_folders) and not any(map(pattern.match, index.tree.files)):
-            notice(f'the protected pattern "{line}" matches nothing yet. If it should, check its spelling.')
+            notice(
+                f'the protected pattern "{line}" matches no file yet',
+                hint="If it should match one, check its spelling.",
+            )
 
 
 def _agent_command(run: Run, backend: Backend, streams: Streams, attempt: Attempt, temp_link: Path) -> SandboxCommand:
@@ -202,10 +208,13 @@ def _start_recording(run: Run, sandbox: Sandbox, output: OutputLog) -> Observer:
     _record_sandbox_start(run, sandbox, "sample" if sandbox.why_untraced else "trace")
     if sandbox.why_untraced:
         tracing_wanted = run.request.policy.record.recorder == "trace"
-        why = sandbox.why_untraced if tracing_wanted else "the policy asks for no tracing"
+        why = sandbox.why_untraced if tracing_wanted else "the policy turns tracing off"
         run.recorder.record_gap("commands", f"{why}, so commands were sampled: short ones may be missing")
         if tracing_wanted:
-            notice(f"{why}, so commands will be sampled. Short ones may be missed; the final tree is exact.")
+            notice(
+                f"{why}, so commands will be sampled. Short ones may be missed, but the final state of the files is "
+                "recorded exactly."
+            )
     run.journal.sync()  # The agent must not start before its start is on disk.
     if sandbox.why_untraced:
         return SamplingObserver(run.recorder, sandbox, output, run.request.argv)
@@ -246,7 +255,8 @@ def _record_sandbox_start(run: Run, sandbox: Sandbox, recorder: str | None) -> N
     run.journal.append(data)
     if not run.agent_ran:
         unguarded = f"; unguarded: {', '.join(active.unguarded)}" if active.unguarded else ""
-        notice(f"run {run.id} under {', '.join(active.guards) or 'no guard'}{unguarded}")
+        guarded = f"in a sandbox ({', '.join(active.guards)})" if active.guards else "with no sandbox"
+        notice(f"run {run.id} started {guarded}{unguarded}")
 
 
 def _event_loop(run: Run, sandbox: Sandbox, observer: Observer, streams: Streams, output: OutputLog) -> bool:

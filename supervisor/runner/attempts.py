@@ -19,8 +19,8 @@ from .session import Run
 # Reason codes that no later attempt can fix.
 UNFIXABLE = {
     "protected-changed-by-check": "a check changed a protected path",
-    "finding": "a finding has reached fail_on",
-    "passed-before": "a check that had to fail at the start passed",
+    "finding": "an audit finding is as severe as fail_on, or more",
+    "passed-before": "a check passed before the agent started, but must_fail_before requires it to fail",
 }
 
 
@@ -46,7 +46,7 @@ class Attempts:
     def __iter__(self) -> Iterator[Attempt]:
         run, total, declared = self._run, self._total, self._run.request.policy.contract
         if total > 1 and not (declared.check or declared.artifacts or declared.metric or declared.scope):
-            notice('nothing is declared that an attempt could fail. Declare it with --contract "pytest -q"')
+            notice("there is no check, so only one attempt will be made", hint='Add one with --contract "pytest -q"')
         yield Attempt(1, self._output)
         for number in range(2, total + 1):
             facts = self._read_facts()
@@ -59,7 +59,7 @@ class Attempts:
             heading = f"Attempt {number - 1} of {total} did not pass. Its changes are still in the workspace."
             feedback = encode_feedback([heading, *describe_failures(run, facts, judgement, self._contract)])
             attempt = self._start_attempt(number, judgement.outcome, feedback)
-            result = "failed" if judgement.outcome == "failed" else "was void"
+            result = "failed" if judgement.outcome == "failed" else "gave a result that cannot be trusted (void)"
             # No details here: our own output may be going to a file that the agent can read.
             notice(f"attempt {number - 1} of {total} {result}. Starting again.")
             yield attempt
@@ -93,7 +93,8 @@ class Attempts:
             os.lseek(0, self._stdin_offset, os.SEEK_SET)
         elif number == 2 and stat.S_ISFIFO(os.fstat(0).st_mode):
             notice(
-                "standard input is a pipe, so what was read from it is gone. To give it to every attempt, use < FILE"
+                "standard input is a pipe, which cannot be read a second time. To give the input to every attempt, "
+                "use < FILE"
             )
         return Attempt(number, self._output, mask(feedback))
 

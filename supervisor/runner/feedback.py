@@ -13,7 +13,7 @@ from .session import Run
 TRUNCATION_NOTE = "\n[the rest was left out]\n"
 STATUS_PHRASES = {
     "failed": "failed",
-    "void": "is void, since its result cannot be believed",
+    "void": "gave a result that cannot be trusted",
     "review": "needs a person's review",
 }
 
@@ -22,7 +22,7 @@ def describe_failures(run: Run, facts: Facts, judgement: Judgement, contract: Co
     """Return a paragraph for each thing that did not hold."""
     parts = []
     if facts.agent and (why := facts.agent.data.why):
-        parts.append(f"It was ended at a limit: {name_text(why)}.")
+        parts.append(f"The attempt was stopped at a limit: {name_text(why)}.")
     for label, value in (*agent_reason_rows(facts, judgement), *path_rows(facts, judgement)):
         parts.append(text.printable(f"{label}: {value}"))
     parts += [text.printable(f"metric: {describe_metric(m.data)}") for m in facts.metrics if m.data.status != "passed"]
@@ -34,13 +34,13 @@ def describe_failures(run: Run, facts: Facts, judgement: Judgement, contract: Co
         name, tail = name_text(declared.name), b""
         if declared.holdout:
             # Leave out its counts, output, command and even its status: each may come from a held-out test.
-            lines = [f"The check {name} did not pass. It includes held-out tests, of which nothing is told."]
+            lines = [f'The check "{name}" did not pass. It includes held-out tests, whose results are not shown.']
             problems, output = contract.visible_failures(number)
             if problems:
                 lines += ["Without them:", *(f"- {problem}" for problem in problems)]
                 tail = output[-max_tail:]
         else:
-            lines = [f"The check {name} {STATUS_PHRASES[result.status]}: {name_text(declared.run)}"]
+            lines = [f"The check `{name_text(declared.run)}` {STATUS_PHRASES[result.status]}."]
             for problem in result.problems:
                 lines.append(f"- {name_text(problem.says)}")
                 if len(problem.culprits) > 3:

@@ -109,8 +109,9 @@ def _warn_agent(request: Request, others: list[Presence]) -> None:
         return
     names = [f"{other.agent} (run {other.run})" if other.agent else f"run {other.run}" for other in others]
     notice(
-        f"{text.join_first(names)} {'is' if len(names) == 1 else 'are'} already at work in this folder. "
-        "A run cannot pass if another changes what its checks run on. To work in a private copy, add --copy"
+        f"{text.join_first(names)} {'is' if len(names) == 1 else 'are'} already working in this folder. A run cannot "
+        "pass if another run changes the files that it checks",
+        hint="To work in a private copy, add --copy",
     )
 
 
@@ -132,7 +133,7 @@ def create_backend(run: Run, held: HeldResources) -> Backend:
     elif count := nvml.gpu_count():
         variables |= nvml.cuda_variables([])
         are = "GPU is" if count == 1 else f"{text.count(count, 'GPU')} are"
-        notice(f"this machine's {are} hidden from the run. To hold one, add --gpus 1")
+        notice(f"this machine's {are} hidden from the run", hint="To use one, add --gpus 1")
     if run.recorder.hooks.user_signs:
         # The key and its agent are out of reach. This variable overrides every configuration file.
         given = request.environment.for_agent().get("GIT_CONFIG_PARAMETERS", "")
@@ -164,8 +165,8 @@ def _cuda_indices(gpus: list[nvml.Gpu], probe_lines: list[str]) -> list[int]:
         errors = [line for line in probe_lines if line.strip() and line not in uuids]
         why = errors[-1] if errors else "CUDA does not list it" if uuids else "CUDA crashed, or did not answer"
         raise UsageError(
-            f"GPU {', '.join(missing)} cannot be used in the sandbox: {text.shorten(why, 200)}. "
-            "To find the cause, run: supervisor doctor"
+            f"GPU {', '.join(missing)} cannot be used in the sandbox: {text.shorten(why, 200)}",
+            hint="To find the cause, run: supervisor doctor",
         )
     return [uuids.index(gpu.uuid) for gpu in gpus]
 

@@ -67,7 +67,7 @@ class ImprovingAttempts(Attempts):
             if result.result == "gave-up":
                 break
             if self._improvement().leftovers:
-                why = f"attempt {self._number} could not be rolled back whole"
+                why = f"attempt {self._number} could not be rolled back completely"
             if self._number < self._total and (why := why or self._missing_program()):
                 self._record_early_end(self._number + 1, why)
                 break
@@ -141,7 +141,7 @@ class ImprovingAttempts(Attempts):
             values, result = self._rule.compare(best, first, lambda: self._evaluator.run_again(log))
             why = None
         except Unusable as error:
-            values, result, why = [], "no-figure", f"the evaluator gave no usable figure: {error}"
+            values, result, why = [], "no-figure", f"the evaluator gave no usable value: {error}"
         finally:
             output = log.close()
         # The evaluator has run the agent's code, which may have changed it, or what is protected.

@@ -83,7 +83,9 @@ class Job:
         try:
             fields = json.loads(encoded)
             if fields["format"] > FORMAT:
-                raise UsageError(f"the job has format {fields['format']}, newer than ours. Upgrade supervisor.")
+                raise UsageError(
+                    f"the job has format {fields['format']}, which this version cannot read", hint="Upgrade supervisor."
+                )
             job = cls(**{key: fields[key] for key in cls.__dataclass_fields__ if key in fields})
             texts = [job.run, job.on, job.since, *job.submission.after, job.workspace, *job.argv]
             if not all(b"\0" not in os.fsencode(word) for word in (*texts, *sum(job.environment.items(), ()))):
@@ -91,7 +93,9 @@ class Job:
             if not (job.argv and re.fullmatch(r"[0-9a-f-]{1,64}", job.run) and 0 <= job.umask <= 0o777):
                 raise ValueError
         except (*MALFORMED, RecursionError):
-            raise UsageError("this is not a job as `supervisor run` freezes it. Submit it again.") from None
+            raise UsageError(
+                "the job's file is damaged, or was not written by `supervisor run`", hint="Submit it again."
+            ) from None
         return job
 
 
@@ -148,8 +152,9 @@ def register_job(job: Job, submission: Submission, home: StateDir) -> Iterator[J
     """Reserve an id, and save the job's files, pending file, request and notification settings. An error undoes it."""
     if (size := len(job.encode())) > limits.MAX_JOB_BYTES:
         raise UsageError(
-            f"the command, variables and policy come to {text.size(size)}, and a job may have "
-            f"{text.size(limits.MAX_JOB_BYTES)}. Put long arguments in a file."
+            f"the command, variables and policy total {text.size(size)}, and the limit for a job is "
+            f"{text.size(limits.MAX_JOB_BYTES)}",
+            hint="Put long arguments in a file.",
         )
     home.create()
     with contextlib.ExitStack() as stack:

@@ -67,7 +67,7 @@ def run_job(
 
 def _validate_workspace(job: Job) -> Path:
     if not os.path.lexists(job.workspace):
-        raise UsageError(f"its workspace {job.workspace} has gone since it was queued, or is not on this host")
+        raise UsageError(f"its workspace {job.workspace} was removed after it was queued, or is not on this host")
     if (workspace := find_workspace(job.workspace)) != Path(job.workspace):
         # An earlier job may have put the link there, to have this one given another folder.
         raise UsageError(f"its workspace {job.workspace} has become a link to {workspace}")
@@ -93,7 +93,7 @@ def run_reporting_errors(work: Callable[[], int]) -> int:
     try:
         return work()
     except SupervisorError as error:
-        notice(str(error))
+        notice(error.message, hint=error.hint)
         return error.exit_code
     except Exception as error:
         notice(f"a fault in supervisor: {error!r}")

@@ -67,9 +67,9 @@ def recover(folder: RunFolder, home: StateDir) -> bool:
         if not folder.verdict.exists():
             _seal(folder, home)
     except (Altered, *MALFORMED) as error:
-        notice(f"run {folder.path.name} lost its supervisor, and will not be sealed: {error}")
+        notice(f"the supervisor process of run {folder.path.name} died, and no verdict can be written: {error}")
     except (OSError, SupervisorError) as error:
-        notice(f"run {folder.path.name} lost its supervisor, and cannot be sealed yet: {error}")
+        notice(f"the supervisor process of run {folder.path.name} died, and its verdict cannot be written yet: {error}")
         return False
     # With no folder it died before it had recorded anything, and a job may yet be started again.
     if folder.path.exists() or not folder.pending.exists():
@@ -99,7 +99,7 @@ def _seal(folder: RunFolder, home: StateDir) -> None:
             facts = seal_run(folder, journal, key)
     delete_started_calls(folder.journal)
     assert facts.end is not None
-    notice(f"run {facts.run} had lost its supervisor. It is now sealed as {facts.end.data.outcome}.")
+    notice(f"the supervisor process of run {facts.run} had died. The run now has a verdict: {facts.end.data.outcome}.")
     log("info", "run.recovered", run=facts.run, outcome=facts.end.data.outcome)
     anchor_if_configured(folder, facts)
 
@@ -158,7 +158,7 @@ def _save_torn_tail(folder: RunFolder, complete_bytes: int) -> RecordGap | None:
         journal.seek(complete_bytes)
         with contextlib.suppress(OSError), atomic_writer(folder.path / "journal.torn", mode=0o600) as copy:
             shutil.copyfileobj(journal, copy)
-    why = f"the last write was torn; its {text.count(size, 'byte')} are no whole entry"
+    why = f"the journal's last write was cut off, which left an incomplete entry of {text.count(size, 'byte')}"
     return RecordGap(what="torn-tail", why=why, size=size, sha256=digest.hexdigest())
 
 
@@ -244,7 +244,7 @@ def seal_unstarted(job: PendingJob, home: StateDir, why: str, message: str) -> b
             journal.append(RunStop(why=why, message=message))
             seal_run(mark.folder, journal, key)
     except OSError as error:
-        raise RecordingFailed(f"cannot seal run {job.run}: {error.strerror}") from None
+        raise RecordingFailed(f"cannot write the verdict of run {job.run}: {error.strerror}") from None
     finally:
         mark.close(sealed=mark.folder.verdict.exists())
     notify.send(notify.pop(job.run, home), mark.folder)

@@ -149,7 +149,7 @@ def _find_predecessor(name: str, home: StateDir) -> str:
     except UsageError as error:
         raise UsageError(f"--after: {error}") from None
     if folder.path.parent != home.runs:
-        raise UsageError(f"--after: {name} is not a run in {home.runs}. Name one that supervisor ps lists.")
+        raise UsageError(f"--after: {name} is not a run in {home.runs}", hint="To list the runs: supervisor ps --all")
     return folder.path.name
 
 
@@ -218,7 +218,7 @@ def missing_gpu_notices(request: Request) -> list[str]:
     if request.hold_request.gpus or not (count := nvml.gpu_count()):
         return []
     are = "GPU is" if count == 1 else f"{text.count(count, 'GPU')} are"
-    return [f"this machine's {are} hidden from the job, so it will run on the CPU. To hold one, add --gpus 1"]
+    return [f"this machine's {are} hidden from the job, so it will run on the CPU. To use one, add --gpus 1"]
 
 
 def find_workspace(directory: str | None) -> Path:
@@ -227,7 +227,7 @@ def find_workspace(directory: str | None) -> Path:
         os.close(os.open(workspace / ".", os.O_RDONLY | os.O_DIRECTORY))
     except OSError as error:
         shown = directory or "the current folder"
-        raise UsageError(f"cannot work in {shown}: {error.strerror}. Name a project's folder with -C.") from None
+        raise UsageError(f"cannot work in {shown}: {error.strerror}", hint="Name a project's folder with -C.") from None
     return workspace
 
 
@@ -250,32 +250,37 @@ def find_program(name: str, workspace: Path, search_path: str) -> str:
     folders = [str(workspace / folder) for folder in search_path.split(":")]
     program = name if "/" in name else shutil.which(name, path=":".join(folders))
     if program is None:
-        raise UsageError(f'there is no command "{text.shorten(name, 80)}"{_not_found_hint(name, workspace, folders)}')
+        raise _command_not_found(name, workspace, folders)
     path = workspace / program
     if not os.path.exists(path):
         nearby = [os.path.join(os.path.dirname(name), other) for other in _names_in(str(path.parent))]
-        hint = text.did_you_mean(name, nearby) or f". A relative path starts from {workspace}."
-        raise UsageError(f'there is no file "{text.shorten(name, 200)}"{hint}')
+        guess = text.did_you_mean(name, nearby)
+        hint = None if guess else f"A relative path starts from {workspace}."
+        raise UsageError(f'there is no file "{text.shorten(name, 200)}"{guess}', hint=hint)
     if not path.is_file():
-        raise UsageError(f'"{name}" is not a program. To work in a folder, use -C {name} before the two dashes.')
+        raise UsageError(
+            f'"{name}" is not a program', hint=f"To work in a folder, use -C {name} before the two dashes."
+        )
     if not os.access(path, os.X_OK):
-        raise UsageError(f'"{name}" is not executable. Mend that with: chmod +x {name}')
+        raise UsageError(f'"{name}" is not executable', hint=f"Run: chmod +x {name}")
     _check_interpreter(path, name, workspace)
     return program
 
 
-def _not_found_hint(name: str, workspace: Path, folders: list[str]) -> str:
+def _command_not_found(name: str, workspace: Path, folders: list[str]) -> UsageError:
+    message = f'there is no command "{text.shorten(name, 80)}"'
     if name.startswith("-"):
-        return ". Supervisor's own flags go before the two dashes."
+        return UsageError(message, hint="Supervisor's own flags go before the two dashes.")
     if name.partition("=")[0].isidentifier() and "=" in name:
-        return ". To set a variable, use --env NAME=VALUE before the two dashes."
+        return UsageError(message, hint="To set a variable, use --env NAME=VALUE before the two dashes.")
     if " " in name:
-        return ". Give the command and its arguments as separate words, or use: sh -c '...'"
+        return UsageError(message, hint="Give the command and its arguments as separate words, or use: sh -c '...'")
     if os.path.isfile(workspace / name):
-        return f' on PATH; did you mean "./{name}"?'
+        return UsageError(f'{message} on PATH; did you mean "./{name}"?')
     known = [other for folder in folders for other in _names_in(folder)]
     # Among thousands of programs, one is always somewhat alike.
-    return " on PATH" + (text.did_you_mean(name, known, likeness=0.8) or ". Install it, or give its path.")
+    guess = text.did_you_mean(name, known, likeness=0.8)
+    return UsageError(f"{message} on PATH{guess}", hint=None if guess else "Install it, or give its path.")
 
 
 def _names_in(folder: str) -> list[str]:
@@ -292,9 +297,14 @@ def _check_interpreter(path: Path, name: str, workspace: Path) -> None:
     except OSError:
         return  # An execute-only program.
     if first.startswith(b"\xef\xbb\xbf#!"):
-        raise UsageError(f'"{name}" starts with a BOM, which hides its #! line. Save it as UTF-8 without one.')
+        raise UsageError(
+            f'"{name}" starts with a byte order mark (BOM), which hides its #! line',
+            hint="Save it as UTF-8 without one.",
+        )
     if first.startswith(b"#!") and first.endswith(b"\r\n"):
         raise UsageError(f"\"{name}\" has Windows line ends, which Linux cannot run. Use: sed -i 's/\\r$//' {name}")
     words = first[2:].split() if first.startswith(b"#!") else []
     if words and not os.path.exists(workspace / os.fsdecode(words[0])):
-        raise UsageError(f'"{name}" names the interpreter {os.fsdecode(words[0])}, which is missing. Mend its #! line.')
+        raise UsageError(
+            f'"{name}" names the interpreter {os.fsdecode(words[0])}, which is missing', hint="Fix its #! line."
+        )

@@ -100,8 +100,9 @@ def _recall_unsaved(checksums: Mapping[str, str], run: str) -> dict[str, str]:
     known = {name for name, value in values.items() if not value or _checksum(run, value) == checksums[name]}
     if other := [name for name in checksums if name not in known]:
         raise UsageError(
-            f"run {run} had another value in {', '.join(other)}, which was not saved in case it is a secret. Give that "
-            f"value, or an empty one to go without: {' '.join(f'{name}=...' for name in other)} supervisor retry {run}"
+            f"run {run} had a different value in {', '.join(other)}. The value was not saved, since it may be a secret",
+            hint="Set the same value, or an empty one to run without it: "
+            f"{' '.join(f'{name}=...' for name in other)} supervisor retry {run}",
         )
     return {name: value for name, value in values.items() if value}
 
@@ -213,8 +214,8 @@ class _SecretRestorer:
         ]
         example = " ".join(f"{name}=..." for name in self.missing)
         raise UsageError(
-            f"secrets are not kept on disk, so run {run} needs {', '.join(described)} again. "
-            f"Use: {example} supervisor retry {run}"
+            f"secrets are not kept on disk, so run {run} needs {', '.join(described)} again",
+            hint=f"Use: {example} supervisor retry {run}",
         )
 
 
@@ -231,7 +232,7 @@ def rebuild(folder: RunFolder, home: StateDir) -> Retry:
     """Rebuild the request of a run that has ended. Its policy is the one that it had, whatever the files say now."""
     run, secrets = folder.path.name, _SecretRestorer()
     if not has_ended(folder, home):
-        raise UsageError(f"run {run} has not ended. To start it again, first use: supervisor stop {run}")
+        raise UsageError(f"run {run} has not ended", hint=f"To start it again, first use: supervisor stop {run}")
     saved = _load(folder)
     project = Path(saved["directory"])
     if not project.is_dir() or real_path(project) != project:
@@ -249,9 +250,12 @@ def rebuild(folder: RunFolder, home: StateDir) -> Retry:
     # `prune` may have removed a run that this one followed long ago.
     after = [run for run in _latest_retries(submission.after, home) if read_start(home.run(run))]
     if len(after) < len(submission.after):
-        notice(f"a run that {run} followed has been pruned, so this one does not wait for it")
+        notice(f"a run that {run} waited for (--after) has been pruned, so the new run does not wait for it")
     if submission.is_job and not submission.copy and _has_unapplied_work(folder):
-        notice(f"run {run} left changes in its copy, which this run will not see. To list them: supervisor diff {run}")
+        notice(
+            f"run {run} left changes in its copy, which this run will not see",
+            hint=f"To list them: supervisor diff {run}",
+        )
     submission = replace(submission, policies=saved["policies"], layers=layers, after=after, retry_of=run)
     return Retry(submission, environ, saved["umask"])
 
@@ -270,15 +274,17 @@ def _load(folder: RunFolder) -> Json:
             raise ValueError
         saved: Json = json.loads(encoded)
     except (OSError, *MALFORMED) as error:
-        why = "was not saved" if isinstance(error, FileNotFoundError) else "is damaged"
+        why = "were not saved" if isinstance(error, FileNotFoundError) else "are damaged"
         start = read_start(folder)
         command = text.command_line(map(from_name, start.data.argv)) if start else "COMMAND"
         if start and not start.data.base:
             where = shlex.quote(os.fsdecode(from_name(start.data.workspace)))
             command = f"supervisor run -C {where} -- {command}"
-        raise UsageError(f"the request of run {run} {why}. Start it yourself, with its flags: {command}") from None
+        raise UsageError(
+            f"the settings of run {run} {why}", hint=f"Start it yourself, with its flags: {command}"
+        ) from None
     if saved["format"] > FORMAT:
-        raise UsageError(f"run {run} was submitted by a newer version. Upgrade supervisor.")
+        raise UsageError(f"run {run} was submitted by a newer version", hint="Upgrade supervisor.")
     return saved
 
 
@@ -290,7 +296,10 @@ def _restore_layers(saved: Json, program: str, secrets: _SecretRestorer, run: st
         layers = resolve_policy(Path(saved["directory"]), program, saved["policies"], flags).layers
         current = {_digest_layer(layer): layer.values for layer in layers if not layer.preset}
     if {*current, None} != {layer.get("digest") for layer in saved["layers"]}:
-        notice(f"this uses the policy that run {run} had. Its files differ now; to use them, start a new run.")
+        notice(
+            f"using the same policy as run {run}, although the policy files have changed since",
+            hint="To use the changed files, start a new run with supervisor run.",
+        )
     current.pop(None, None)
     return [
         PolicyLayer(

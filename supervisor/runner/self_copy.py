@@ -47,7 +47,7 @@ def _switch_to_copy(request: Request, stack: contextlib.ExitStack) -> None:
         stack.enter_context(_import_from_copy(copy))
     except (OSError, ImportError, SupervisorError) as error:
         why = getattr(error, "strerror", None) or type(error).__name__
-        notice(f"cannot set supervisor's own code aside ({why}), so do not upgrade it until this run has ended")
+        notice(f"cannot make a copy of supervisor's own code ({why}), so do not upgrade it until this run has ended")
 
 
 def _copy_package(copy: Path) -> None:

@@ -48,28 +48,35 @@ class Submission:
     def validate(self) -> None:
         """Raise UsageError for what is wrong on any host and under any policy."""
         if not self.argv or not self.argv[0]:
-            raise UsageError("there is no command to run. Put it after two dashes: supervisor run -- ./agent.sh")
+            raise UsageError("there is no command to run", hint="Put it after two dashes: supervisor run -- ./agent.sh")
         for flag, label in (("--name", self.name), ("--group", self.group)):
             if label is not None:
                 _validate_label(label, flag)
         name = (self.name or "").lower()
         if name == "last" or name.startswith((".", "/", "~", UNDO_PREFIX)) or _RUN_ID.fullmatch(name):
-            raise UsageError(f'--name: "{self.name}" would be taken for a path or for another run. Choose another.')
+            raise UsageError(
+                f'--name: "{self.name}" looks like a path or like a reference to another run',
+                hint="Choose another name.",
+            )
         if type(self.priority) is not int or abs(self.priority) > limits.MAX_PRIORITY:
             raise UsageError(f"--priority must be a whole number from -{limits.MAX_PRIORITY} to {limits.MAX_PRIORITY}.")
         if self.tty and not (self.detach or self.on):
-            raise UsageError("--tty gives a queued job a terminal, and this run is not queued. Add --detach.")
+            raise UsageError("--tty gives a queued job a terminal, and this run is not queued", hint="Add --detach.")
         if self.tty and not find_spec("pyghostty"):
-            raise UsageError("--tty needs the package pyghostty. Install it with: pip install pyghostty==0.1.3")
+            raise UsageError("--tty needs the package pyghostty", hint="Install it with: pip install pyghostty==0.1.3")
         if self.priority and self.on:
-            raise UsageError('--priority does not apply on Slurm. To delay a job, set slurm.options = ["--nice=100"]')
+            raise UsageError(
+                "--priority does not apply on Slurm", hint='To delay a job, set slurm.options = ["--nice=100"]'
+            )
         if self.priority and not self.detach:
-            raise UsageError("--priority orders your queued jobs, and this run is not queued. Add --detach.")
+            raise UsageError("--priority orders your queued jobs, and this run is not queued", hint="Add --detach.")
         if self.copies is not None and (type(self.copies) is not int or not 1 <= self.copies <= limits.MAX_COPIES):
             raise UsageError(f"--copies must be a whole number from 1 to {limits.MAX_COPIES}.")
         if self.live and (self.copy or self.copies):
             flag = "--copies" if self.copies else "--copy"
-            raise UsageError(f"--live works in the folder itself, and {flag} in a private copy. Leave out one of them.")
+            raise UsageError(
+                f"--live works in the folder itself, and {flag} in a private copy", hint="Leave out one of them."
+            )
 
     def plain_fields(self) -> Json:
         """Return the fields that are stored as they are."""
@@ -83,11 +90,13 @@ class Submission:
 
 def _validate_label(label: object, flag: str) -> None:
     if not isinstance(label, str) or not label.strip():
-        raise UsageError(f"{flag} needs some text, as in: {flag} baseline")
+        raise UsageError(f"{flag} cannot be empty", hint=f"Give it a value, as in: {flag} baseline")
     if len(label) > limits.MAX_RUN_NAME_CHARACTERS:
-        raise UsageError(f"{flag} may have {limits.MAX_RUN_NAME_CHARACTERS} characters. Choose a shorter one.")
+        raise UsageError(
+            f"{flag} may have at most {limits.MAX_RUN_NAME_CHARACTERS} characters", hint="Choose a shorter one."
+        )
     if not label.isprintable() or label != label.strip() or label.startswith("-"):
         raise UsageError(
-            f'{flag}: "{text.printable(label)}" would be hard to type again. '
-            "Use printable characters, with no dash at the start and no space at either end."
+            f'{flag}: "{text.printable(label)}" would be hard to type again',
+            hint="Use printable characters, with no dash at the start and no space at either end.",
         )

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from ..replay.checkout import Content
 
 NOT_STORED = "a file is not stored if it is larger than record.keep, is an input, or exceeds record.budget"
-READ_ONLY = "this host has no overlays, so a copy shows its large folders live and read-only"
+READ_ONLY = (
+    "this host has no overlay file system, so large folders are not copied: the job sees their current files, read-only"
+)
 
 
 @contextmanager
@@ -112,7 +114,8 @@ def _move_to_copy(run: Run, contents: Mapping[bytes, "Content"], store: Store) -
         if isinstance(error, OSError):
             raise UsageError(
                 f"files were edited while the job waited, and the submitted ones cannot be put into {copy.root}: "
-                f"{error.strerror}. To run it on the files as they are now: supervisor retry {run.id}"
+                f"{error.strerror}",
+                hint=f"To run it on the files as they are now: supervisor retry {run.id}",
             ) from None
         raise
     return read_only

@@ -227,7 +227,7 @@ class Terminal:
                 self._resume_agent(sandbox)
             elif not self._waiting_reported:
                 self._waiting_reported = True
-                notice("the agent is waiting for the terminal. Bring it to the foreground with fg.")
+                notice("the agent is waiting for the terminal", hint="Bring it to the foreground with fg.")
         elif time.monotonic() - self._last_key < USER_PRESENT_SECONDS:
             time.sleep(0.05)  # For its last output, which usually puts the screen back.
             self._restore_terminal_mode()

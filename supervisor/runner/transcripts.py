@@ -72,7 +72,9 @@ class TranscriptAudit:
             try:
                 with open(private_dirs.open_without_links(path), "rb") as file:
                     if (size := os.fstat(file.fileno()).st_size) > remaining:
-                        raise OSError(0, f"transcripts may take {text.size(limits.MAX_TRANSCRIPT_BYTES)} in all")
+                        raise OSError(
+                            0, f"the limit for all transcripts together is {text.size(limits.MAX_TRANSCRIPT_BYTES)}"
+                        )
                     remaining -= size
                     self._costs.read_transcript(file, existed_before=(base, path) in before)
                     self._store_file(file, size, path.relative_to(base), attempt)
@@ -91,7 +93,7 @@ class TranscriptAudit:
 
         digest, stored = run.store.put_chunks(chunks()) if size else run.store.put(b"")
         if not stored:
-            raise OSError(0, "record.budget is spent")
+            raise OSError(0, "the storage limit, record.budget, is used up")
         self._stored = True
         stored_name, path = to_journal_value(name), to_journal_value(self._found)
         entry = StoredTranscript(name=stored_name, path=path, object=digest, size=sum(sizes), attempt=attempt)

@@ -34,14 +34,16 @@ def _require_success(folder: RunFolder, home: StateDir) -> None:
         if judgement.outcome == "review" and verify_run(folder, trusted_key(None, home)).acceptance:
             return
     except (UsageError, VerificationError) as error:
-        raise AfterNotMet(f"it was to follow run {earlier}, whose outcome cannot be told: {error}") from None
+        raise AfterNotMet(f"it waited for run {earlier} (--after), whose outcome cannot be read: {error}") from None
     if judgement.outcome == "review":
         raise AfterNotMet(
-            f"it was to follow run {earlier}, which needs a review. "
-            f"Accept that run with supervisor accept {earlier}, then retry this one"
+            f"it waited for run {earlier} (--after), which needs a review",
+            hint=f"Accept that run with supervisor accept {earlier}, then retry this one",
         )
     if judgement.exit_code != 0:
-        raise AfterNotMet(f"it was to follow run {earlier}, which exited {judgement.exit_code} ({judgement.outcome})")
+        raise AfterNotMet(
+            f"it waited for run {earlier} (--after), which exited {judgement.exit_code} ({judgement.outcome})"
+        )
 
 
 def slurm_poller(home: StateDir, run: str | None = None) -> Callable[[], None]:

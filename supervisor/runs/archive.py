@@ -39,7 +39,7 @@ class _BoundedReader(io.BufferedReader):
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > limits.MAX_EXPORT_LIST_BYTES:
-            raise zipfile.BadZipFile("its list of members is too long")
+            raise zipfile.BadZipFile("its list of files is too long")
         return super().read(size)
 
 
@@ -66,7 +66,9 @@ def withheld_digests(folder: RunFolder) -> frozenset[str]:
     try:
         index = loads(read_file(folder.path / INDEX, limits.MAX_EXPORT_INDEX_BYTES))
         if index["format"] > FORMAT:
-            raise CannotDecide("the export has a newer format than ours. Upgrade supervisor.")
+            raise CannotDecide(
+                "the export has a newer format, which this version cannot read", hint="Upgrade supervisor."
+            )
         return frozenset(index["withheld"])
     except FileNotFoundError:
         return frozenset()
@@ -85,14 +87,16 @@ def _extract(source: Path, target: Path, *, contents: bool) -> None:
             if size > max_unpacked_bytes(os.fstat(file.fileno()).st_size):
                 raise zipfile.BadZipFile("it would unpack to far more than its size")
             if len({member.filename for member in members}) < len(members):
-                raise zipfile.BadZipFile("it has two members of one name")
+                raise zipfile.BadZipFile("it has two files with the same name")
             if size > shutil.disk_usage(target).free:
-                raise UsageError(f"there is no room in {target.parent} to open {source}. Set TMPDIR to a larger disk.")
+                raise UsageError(
+                    f"there is no room in {target.parent} to open {source}", hint="Set TMPDIR to a larger disk."
+                )
             for member in members:
                 # The other methods unpack without a bound on memory.
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.header_offset < 0:
-                    raise zipfile.BadZipFile("it is packed in a way that exports are not")
+                    raise zipfile.BadZipFile("it uses a zip feature that exports do not use")
                 with archive.open(member) as packed, open(target / member.filename, "xb") as unpacked:
                     shutil.copyfileobj(packed, unpacked, BLOCK_BYTES)
     except ZIP_ERRORS as error:
-        raise Altered(f"the export {source} is damaged or was altered: {error}. Copy it again.") from None
+        raise Altered(f"the export {source} is damaged or was altered: {error}", hint="Copy it again.") from None

@@ -140,13 +140,13 @@ def conclude(
         who = f"{best.name} ({best.facts.run})" if best.name else best.facts.run
         tied = sum(run.metrics[metric].value == value for run in candidates) - 1
         yield f"Best{' so far' if unfinished else ''}: {who}, with the {word} {metric}, {value}." + (
-            f" {text.count(tied, 'later run')} had the same." if tied else ""
+            f" {text.count(tied, 'later run')} had the same value." if tied else ""
         )
     elif candidates:
         flags = " or ".join(f"--sort {text.command_line([f'{metric}:{side}'.encode()])}" for side in ("min", "max"))
         yield f"To name the best run, say whether a low or a high {metric} is better: {flags}"
     else:
-        yield f"No run is best, since none has passed with a value of {metric}."
+        yield f"There is no best run, since no run has passed with a value of {metric}."
     if candidates and len(candidates) < len(runs):
         yield f"Ranked {len(candidates):,} of {len(runs):,} runs: those that passed with a value of {metric}."
     if unfinished:

@@ -1,4 +1,4 @@
-"""What has become of a run's private copy. This lies beside the record, and is not signed."""
+"""The state of a run's private copy: kept, applied or discarded. It is stored with the record, and is not signed."""
 
 import contextlib
 import os
@@ -55,7 +55,7 @@ class CopyState(msgspec.Struct):
         done = f"put on branch {last.branch}" if last.branch else "applied"
         if redo := last.redo(home):
             return f"{done}, and then undone. To bring it back: supervisor restore {redo}"
-        done += f" after recheck {last.recheck}" if last.recheck else ""
+        done += f" after it was checked again in run {last.recheck}" if last.recheck else ""
         can_undo = last.undo and (home.undos / last.undo).is_dir()
         return done + (f". To undo that: supervisor restore {last.undo}" if can_undo else "")
 
@@ -74,7 +74,7 @@ def copy_rows(start: RunStart, folder: RunFolder) -> Iterator[tuple[str, str]]:
     """Give the summary's rows about a run's copy."""
     state, home = CopyState.read(folder), StateDir(folder.path.parent.parent)
     if original := rechecked_run(start):
-        yield "recheck", f"of the work of run {original}, merged into a copy of the workspace"
+        yield "recheck", f"this run checked the work of run {original}, merged into a copy of the workspace"
     elif ending := state.describe_end(home):
         yield "copy", ending
     else:

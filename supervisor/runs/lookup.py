@@ -32,7 +32,10 @@ def find_run(name: str | os.PathLike[str], home: StateDir) -> RunFolder:
     found = find(name, home)
     if isinstance(found, RunFolder):
         return found
-    raise UsageError(f"{found} is not a run or an export. If it is a receipt, it has no contents: use verify or show.")
+    raise UsageError(
+        f"{found} is not a run or an export",
+        hint="If it is a receipt, it has no file contents. Use supervisor verify or supervisor show.",
+    )
 
 
 def find(name: str | os.PathLike[str], home: StateDir) -> RunFolder | Path:
@@ -44,7 +47,7 @@ def find(name: str | os.PathLike[str], home: StateDir) -> RunFolder | Path:
     if typed == "last":
         if last := _prefer_this_project(newest_first(home), home):
             return last
-        raise UsageError(f"there is no run yet in {home.runs}. Start one with: supervisor run -- COMMAND")
+        raise UsageError(f"there is no run yet in {home.runs}", hint="Start one with: supervisor run -- COMMAND")
     if typed.startswith(UNDO_PREFIX) and "/" not in typed and (home.undos / typed).is_dir():
         return RunFolder(home.undos / typed)
     is_word = bool(typed) and "/" not in typed
@@ -69,14 +72,15 @@ def find(name: str | os.PathLike[str], home: StateDir) -> RunFolder | Path:
         except OSError as error:
             raise UsageError(f"cannot open {path}: {error.strerror}") from None
     if matching:
-        raise UsageError(f'"{name}" fits several runs: {text.join_first(matching)}. Type more of the id.')
+        raise UsageError(f'"{name}" matches several runs: {text.join_first(matching)}', hint="Type more of the id.")
     if any(run.group == name for run in runs):
         raise UsageError(
-            f'"{name}" is a group, not a run. List its runs: supervisor ps --group {shlex.quote(str(name))}'
+            f'"{name}" is a group, not a run', hint=f"List its runs: supervisor ps --group {shlex.quote(str(name))}"
         )
     known = ["last", *(word for run in runs[:1000] for word in (run.id, run.name) if word)]
-    hint = text.did_you_mean(str(name), known) or '. Give an id, a name, "last" or the path of a record.'
-    raise UsageError(f'there is no run "{name}" in {home.runs}{hint}')
+    guess = text.did_you_mean(str(name), known)
+    hint = 'Give an id, a name, "last" or the path of a record. To list the runs: supervisor ps --all'
+    raise UsageError(f'there is no run "{name}" in {home.runs}{guess}', hint=None if guess else hint)
 
 
 def find_group(group: str, home: StateDir) -> list[RunFolder]:
@@ -85,8 +89,9 @@ def find_group(group: str, home: StateDir) -> list[RunFolder]:
     if found := [home.run(run.id) for run in reversed(runs) if run.group == group]:
         return found
     groups = list(dict.fromkeys(run.group for run in runs))
-    otherwise = f". The groups are {text.join_first(groups, 6)}." if groups else ". Start one with: run --group NAME"
-    raise UsageError(f'there is no group "{group}"{text.did_you_mean(group, groups) or otherwise}')
+    guess = text.did_you_mean(group, groups)
+    hint = f"The groups are {text.join_first(groups, 6)}." if groups else "Start one with: supervisor run --group NAME"
+    raise UsageError(f'there is no group "{group}"{guess}', hint=None if guess else hint)
 
 
 def newest_first(home: StateDir) -> Iterator[ListedRun]:
@@ -161,7 +166,7 @@ def first_entry(folder: RunFolder) -> Entry[RunStart] | None:
 def read_facts(folder: RunFolder) -> Facts:
     if read_if_queued(folder):
         run = folder.path.name
-        raise UsageError(f"run {run} is queued, and has no record yet. Wait for it with: supervisor wait {run}")
+        raise UsageError(f"run {run} is queued, and has no record yet", hint=f"Wait for it with: supervisor wait {run}")
     try:
         is_sealed, facts = folder.verdict.exists(), gather_facts(JournalReader(folder.journal))
         if is_sealed and facts.end is None:

@@ -62,7 +62,7 @@ def parse_acceptance(envelope: bytes, verdict: bytes) -> Acceptance:
         if statement["subject"] != _statement(verdict)["subject"]:
             raise Altered("the acceptance was made for another verdict")
         if (statement["_type"], statement["predicateType"]) != (sign.STATEMENT_TYPE, PREDICATE_TYPE):
-            raise CannotDecide("the acceptance is in a newer or unknown format. Upgrade supervisor.")
+            raise CannotDecide("the acceptance is in a newer or unknown format", hint="Upgrade supervisor.")
         fields, verdict_fields = statement["predicate"], loads(sign.parse_envelope(verdict)[0])["predicate"]
         if (verdict_fields["run"], verdict_fields["outcome"]) != (fields["run"], "review"):
             raise Altered("the acceptance is not for a review of this run")
@@ -70,7 +70,7 @@ def parse_acceptance(envelope: bytes, verdict: bytes) -> Acceptance:
         note = None if fields["note"] is None else name_text(fields["note"])
         return Acceptance(fields["run"], name_text(fields["user"]), name_text(fields["host"]), fields["time"], note)
     except MALFORMED:
-        raise Altered("the acceptance was altered: it lacks what an acceptance holds") from None
+        raise Altered("the acceptance was altered: required fields are missing or invalid") from None
 
 
 def read_acceptance_file(folder: RunFolder) -> bytes | None:

@@ -104,8 +104,10 @@ def read_receipt(path: Path) -> Receipt:
             parts = {"verdict": document["dsseEnvelope"], "stamp": stamps[0]["signedTimestamp"] if stamps else None}
             return _make_receipt(path, "bundle", parts, None)
     except MALFORMED:
-        raise Altered(f"the receipt was altered: {path} lacks what its format needs") from None
-    raise CannotDecide(f'{path} has the format "{text.shorten(format, 60)}", which is newer or unknown to us.')
+        raise Altered(f"the receipt was altered: required fields of {path} are missing or invalid") from None
+    raise CannotDecide(
+        f'{path} has the format "{text.shorten(format, 60)}", which is newer or unknown', hint="Upgrade supervisor."
+    )
 
 
 def _make_receipt(path: Path, kind: str, parts: Json, entries: Iterable[Json] | None) -> Receipt:
@@ -120,8 +122,8 @@ def _unreadable_error(path: Path) -> Exception:
     with open(open_regular(path), "rb") as file:
         start = file.read(4096).replace(b"\0", b"")
     if any(marker in start for marker in (b"-receipt/", b'"dsseEnvelope"', b'"payloadType"', b'"verdict"')):
-        return Altered(f"{path} is not a whole receipt: it was cut short or altered. Copy it again.")
-    return UsageError(f"{path} is not a receipt or an export. Give one of those, a run's id, or a run's folder.")
+        return Altered(f"{path} is not a complete receipt: it was cut short or altered", hint="Copy it again.")
+    return UsageError(f"{path} is not a receipt or an export", hint="Give one of those, a run's id, or a run's folder.")
 
 
 def _load_json(path: Path) -> Any:
@@ -156,7 +158,7 @@ def check_entries(entries: Iterable[Json]) -> Iterator[tuple[RawEntry, bool]]:
                 fingerprint = item["fingerprint"]
             if revealed_bytes > limits.MAX_REVEALED_BYTES:
                 limit = text.size(limits.MAX_REVEALED_BYTES)
-                raise CannotDecide(f"the receipt reveals more than {limit}. Use an export.")
+                raise CannotDecide(f"the receipt reveals more than {limit}", hint="Use an export.")
             prev = chain.entry_hash(fingerprint, prev, seq, time, type)
             stated = item["seq"], item.get("hash", prev), item.get("fingerprint", fingerprint)
             if stated != (seq, prev, fingerprint) or not (time.isascii() and type.isascii()):
@@ -164,7 +166,9 @@ def check_entries(entries: Iterable[Json]) -> Iterator[tuple[RawEntry, bool]]:
             yield RawEntry(seq, time, type, data, fingerprint, prev), is_revealed
             seq += 1
     except MALFORMED:
-        raise Altered(f"the receipt was altered: step {seq} does not match its hash or its place") from None
+        raise Altered(
+            f"the receipt was altered: step {seq} does not match its hash or its place in the chain"
+        ) from None
 
 
 def _step_hash(prev: str, step: Json) -> str:
@@ -215,7 +219,7 @@ def _check_step_chain(receipt: Json) -> None:
     for index, step in enumerate(receipt["steps"]):
         in_place = type(step["index"]) is int and step["index"] == index
         if not in_place or step["type"] not in STEP_TYPES or not _DIGEST.fullmatch(step["fingerprint"]):
-            raise Altered(f"the receipt was altered: step {index} is out of place or is no step")
+            raise Altered(f"the receipt was altered: step {index} is out of order or invalid")
         head = _step_hash(head, step)
     if head != receipt["chain_head"]:
         raise Altered("the receipt was altered: its steps do not lead to its chain_head")

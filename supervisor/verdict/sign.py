@@ -43,12 +43,15 @@ def load_signing_key(home: StateDir) -> Ed25519PrivateKey:
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise UsageError(
-            f"{home.key} is not an Ed25519 private key. Restore it from a backup, or move it aside to have "
-            "a new one made; earlier runs then verify only with the old public key."
+            f"{home.key} is not an Ed25519 private key",
+            hint="Restore it from a backup. Or move it away, and a new key will be made; earlier runs then verify "
+            "only with the old public key.",
         )
     # Any 32 bytes are a valid key, so only the id below it shows that one was damaged.
     if (named := re.search(rb"keyid (\w{64})\n", pem)) and named[1].decode() != key_id(key.public_key()):
-        raise UsageError(f"{home.key} is damaged: its key does not have the id on its last line. Use a backup of it.")
+        raise UsageError(
+            f"{home.key} is damaged: the key does not match the id on its last line", hint="Restore it from a backup."
+        )
     return key
 
 
@@ -65,7 +68,9 @@ def read_public_key(source: Path | bytes) -> Ed25519PublicKey:
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PublicKey):
-        raise UsageError(f"{name} is not an Ed25519 public key in PEM. The signer prints it with: supervisor key")
+        raise UsageError(
+            f"{name} is not an Ed25519 public key in PEM", hint="The signer prints it with: supervisor key"
+        )
     return key
 
 
@@ -135,8 +140,8 @@ def verify_envelope(data: bytes, trusted: Ed25519PublicKey, noun: str = "verdict
                 raise Altered(f"the {noun} was altered: it names a key other than the one that signed it")
             return payload
     raise CannotDecide(
-        f"the {noun} names key {signatures[0][0][:16]}, and the trusted key is {trusted_id[:16]}. "
-        "Get the signer's public key from them (supervisor key) and pass it with --key."
+        f"the {noun} names key {signatures[0][0][:16]}, but the trusted key is {trusted_id[:16]}",
+        hint="Ask the signer for their public key (supervisor key prints it), and pass it with --key.",
     )
 
 
@@ -205,7 +210,7 @@ def seal_run(folder: RunFolder, journal: Journal, key: Ed25519PrivateKey) -> Fac
             raise VerificationError("the journal on disk is not the one that was written")
         write_verdict(folder, facts, reader, key)
     except (OSError, VerificationError) as error:
-        raise RecordingFailed(f"cannot seal run {folder.path.name}: {error}") from None
+        raise RecordingFailed(f"cannot sign the verdict of run {folder.path.name}: {error}") from None
     return facts
 
 

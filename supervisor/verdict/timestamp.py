@@ -62,7 +62,9 @@ def anchor_if_configured(folder: RunFolder, facts: Facts, url: str | None = None
             anchor(folder, url)
         except (SupervisorError, OSError, KeyboardInterrupt) as error:
             why = str(error) or "stopped"
-            notice(f"not anchored: {why}. Try again with: supervisor anchor {facts.run} --url {url}")
+            notice(
+                f"the run got no time stamp: {why}", hint=f"Try again with: supervisor anchor {facts.run} --url {url}"
+            )
 
 
 def anchor(folder: RunFolder, url: str) -> Stamp:
@@ -132,16 +134,21 @@ def verify_stamp(data: bytes, signature: bytes, roots: Path | None = None) -> St
         # The parser is Rust, whose panics are not Exceptions.
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
-        raise Altered("the time stamp was altered: it is not a granted RFC 3161 response") from None
+        raise Altered("the time stamp was altered: it is not a successful RFC 3161 response") from None
     if response.status != 0 or imprint != sha256(signature).digest():
-        raise Altered("the time stamp was made for another verdict: the record was signed again, or mixed up")
+        raise Altered(
+            "the time stamp was made for another verdict: the record was signed again, or the files of two runs were "
+            "mixed"
+        )
     if roots is not None:
         try:
             VerifierBuilder(roots=_read_roots(roots)).build().verify_message(response, signature)
         except (VerificationError, ValueError) as error:
             if "certificate verify error" not in str(error):
                 raise Altered("the time stamp was altered: its signature does not match") from None
-            raise CannotDecide(f"the time stamp's authority does not lead to a root in {roots}.") from None
+            raise CannotDecide(
+                f"the time stamp's authority is not certified by any root certificate in {roots}."
+            ) from None
     return Stamp(time.replace(tzinfo=time.tzinfo or timezone.utc), roots is not None)
 
 
@@ -160,4 +167,6 @@ def _read_roots(path: Path) -> list["x509.Certificate"]:
         raise UsageError(f"--tsa-root: cannot read {path}: {error.strerror}") from None
     except (ValueError, x509.InvalidVersion):
         pass
-    raise UsageError(f"--tsa-root: {path} holds no certificate in PEM. Get the root certificate from the authority.")
+    raise UsageError(
+        f"--tsa-root: {path} holds no certificate in PEM", hint="Get the root certificate from the authority."
+    )

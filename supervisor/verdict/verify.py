@@ -26,7 +26,7 @@ from .commit import CommitComparison
 from .receipt import Receipt, check_entries
 from .timestamp import Stamp, read_stamp_file, verify_stamp
 
-NO_KEY = "there is no key here to trust. Pass the signer's public key with --key."
+NO_KEY, NO_KEY_HINT = "this machine has no key to verify with", "Pass the signer's public key with --key."
 _POLICY_FILE = re.compile(r"/(?:[^*?\[\\]|\\.)+\.toml")  # A `protect` pattern that names one TOML file exactly.
 
 
@@ -84,7 +84,7 @@ def verify_run(
 
     # 2. The trusted key signed it.
     if trusted is None:
-        raise CannotDecide(NO_KEY)
+        raise CannotDecide(NO_KEY, hint=NO_KEY_HINT)
     try:
         verdict = sign.read_verdict(folder)
     except OSError as error:
@@ -100,7 +100,9 @@ def verify_run(
         raise CannotDecide(f"cannot read {folder.journal}: {error.strerror}") from None
     try:
         if journal.torn_bytes or journal.digest.hexdigest() != signed["subject"][0]["digest"]["sha256"]:
-            counts = f"it has {journal.entries:,} entries, of {signed['predicate']['journal']['entries']:,} signed"
+            counts = (
+                f"it has {journal.entries:,} entries, and {signed['predicate']['journal']['entries']:,} were signed"
+            )
             raise Altered(f"the journal was altered: it is not the one that was signed ({counts})")
 
         # 4. What was signed follows from that journal.
@@ -112,13 +114,15 @@ def verify_run(
         if signed["subject"] != derived["subject"]:
             differing.append("subject")
         if differing:
-            raise Altered(f"the verdict does not follow from its journal; it differs in {text.join_first(differing)}")
+            raise Altered(f"the verdict does not match its journal; it differs in {text.join_first(differing)}")
 
         # 5. The output files in the folder match their digests in the journal.
         check_output(folder, facts)
         parse_timestamp(facts.last.time)
     except MALFORMED:
-        raise Altered("the verdict does not follow from its journal, which lacks what a run records") from None
+        raise Altered(
+            "the verdict does not match its journal, in which required fields are missing or invalid"
+        ) from None
 
     # 6. Any time stamp was made for this signature, and any acceptance for this verdict.
     stamp, keyid = read_stamp_file(folder), sign.key_id(trusted)
@@ -150,7 +154,7 @@ def verify_receipt(receipt: Receipt, trusted: Ed25519PublicKey | None, roots: Pa
 
     # 2. The trusted key signed it.
     if trusted is None:
-        raise CannotDecide(NO_KEY)
+        raise CannotDecide(NO_KEY, hint=NO_KEY_HINT)
     predicate = _parse_statement(sign.verify_envelope(receipt.verdict, trusted))["predicate"]
 
     # 3. The entries are chained, and lead to the head that was signed.
@@ -166,7 +170,7 @@ def verify_receipt(receipt: Receipt, trusted: Ed25519PublicKey | None, roots: Pa
         contract = next((entry.data for entry in revealed if entry.fingerprint == predicate["contract"]), None)
         run, outcome, _ = str(predicate["run"]), str(predicate["outcome"]), int(predicate["journal"]["entries"])
     except MALFORMED:
-        raise Altered("the verdict is signed, but lacks what a run records") from None
+        raise Altered("the verdict is signed, but required fields are missing or invalid") from None
 
     # 4. Any time stamp was made for this signature, and any acceptance for this verdict.
     keyid = sign.key_id(trusted)
@@ -212,10 +216,12 @@ def _explain_unsealed(folder: RunFolder) -> str:
         gather_facts(journal)
     except OSError as error:
         return f"cannot read {folder.journal}: {error.strerror}"
-    torn = f", then a torn tail of {text.count(journal.torn_bytes, 'byte')}" if journal.torn_bytes else ""
+    torn = (
+        f", followed by an incomplete entry of {text.count(journal.torn_bytes, 'byte')}" if journal.torn_bytes else ""
+    )
     return (
-        "the run is not sealed: it is still going, or its supervisor died and its host has run no command since. "
-        f"Its journal has an unbroken chain of {journal.entries:,} entries{torn}."
+        "the run has no verdict yet: it is still going, or its supervisor process died. Its journal has an unbroken "
+        f"chain of {journal.entries:,} entries{torn}. On the run's own host, use: supervisor wait {folder.path.name}"
     )
 
 
@@ -227,7 +233,7 @@ def _parse_statement(payload: bytes) -> Json:
             return signed
     except MALFORMED:
         pass
-    raise CannotDecide("the verdict is in a newer or unknown format. Upgrade supervisor.")
+    raise CannotDecide("the verdict is in a newer or unknown format", hint="Upgrade supervisor.")
 
 
 def _verify_saved_acceptance(folder: RunFolder, verdict: bytes, trusted: Ed25519PublicKey) -> Acceptance | None:
@@ -236,7 +242,7 @@ def _verify_saved_acceptance(folder: RunFolder, verdict: bytes, trusted: Ed25519
     except Altered as error:
         if folder.source:
             raise
-        raise Altered(f"{error}. To go on without it, remove {folder.acceptance}") from None
+        raise Altered(f"{error}", hint=f"To verify the run without it, remove {folder.acceptance}") from None
 
 
 def check_output(folder: RunFolder, facts: Facts, log: str = "") -> None:
@@ -287,20 +293,22 @@ class Verification:
         if (required, verified.outcome) != ("passed", "review"):
             self.unmet.append(f"its outcome is {verified.outcome}, not {required}")
         elif verified.form == "bundle":
-            self.undecided.append("its outcome is review, and a bundle cannot show an acceptance. Ask for a receipt")
+            self.undecided.append(
+                "its outcome is review, and a Sigstore bundle cannot show that it was accepted. Ask for a receipt"
+            )
         else:
             fix = f"The signer can accept it with: supervisor accept {verified.run}"
-            self.unmet.append(f"its outcome is review, and it has no acceptance. {fix}")
+            self.unmet.append(f"its outcome is review, and nobody has accepted it. {fix}")
 
     def require_stamp(self, max_delay: float | None) -> None:
         delay = self.verified.anchored_after
         if self.verified.stamp is None:
-            self.unmet.append("it is not anchored")
+            self.unmet.append("it has no time stamp")
         elif max_delay is not None and delay is None:
-            self.undecided.append("a bundle does not say when the run ended. Ask for a receipt")
+            self.undecided.append("a Sigstore bundle does not say when the run ended. Ask for a receipt")
         elif max_delay is not None and delay is not None and abs(delay) > max_delay:
             when = f"{text.duration(abs(delay))} {'after' if delay > 0 else 'before'} the run's end"
-            self.unmet.append(f"it was anchored {when}, not within {text.duration(max_delay)}")
+            self.unmet.append(f"its time stamp was made {when}, not within {text.duration(max_delay)}")
 
     def require_contract(self, required: Json, path: Path) -> None:
         """Check that the run declared the contract `required`, which is from the policy file `path`."""
@@ -324,7 +332,7 @@ class Verification:
                 f"{list_paths(uncommitted)}. Add {'it' if count == 1 else 'them'} with git add, and commit again"
             )
         if wrong := comparison.differing + comparison.absent:
-            self.unmet.append(f"{commit} is not what was judged: {list_paths(wrong)}")
+            self.unmet.append(f"{commit} differs from what the run checked, in: {list_paths(wrong)}")
         elif not comparison.files:
             self.unmet.append(f"{commit} has no files in {folder}")
         elif unrecorded := comparison.unrecorded:

@@ -49,7 +49,7 @@ PENDING_STATES = ("queued", "waiting")
 STATE_SENTENCES = {
     "queued": "It is in the queue, and has not started.",
     "waiting": "It has not started. It waits for a GPU, a resource or another run, or is reading the workspace.",
-    "unknown": "It has no verdict: supervisor was killed during the run, or runs it on another host.",
+    "unknown": "It has no verdict: supervisor was killed during the run, or the run is on another host.",
 }
 MAX_WHY_CHARACTERS = 400
 
@@ -172,7 +172,10 @@ def as_usage_error(folder: RunFolder) -> Iterator[None]:
         raise UsageError(f"cannot read run {name}: {error}") from None
     except (*MALFORMED, ArithmeticError, jinja2.UndefinedError) as error:
         log("error", "journal.malformed", exc_info=error)
-        raise UsageError(f"run {name} lacks what a run records. Check it with: supervisor verify") from None
+        raise UsageError(
+            f"run {name} is damaged: required fields are missing or invalid",
+            hint=f"Check it with: supervisor verify {name}",
+        ) from None
 
 
 class RunReader:
@@ -201,7 +204,7 @@ class RunReader:
                 raise
             self._damage = str(error) if isinstance(error, Altered) else f"the journal was altered: {error}"
         if self._facts is None:
-            raise CannotDecide("the journal has no whole entry yet")
+            raise CannotDecide("the journal has no complete entry yet")
         return self._facts
 
     def _add(self, entry: AnyEntry, in_full: bool) -> None:

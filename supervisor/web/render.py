@@ -135,7 +135,7 @@ def _claims(report: Json) -> Iterator[str]:
 
 def _test_counts(check: Json) -> str:
     if not (tests := check["tests"]):
-        return "" if check["kind"] == "metric" or check["seq"] is None else "uncounted"
+        return "" if check["kind"] == "metric" or check["seq"] is None else "no tests counted"
     more = (f", {tests[key]:,} {key}" for key in ("failed", "skipped") if tests[key])
     return f"ran {tests['ran']:,} of {tests['discovered']:,}{''.join(more)}"
 

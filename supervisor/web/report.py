@@ -309,7 +309,9 @@ def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
     for row in rows:
         if in_checks_section[row] > 0:
             in_checks_section[row] -= 1
-        elif row[0] not in ("command", "started", "claims", "accepted") and (row[0] or not row[1].startswith("| ")):
+        elif row[0] not in ("command", "started", "claims", "accepted", "result") and (
+            row[0] or not row[1].startswith("| ")
+        ):
             yield {"label": one_line(row[0]), "says": one_line(row[1])}
 
 

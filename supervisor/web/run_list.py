@@ -31,7 +31,7 @@ MAX_GROUPS = 12
 DAMAGED = ("altered", "unreadable")
 UNFINISHED = ("running", "unknown", *PENDING_STATES)
 STATUSES = ("passed", "accepted", *OUTCOMES[1:], *DAMAGED, *UNFINISHED)
-STATUS_WORDS = {"review": "to review", "not-started": "not started", "unknown": "not sealed"}
+STATUS_WORDS = {"review": "to review", "not-started": "not started", "unknown": "no verdict"}
 SECTIONS = {
     "look": "To look at",
     "active": "Running",

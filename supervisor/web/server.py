@@ -73,7 +73,7 @@ def _save_token(home: StateDir, token: str) -> None:
         if last is None or token.encode().startswith(last[0]):
             write_file(path, f"{token}\n".encode())
     except OSError as error:
-        raise UsageError(f"cannot use {path}: {error.strerror}. Remove it.") from None
+        raise UsageError(f"cannot use {path}: {error.strerror}", hint="Remove it.") from None
 
 
 class Authenticator:
@@ -114,7 +114,7 @@ def _cross_origin_error(host: str, origins: list[str]) -> str | None:
     if not LOOPBACK_HOST.fullmatch(host):
         return "the dashboard answers only as 127.0.0.1 or localhost. From elsewhere, use a tunnel: ssh -L"
     if any(origin.lower() != f"http://{host.lower()}" for origin in origins):
-        return "the dashboard does not answer other sites' pages."
+        return "the dashboard does not answer requests from other websites."
     return None
 
 
@@ -220,7 +220,7 @@ def _bind(stack: contextlib.ExitStack, ports: tuple[int, ...]) -> socket.socket:
                 return listener
         except OSError as error:
             reason = os.strerror(error.errno or 0)
-    raise UsageError(f"it cannot have port {candidate}: {reason}. Change SUPERVISOR_DASHBOARD_PORT.")
+    raise UsageError(f"it cannot listen on port {candidate}: {reason}", hint="Change SUPERVISOR_DASHBOARD_PORT.")
 
 
 def _reserve_ipv6_port(stack: contextlib.ExitStack, port: int) -> None:
@@ -280,11 +280,11 @@ class Dashboard:
             reason = "this needs the daemon's current token. For the address with it, run: supervisor dashboard"
             return _error_response(request, 401, reason, {"WWW-Authenticate": "Bearer"})
         if request.method not in ("GET", "HEAD"):
-            return _error_response(request, 405, "the dashboard only reads.", {"Allow": "GET, HEAD"})
+            return _error_response(request, 405, "the dashboard is read-only.", {"Allow": "GET, HEAD"})
         if request.body_exists:
-            return _error_response(request, 413, "a request to the dashboard has no body.")
+            return _error_response(request, 413, "a request to the dashboard must not have a body.")
         if request.match_info.http_exception:
-            return _error_response(request, 404, "there is no such page. A run is named by its whole id.")
+            return _error_response(request, 404, "there is no such page. A run's page needs the run's full id.")
         if in_query and headers.get("Sec-Fetch-Mode") == "navigate":
             return self._start_session(request)
         try:

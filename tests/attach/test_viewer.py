@@ -96,7 +96,7 @@ def test_job_outlives_every_way_of_leaving_and_stores_no_secret(project, daemon)
     assert "length 12" in (log := daemon.call("logs", run).out) and "[masked:MADE_UP_TOKEN]" in log
     assert SECRET.encode() not in daemon.stored_bytes() and b"typed-unseen" not in daemon.stored_bytes()
     assert daemon.call("verify", run).code == 0
-    assert f"has ended (passed). For its output: supervisor logs {run}" in daemon.call("attach", run).err
+    assert f"has ended (passed)\nhint: For its output: supervisor logs {run}" in daemon.call("attach", run).err
 
 
 def test_attach_waits_for_a_queued_job_and_ctrl_c_ends_it_as_in_the_foreground(project, daemon, monkeypatch):

@@ -41,7 +41,8 @@ def test_mistake_exits_125_with_the_fix_before_anything_starts(project, argument
     project.write("crlf.sh", "#!/bin/sh\r\n", 0o755)
     project.write("lost.sh", "#!/no/python\n", 0o755)
     done = project.cli(*arguments)
-    assert (done.code, done.out, done.made_run, len(done.err.splitlines())) == (125, "", False, 1), done
+    assert (done.code, done.out, done.made_run) == (125, "", False), done
+    assert [line.split()[0] for line in done.err.splitlines()] in (["supervisor:"], ["supervisor:", "hint:"]), done
     assert expected in done.err and "\x1b" not in done.err
 
 

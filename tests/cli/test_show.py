@@ -83,3 +83,13 @@ def test_our_log_is_json_on_standard_error(project):
         "hi\n",
         ["agent.started", "agent.ended", "run.sealed", "verdict.signed"],
     )
+
+
+def test_summary_explains_a_void_run_and_leaves_out_features_that_are_not_in_use(project):
+    done = project.run("true", "--contract", "no-such-program")
+    rows = dict(line.split(None, 1) for line in project.cli("show").out.splitlines()[1:])
+    assert done.outcome == "void" and next(iter(rows.items())) == (
+        "result",
+        "the result cannot be trusted, so the run does not pass",
+    )
+    assert not {"world", "stamped"} & rows.keys()

@@ -72,7 +72,7 @@ def test_missing_input_is_named(project):
     for arguments, code, expected in (
         (["diff"], 125, "supervisor snapshot before"),
         (["before", "--root", "nowhere"], 125, "--root"),
-        (["before", "--out", "."], 125, "whole tree"),
+        (["before", "--out", "."], 125, "contains the whole project"),
         (["before"], 0, ""),
         (["prove"], 2, "no contract"),
     ):

@@ -44,7 +44,7 @@ def test_job_whose_id_cannot_be_printed_is_not_reported_as_failed(daemon, projec
 
 def test_limit_given_with_stop_is_refused(daemon):
     done = daemon.call("daemon", "--stop", "--max-runs", "2")
-    assert done.code == 125 and "Use --stop alone" in done.err
+    assert done.code == 125 and "cannot be combined with --stop" in done.err
 
 
 def test_job_gets_its_submitters_environment_and_never_the_daemons(daemon, project):
@@ -92,7 +92,7 @@ def test_job_gets_its_submitters_environment_and_never_the_daemons(daemon, proje
         (["--after", "2001", "--", "true"], "--after: there is no run"),
         (["--hold", "/dev/absent", "--", "true"], "plugged in"),
         (["--policy", "../container.toml", "--", "true"], 'needs "container"'),
-        (["--", "true", "x" * MAX_JOB_BYTES], "a job may have 16 MiB"),
+        (["--", "true", "x" * MAX_JOB_BYTES], "the limit for a job is 16 MiB"),
     ],
     ids=["program", "flag", "policy", "after", "device", "guard", "size"],
 )
@@ -113,11 +113,11 @@ def test_bad_requests_are_refused_and_the_daemon_goes_on(daemon):
         b"\xff\xfe\n": "starts with the line",
         b"[" * 900 + b"\n": "starts with the line",
         b'{"format": 2}\n': "daemon is older",
-        SUBMIT_HEADER + b"{}\n": "not a job",
+        SUBMIT_HEADER + b"{}\n": "file is damaged",
         SUBMIT_HEADER + encoded[:-5]: "cut short",
         SUBMIT_HEADER + b"x" * (MAX_JOB_BYTES + 1): "larger than 16 MiB",
-        SUBMIT_HEADER + encoded.replace(b"honest", b"forged") + b"\n": "no such job was announced",
-        SUBMIT_HEADER + encoded.replace(second.encode(), b"1-1") + b"\n": "no such job was announced",
+        SUBMIT_HEADER + encoded.replace(b"honest", b"forged") + b"\n": "has no such job",
+        SUBMIT_HEADER + encoded.replace(second.encode(), b"1-1") + b"\n": "has no such job",
     }
     for request, message in requests.items():
         assert message in daemon.send(request)["error"], request[:50]

@@ -137,7 +137,7 @@ def test_queue_of_a_newer_format_is_left_alone(daemon):
         db.execute("PRAGMA user_version = 3")
     db.close()
     before = daemon.database.read_bytes()
-    with pytest.raises(UsageError, match="newer than ours"):
+    with pytest.raises(UsageError, match="this version cannot read"):
         JobQueue(daemon.home).create()
     assert daemon.database.read_bytes() == before
 

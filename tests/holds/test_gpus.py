@@ -44,7 +44,7 @@ def test_choice_stays_within_the_inherited_visible_devices(project, rig):
     [
         (["--gpus", "5"], {}, f"has 4 GPUs: 0 (Fake H100, {uuid(0)})"),
         (["--gpu", "7"], {}, "has 4 GPUs"),
-        (["--gpu", "GPU-a"], {}, "not one usable GPU"),
+        (["--gpu", "GPU-a"], {}, "does not match exactly one usable GPU"),
         (["--gpu-memory", "8GiB"], {}, "Add --gpus 1"),
         (["--gpus", "0,1"], {}, "use --gpu"),
         (["--gpus", "all"], {"CUDA_VISIBLE_DEVICES": ""}, "leaves 0"),
@@ -123,7 +123,7 @@ def test_what_cannot_be_decided_is_never_free(project, rig):
     assert [row["state"] for row in resource_rows(project)] == ["cannot-decide"] * 3 + ["free"]
     assert try_hold(project, "--gpus", "1").out == "3\n"
     busy = try_hold(project, "--gpu", "0")
-    assert (busy.code, "cannot decide whether GPU 0 is free" in busy.err) == (75, True)
+    assert (busy.code, "cannot tell whether GPU 0 is free" in busy.err) == (75, True)
     assert try_hold(project, "--gpus", "all").code == 125
     rig.set("init.error", 18)
     assert {row["state"] for row in resource_rows(project)} == {"cannot-decide"}
@@ -150,7 +150,7 @@ def test_run_opens_only_the_gpus_that_it_holds(project, rig, namespaces):
         *["nvidia-uvm nvidia2 nvidiactl [1]"] * 2,
         "nvidia-uvm nvidia0 nvidia2 nvidiactl [1,0]",
     ], done
-    assert done.err.count("this machine's 4 GPUs are hidden from the run. To hold one, add --gpus 1") == 1
+    assert done.err.count("this machine's 4 GPUs are hidden from the run\nhint: To use one, add --gpus 1") == 1
 
 
 def test_workspace_file_cannot_take_devices(project, rig):

@@ -94,7 +94,7 @@ def test_foreign_holder_that_has_gone_is_replaced(path, content):
 def test_file_that_cannot_be_judged_is_not_free_and_is_not_touched(path, content):
     path.write_text(content)
     assert (Hold(path).state, Hold(path).is_free(), Hold(path).whose() is None) == ("cannot-decide", False, False)
-    with pytest.raises(HoldBusy, match="cannot decide"):
+    with pytest.raises(HoldBusy, match="cannot tell"):
         Hold(path).take(timeout=0)
     assert path.read_text() == content
 

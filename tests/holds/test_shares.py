@@ -91,7 +91,7 @@ def test_later_shares_do_not_starve_a_whole_card_or_a_large_share(project, take)
     take(gpu="0,1", gpu_memory="8GiB")
     both = (uuid(0), uuid(1))
     for spec in (ResourceSpec((), 1, both), ResourceSpec(both), ResourceSpec((), 1, both, 75 * GIB)):
-        with waiting_for(project, spec), pytest.raises(HoldBusy, match="promised to early"):
+        with waiting_for(project, spec), pytest.raises(HoldBusy, match="goes first to early"):
             take(gpus=1, gpu_memory="8GiB")
     with waiting_for(project, ResourceSpec((uuid(0),))):
         assert card(take(gpus=1, gpu_memory="8GiB")) == "1"
@@ -128,7 +128,7 @@ def test_room_shrinks_with_real_use_and_closes_for_a_stranger_or_an_exclusive_ca
         take(gpu=0, gpu_memory="8GiB")
     rig.set("1.exclusive", 1)
     take(gpu=1, gpu_memory="8GiB")
-    with pytest.raises(HoldBusy, match="admits only one process"):
+    with pytest.raises(HoldBusy, match="allows only one process"):
         take(gpu=1, gpu_memory="8GiB")
 
 
@@ -305,7 +305,7 @@ def test_desktop_programs_and_the_mps_server_are_not_jobs_but_simulators_and_mps
             rig.set(f"0.{name}", files.get(name, ""))
         assert GpuHold(gpu=0).is_free() == is_free, files
     rig.set("0.exclusive", 1)
-    with pytest.raises(UsageError, match="MPS server, which a run cannot use"):
+    with pytest.raises(UsageError, match="A run cannot use MPS"):
         acquire.device_nodes(take(gpu=0)._held)
     rig.set("1.pids", app)
     with pytest.raises(HoldBusy, match="If sleep is not a job, add it to SUPERVISOR_GPU_IGNORE"):

@@ -121,7 +121,7 @@ def test_chained_entry_with_wrong_data_is_an_altered_journal(tmp_path, data):
     path = journal_of(tmp_path, ("run.end", data))
     with pytest.raises(MalformedEntry):
         list(JournalReader(path))
-    with pytest.raises(Altered, match="step 1 lacks what its type needs"):
+    with pytest.raises(Altered, match="step 1 has missing or invalid fields"):
         gather_facts(JournalReader(path))
 
 

@@ -86,7 +86,7 @@ def test_held_out_tests_leak_nothing_into_the_feedback(project):
     done = project.run(agent, "--attempts", "3", *project.policy(f"[[contract.check]]\n{check}"))
     second, _, third = done.out.partition("\n======\n")
     assert "1 test failed: tests/test_seen.py::test_seen" in second and "plain to see" in second
-    assert third.endswith("It includes held-out tests, of which nothing is told.\n")
+    assert third.endswith("It includes held-out tests, whose results are not shown.\n")
     check_log = (done.path / "check-1.log").read_text()
     for word in ("zebra", "okapi", "4242", "quagga", "gnu", "3 failed", "tests/held"):
         assert (word in check_log, word in done.out) == (True, False), word
@@ -100,7 +100,13 @@ def test_feedback_names_paths_and_limits_and_is_bounded_plain_and_masked(project
     done = project.run(
         by_attempt("touch stray; sleep 600", PRINT_FEEDBACK), *TWICE, *policy, env={"MY_TOKEN": "hunter2hunter2"}
     )
-    for said in ("ended at a limit: it ran for", "outside it: stray", "missing: out/model", "100000", "[masked:MY_"):
+    for said in (
+        "stopped at a limit: it ran for",
+        "allowed paths: stray",
+        "missing: out/model",
+        "100000",
+        "[masked:MY_",
+    ):
         assert said in done.out
     assert len(done.stdout) <= limits.MAX_FEEDBACK_BYTES and not {"\0", "\x1b"} & set(done.out)
 
@@ -124,7 +130,7 @@ def test_protected_file_stays_changed_until_an_attempt_puts_it_back(project, lan
     ("agent", "check", "policy", "why"),
     [
         ("true", "echo 2 > answer", 'contract.protect = ["answer"]', "a check changed a protected path"),
-        ("sleep 600 &", "true", 'contract.fail_on = "low"', "a finding has reached fail_on"),
+        ("sleep 600 &", "true", 'contract.fail_on = "low"', "an audit finding is as severe as fail_on"),
         ("rm agent", "false", "", "./agent is gone"),
         ("sleep 600", "false", 'limits.disk_free = "1000TB"', "the disk is nearly full"),
     ],
@@ -217,7 +223,7 @@ def test_protected_link_protects_what_it_leads_to(project, landlock_alone):
 def test_pattern_that_matches_nothing_is_named(project):
     project.write("tests/t.py", "1")
     said = project.run("true", "--protect", "test/", "--protect", "tests/", "--protect", "*.py").err
-    assert (said.count("matches nothing"), '"test/" matches nothing' in said) == (1, True)
+    assert (said.count("matches no file"), '"test/" matches no file' in said) == (1, True)
 
 
 @pytest.mark.parametrize("how", ["ignored", "linked"])

@@ -56,7 +56,7 @@ def test_job_keeps_the_address_of_its_model(project):
     assert env.items() <= json.loads(submit_job(project, "true", env=env))["environment"].items()
 
 
-@pytest.mark.parametrize("fate", ["has gone", "has become a link"])
+@pytest.mark.parametrize("fate", ["was removed", "has become a link"])
 def test_job_is_not_run_without_its_own_workspace(project, fate):
     (folder := project.root / "sub").mkdir()
     job = submit_job(project, "touch", "made", cwd=folder)

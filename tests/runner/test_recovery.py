@@ -55,7 +55,7 @@ def test_next_command_seals_a_killed_run_and_records_the_workspace_as_found(proj
             until(lambda changed=changed: project.write("mine", "").stat().st_ctime > changed + 0.1)
 
     commands = [project.spawn(SUPERVISOR, "key") for _ in range(2)]
-    assert sum(b"sealed as interrupted" in command.communicate()[1] for command in commands) == 1
+    assert sum(b"has a verdict: interrupted" in command.communicate()[1] for command in commands) == 1
     assert journal_of(record).startswith(before) and record.one("run.stop")["why"] == "died"
     assert record.snapshot("found-later")["tree"] == independent.digest(independent.scan(project.root))
     assert call(project, "verify", "--deep", "--require", "interrupted").code == 0
@@ -85,7 +85,7 @@ def test_journal_cut_anywhere_keeps_its_whole_entries_and_never_passes(passed, p
 def test_altered_journal_is_never_sealed(passed, project):
     record = as_if_killed(passed, project, journal_of(passed.done).replace(b'"cp"', b'"ls"')[:-7])
     done = call(project, "verify")
-    assert (done.code, "will not be sealed" in done.err, (record.path / "verdict.dsse.json").exists()) == (
+    assert (done.code, "no verdict can be written" in done.err, (record.path / "verdict.dsse.json").exists()) == (
         1,
         True,
         False,

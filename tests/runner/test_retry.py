@@ -24,10 +24,10 @@ def test_retry_has_the_same_command_policy_and_variables_and_asks_for_secrets(pr
     refused = call(project, "retry", "tune")
     assert refused.code == 125 and 'MY_TOKEN, RETRY_SECRET_1 (which came after "--password"), A_KEY' in refused.err
     env = {"RATE": "9", "LATER": "1", "MY_TOKEN": TOKEN[::-1], "RETRY_SECRET_1": TYPED, "A_KEY": GIVEN}
-    assert "another value in MODEL" in call(project, "retry", "tune", env=env | {"MODEL": "gpt2"}).err
+    assert "a different value in MODEL" in call(project, "retry", "tune", env=env | {"MODEL": "gpt2"}).err
     env["MODEL"] = "bert-base-uncased"
     second = project.cli("retry", "tune", env=env, cwd=project.outside)
-    assert second.outcome == "passed" and "Its files differ now" in second.err, second
+    assert second.outcome == "passed" and "policy files have changed" in second.err, second
     seen = f"0.1 none 3 0027 {TOKEN[::-1]} {GIVEN} {IN_FILE} {TOKEN[::-1]} --password {TYPED}\n"
     assert (project.root / "seen").read_text() == seen
     assert (second.one("run.start")["name"], second.one("run.start")["retry_of"]) == ("tune", first.id)
@@ -37,9 +37,9 @@ def test_retry_has_the_same_command_policy_and_variables_and_asks_for_secrets(pr
 
     saved = project.state / "requests" / second.id
     saved.write_bytes(saved.read_bytes().replace(b"touch", b"tOuch"))
-    assert "is damaged" in call(project, "retry", "tune", env=env).err
+    assert "are damaged" in call(project, "retry", "tune", env=env).err
     saved.unlink()
-    assert "was not saved" in call(project, "retry", "tune", env=env).err
+    assert "were not saved" in call(project, "retry", "tune", env=env).err
 
 
 def test_any_text_comes_back_whole_and_is_stored_without_its_secrets():

@@ -34,7 +34,7 @@ def test_run_is_found_by_name_or_part_of_its_id_and_last_ignores_the_clock(tmp_p
         assert find(name, home) == home.run(ids[0])
     assert find("old", home) == home.run(ids[2])
     assert find_group("g", home) == [home.run(ids[2]), home.run(ids[0])]
-    for name, message in {"aaaa": "fits several", "f": "no run", "g": "is a group", "olde": 'mean "old"'}.items():
+    for name, message in {"aaaa": "matches several", "f": "no run", "g": "is a group", "olde": 'mean "old"'}.items():
         with pytest.raises(UsageError, match=message):
             find(name, home)
     monkeypatch.chdir(tmp_path)

@@ -31,7 +31,7 @@ def commit(signer, script):
 
 def test_commit_is_what_was_judged_and_the_files_beside_it_are_listed(signer, project):
     done = call(signer, "verify", "--commit", "work", cwd=signer.root / "d")
-    assert (done.code, "4 of 4 files as judged" in done.out, "beside    extra" in done.out) == (0, True, True), done
+    assert (done.code, "4 of 4 files match" in done.out, "extra     extra" in done.out) == (0, True, True), done
     call(signer, "export", "-o", project.root / "e.zip")
     key = project.write("key", call(signer, "key").out)
     elsewhere = call(project, "verify", "e.zip", "--key", key, "--commit", "work", "-C", signer.root, "--json")
@@ -82,7 +82,7 @@ def test_commit_that_lacks_a_file_of_the_agents_is_not_met_in_any_clone(project)
     call(project, "receipt", "-o", receipt := project.outside / "run.json")
 
     here = call(project, "verify", "--commit", "HEAD", cwd=app)
-    assert (here.code, "lacks     helper.py" in here.out, "git add" in here.err) == (4, True, True), here
+    assert (here.code, "missing   helper.py" in here.out, "git add" in here.err) == (4, True, True), here
     stranger = Project(project.base / "stranger")
     key = stranger.write("../key.pem", call(project, "key").out)
     assert stranger.execute("git", "clone", "-q", project.root, ".").code == 0

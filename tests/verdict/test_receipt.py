@@ -46,7 +46,7 @@ def test_receipt_has_no_content_and_verifies_elsewhere_with_the_public_key_alone
     saved = receipt_bytes(signer)
     assert not any(word.encode() in saved for word in ("private", str(signer.root), signer.done.entries[0]["salt"]))
     done = verify(signer, project, saved, "--require", "passed")
-    assert (done.code, "cannot be derived" in done.out, project.state.exists()) == (0, True, False)
+    assert (done.code, "not recomputed" in done.out, project.state.exists()) == (0, True, False)
     assert verify(signer, project, saved, "--require", "failed").code == 4
     assert verify(signer, project, saved, "--deep").code == call(project, "verify", "r.json").code == 3
     assert call(project, "show", "r.json").out.startswith("PASSED")

@@ -74,7 +74,7 @@ def test_history_signed_again_has_no_stamp_or_a_late_one(signer, authority, copy
     forging.rewrite(copy, backdate, signer.state / "key.pem")
     assert (verify().code, "another verdict" in verify().err) == (1, True)
     (copy / "verdict.tsr").unlink()
-    assert (call(signer, "verify", copy).code, verify().code, "not anchored" in verify().err) == (0, 4, True)
+    assert (call(signer, "verify", copy).code, verify().code, "no time stamp" in verify().err) == (0, 4, True)
     assert call(signer, "anchor", copy).code == 125  # The address in a journal from elsewhere is not used.
     assert call(signer, "anchor", copy, "--url", authority.url, "--json").json["new"]
     assert (verify().code, "not within" in verify().err) == (4, True)
@@ -98,10 +98,10 @@ def test_verdict_stays_valid_when_the_authority_is_down(project, authority):
         closed.bind(("127.0.0.1", 0))
         policy = project.policy(f'anchor.url = "http://127.0.0.1:{closed.getsockname()[1]}/"')
         done = project.run("true", "--contract", "true", *policy)
-    assert (done.code, "not anchored" in done.err) == (0, True)
+    assert (done.code, "no time stamp" in done.err) == (0, True)
     for command in ("show", "verify"):
         said = call(project, command)
-        assert (said.code, "not anchored" in said.out) == (0, True)
+        assert (said.code, "stamped" in said.out) == (0, False)
     copy = shutil.copytree(done.path, project.base / "copy")
     assert call(project, "anchor", "--url", authority.url).code == 0
     project.configure(f'anchor.url = "{authority.url}"')

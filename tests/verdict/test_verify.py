@@ -178,7 +178,7 @@ def test_torn_tail_of_an_unsealed_journal_is_not_reported_as_altered(signer, cop
     journal = (copy / "journal.jsonl").read_bytes()
     (copy / "journal.jsonl").write_bytes(journal[:-10])
     torn = signer.cli("verify", copy)
-    assert (torn.code, "torn tail" in torn.err) == (3, True)
+    assert (torn.code, "incomplete entry" in torn.err) == (3, True)
     (copy / "journal.jsonl").write_bytes(journal.replace(b"false", b"true ", 1))
     assert signer.cli("verify", copy).code == 1
 

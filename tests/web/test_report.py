@@ -197,7 +197,7 @@ def test_forged_or_broken_record_is_never_shown_as_passed(project, browser):
     assert "not verified" in browser.text("#verdict")
     assert "**Not verified:**" in call(project, "report", "--format", "markdown").out
     forging.rewrite(done.path, lambda entries: entries[0]["data"].pop("argv"))
-    assert "lacks what a run records" in call(project, "report", "--json").err
+    assert "required fields are missing" in call(project, "report", "--json").err
     (done.path / "journal.jsonl").write_text("{}\n")
     refused = call(project, "report", done.id, "-o", "run.html")
     assert refused.code == 125 and "was altered" in refused.err and not (project.root / "run.html").exists()

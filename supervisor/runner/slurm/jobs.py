@@ -47,7 +47,7 @@ class SlurmWatcher:
         except SlurmError as error:
             if not self._warned:
                 self._warned = True
-                notice(f"cannot ask Slurm whether its jobs are alive: {error}")
+                notice(f"cannot ask Slurm for the state of its jobs: {error}")
         self._next_poll, self._interval = time.monotonic() + self._interval, min(1.5 * self._interval, MAX_POLL_SECONDS)
 
 
@@ -80,7 +80,7 @@ def _seal_ended_job(files: SlurmJobFiles, info: SubmissionInfo, slurm_job: Slurm
     if (note := pending.read(folder)) and not folder.path.exists():
         cancelled = slurm_job is not None and slurm_job.state == "CANCELLED"
         last = files.log_tail().strip().rpartition("\n")[2]
-        hint = last or "Can the nodes reach the state folder, and supervisor's own?"
+        hint = last or "Check that the nodes can reach the state folder and supervisor's installation."
         message = f"{how} before the run began." + ("" if cancelled else f" {hint}")
         if seal_unstarted(note, home, "stopped" if cancelled else "cannot-start", message):
             return
@@ -92,12 +92,12 @@ def _seal_ended_job(files: SlurmJobFiles, info: SubmissionInfo, slurm_job: Slurm
     except FileExistsError:
         return
     # Only the host that started a run may declare it dead.
-    start, next_step = first_entry(folder), "Any supervisor command on its node will seal it."
+    start, next_step = first_entry(folder), "Any supervisor command on its node will write the verdict."
     if start and start.data.queued and (node := name_text(start.data.queued.node or "")):
         with contextlib.suppress(SlurmError):
             options = [*info.placing, f"--nodelist={node}", "--time=10", "--mem=512M"]
-            next_step = f"Job {files.submit_script(f'sealing-{files.run}', options)} will seal it on {node}."
-    notice(f"run {files.run} is not sealed, though {how}. {next_step}")
+            next_step = f"Job {files.submit_script(f'sealing-{files.run}', options)} will write the verdict on {node}."
+    notice(f"run {files.run} has no verdict, although {how}. {next_step}")
 
 
 def stop_job(folder: RunFolder, home: StateDir, now: bool, has_ended: Callable[[], bool]) -> Iterator[bool]:
@@ -113,7 +113,9 @@ def stop_job(folder: RunFolder, home: StateDir, now: bool, has_ended: Callable[[
         if signalled is None or (now and time.monotonic() - signalled > 1.2 * SAME_REQUEST_SECONDS):
             slurm_job = sbatch.list_jobs().get(run)
             if slurm_job is None and (info := files.read_info()) and info.cluster != sbatch.query_cluster()[0]:
-                raise UsageError(f"run {run} is on the cluster {info.cluster}. Stop it from that one's login node.")
+                raise UsageError(
+                    f"run {run} is on the cluster {info.cluster}", hint="Stop it from that cluster's login node."
+                )
             if slurm_job and slurm_job.state not in sbatch.FINAL_STATES:
                 _terminate(slurm_job)
             signalled = time.monotonic()
@@ -152,7 +154,9 @@ def submit(submission: Submission, settings: Settings) -> str:
                 files.remove()
             if isinstance(error, SlurmError):
                 asked = " ".join(options) or "no option"
-                raise UsageError(f"{error}. It was given {asked}; slurm.options can change that.") from None
+                raise UsageError(
+                    f"{error}. It was given {asked}", hint="To change that, set slurm.options in the policy."
+                ) from None
             raise home.unusable_error(error) if isinstance(error, OSError) else error from None
     notice(f"run {job.run} is Slurm job {job_id}")
     return job.run
@@ -172,7 +176,10 @@ def _validate_on_login_node(
     try:
         request = build_request(submission, workspace, here, settings)
     except GuardMissing as missing:
-        notices = [*resolved.notices, f"on a node like this one, the run would not start: {missing}"]
+        notices = [
+            *resolved.notices,
+            f"if the compute node is set up like this host, the run will not start: {missing}",
+        ]
     else:
         validate(policy, request.confinement)
         notices = [*request.notices, *([] if policy.hold.gpus else missing_gpu_notices(request))]
@@ -183,7 +190,10 @@ def _validate_on_login_node(
 def add_dependencies(earlier: Sequence[str], jobs: dict[str, SlurmJob], options: list[str]) -> list[str]:
     """Make the job wait for earlier runs' jobs. Whether those runs exited 0 is read later, from their records."""
     for run in (run for run in earlier if run not in jobs):
-        notice(f"run {run} is no Slurm job, so this one will wait for it on its node, and be charged for that.")
+        notice(
+            f"run {run} is not a Slurm job, so this job will wait for it on a compute node, and that time will be "
+            "charged."
+        )
     if not (ids := [jobs[run].id for run in earlier if run in jobs and jobs[run].state not in sbatch.FINAL_STATES]):
         return options
     ours = ":".join(["afterany", *ids])

@@ -66,11 +66,13 @@ def call(program: str, arguments: Sequence[str], script: bytes = b"") -> str:
     try:
         done = subprocess.run(argv, input=script, env=env, cwd="/", capture_output=True, timeout=TIMEOUT_SECONDS)
     except FileNotFoundError:
-        raise SlurmError(f"there is no {program} on PATH. Use the cluster's login node, or load its module.") from None
+        raise SlurmError(
+            f"there is no {program} on PATH", hint="Use the cluster's login node, or load its module."
+        ) from None
     except OSError as error:
         raise SlurmError(f"cannot start {program}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{program} did not answer in {TIMEOUT_SECONDS} seconds. Try: scontrol ping") from None
+        raise SlurmError(f"{program} did not answer in {TIMEOUT_SECONDS} seconds", hint="Try: scontrol ping") from None
     if done.returncode:
         lines = [line.rpartition("error: ")[2] for line in done.stderr.decode(errors="replace").splitlines()]
         raise SlurmError(f"{program} says: {text.shorten('; '.join(lines), 400) or f'exit status {done.returncode}'}")
@@ -112,13 +114,17 @@ def user_options(policy: Policy, *names: str) -> list[str]:
 def _gpu_options(policy: Policy) -> Iterator[str]:
     hold = policy.hold
     if hold.gpu:
-        raise UsageError("--gpu names a card of this machine, and Slurm chooses the cards. Use --gpus N.")
+        raise UsageError("--gpu names a GPU of this machine, but Slurm chooses the GPUs", hint="Use --gpus N.")
     gres = user_options(policy, "--gres")
     given = user_options(policy, "-G", "--gpus", "--gpus-per-node", "--gpus-per-task") + [o for o in gres if "gpu" in o]
     if given and not hold.gpus:
-        raise UsageError(f"slurm.options has {given[0]}, but a run sees only the GPUs that it holds. Add --gpus all.")
+        raise UsageError(
+            f"slurm.options has {given[0]}, but a run sees only the GPUs that it holds", hint="Add --gpus all."
+        )
     if hold.gpus == "all" and not given:
-        raise UsageError("--gpus all does not say how many to ask Slurm for. Give a number.")
+        raise UsageError(
+            "--gpus all does not tell Slurm how many GPUs to allocate", hint="Give a number, as in --gpus 2"
+        )
     if hold.gpus and not given:
         yield f"--gpus-per-node={hold.gpus}" if gres else f"--gres=gpu:{hold.gpus}"
 

@@ -114,7 +114,9 @@ def test_run_that_was_killed_is_sealed_by_its_own_node(project, login):
     ours = psutil.Process(login.cluster.process.pid).children(recursive=True)
     next(process for process in ours if process.cmdline()[-1:] == [run.id]).kill()
     done = login("wait")
-    assert (done.code, run.one("run.stop")["why"], "will seal it on n2" in done.err) == (70, "died", True), done
+    assert (done.code, run.one("run.stop")["why"], "will write the verdict on n2" in done.err) == (70, "died", True), (
+        done
+    )
 
 
 def test_wait_does_not_last_for_ever_when_the_node_cannot_seal(project, login):

@@ -54,7 +54,7 @@ def test_options_read_alike_however_they_are_typed():
         (["-o", "out"], {}, "supervisor sets it"),
         (["--gres=gpu:1"], {}, "Add --gpus all"),
         ([], {"gpus": "all"}, "Give a number"),
-        ([], {"gpu": 0}, "Slurm chooses the cards"),
+        ([], {"gpu": 0}, "Slurm chooses the GPUs"),
     ],
 )
 def test_what_cannot_work_is_refused(given, hold, message):
