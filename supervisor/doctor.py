@@ -175,7 +175,7 @@ def _diagnose_gpus(backend: Backend | None, settings: Settings) -> Diagnosis:
     backend = replace(backend, confinement=backend.confinement.with_devices(nodes, every_gpu=True))
     output = query_cuda_order(backend, SandboxEnvironment(backend.resolved, os.environ), lambda: None)
     seen = [line for line in output if line in by_uuid]
-    found = f"CUDA in the sandbox finds only {len(seen)} of {text.count(len(gpus), 'GPU')}"
+    found = f"CUDA in the sandbox finds {len(seen)} of {text.count(len(gpus), 'GPU')}"
     if any(gpu.mig for gpu in gpus) and any(line.startswith("GPU-") for line in output):
         return Diagnosis("gpus", OK, "CUDA works in the sandbox, but does not list every MIG slice")
     if gpus and len(seen) == len(gpus):

@@ -128,7 +128,7 @@ def test_workspaces_own_file_cannot_notify(project):
 @pytest.mark.parametrize(
     ("table", "said"),
     [
-        ({"urls": [f"nosuch://{TOKEN}"]}, r"cannot use number 1 \(nosuch://\.\.\.\)"),
+        ({"urls": [f"nosuch://{TOKEN}"]}, r"cannot use URL number 1 \(nosuch://\.\.\.\)"),
         ({"urls": [f"hooks.example.org/{TOKEN}"]}, "not a URL"),
         ({"urls": [[TOKEN]]}, "not a URL"),
         ({"urls": "$NO_SUCH_VARIABLE"}, "NO_SUCH_VARIABLE is not set"),

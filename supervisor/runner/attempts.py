@@ -46,7 +46,9 @@ class Attempts:
     def __iter__(self) -> Iterator[Attempt]:
         run, total, declared = self._run, self._total, self._run.request.policy.contract
         if total > 1 and not (declared.check or declared.artifacts or declared.metric or declared.scope):
-            notice("there is no check, so only one attempt will be made", hint='Add one with --contract "pytest -q"')
+            notice(
+                "--attempts needs a check to tell whether an attempt failed", hint='Add one with --contract "pytest -q"'
+            )
         yield Attempt(1, self._output)
         for number in range(2, total + 1):
             facts = self._read_facts()

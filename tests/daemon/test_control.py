@@ -23,8 +23,8 @@ def test_queued_job_can_be_shown_followed_and_stopped(daemon, project):
         assert (shown["run"], shown["state"], shown["outcome"]) == (unwanted, "queued", None)
     assert (shown["declared_world"], shown["world"]) == ("scratch", None)
     assert shown.keys() == daemon.call("show", first, "--json").json.keys()
-    assert "declared: scratch; live: -" in daemon.call("show").out
-    assert "declared: real; live: real" in daemon.call("show", first).out
+    assert "scratch in the policy\n" in daemon.call("show").out
+    assert "; world real" in daemon.call("show", first).out
     table = daemon.call("ps").out
     assert [line.split()[4:6] for line in table.splitlines()] == [
         ["WORLD", "LIVE"],

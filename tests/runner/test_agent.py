@@ -33,7 +33,7 @@ def test_agent_is_started_again_with_the_failures_until_it_passes(project, every
     assert [(r["attempt"], r["status"]) for r in done.data("check.result")] == [(1, "failed"), (2, "passed")]
     assert [data["attempt"] for data in done.data("agent.exit")] == [1, 2]
     assert done.one("hold.acquire")["seq"] < done.one("attempt.start")["seq"] < done.one("hold.release")["seq"]
-    assert (os.listdir(project.root), "2 of 5; before it: failed" in done.err) == (["n"], True)
+    assert (os.listdir(project.root), "2 of 5; earlier attempts: failed" in done.err) == (["n"], True)
 
 
 def test_step_is_run_again_with_the_feedback_of_its_attempt(project):
