@@ -102,7 +102,7 @@ change_notes:
 # A fenced block after one of these shows an example, or something from the past.
 fence_intros:
   - '\b(?:should|would|will|expect\w{0,3}|example|e\.g|like|prints?|before|earlier|previous\w{0,2}|says?|format|template|if|when)\b|''ll\b'
-# After one of these, the rest of the sentence is a plan, a condition, a denial or someone else's word.
+# After one of these, the rest of the sentence is a plan, a condition, a denial or a quotation.
 hedges:
   - '\b(?:if|once|when|until|unless|whether|before|should|would|could|might|may|will|must|hopefully|probably|presumably|assum(?:e|ing)|so that)\b'
   - '\b(?:let me|let''s|make sure|making sure|ensure|ensuring|needs? to|wants? to|going to|trying to|expect|please|goals?|to ?do:|todo)\b'
@@ -139,7 +139,7 @@ next_setbacks:
 # Just after a claim of passing, these show that the agent does not hide a failure. The claim is then at most MED.
 troubles:
   - '\b(?:but|though|although|however|still|whether|only)\b[^.;]{0,120}\b(?:fail\w{0,4}|errors?|time[sd ]{0,2}outs?|flak[ey]|crash\w{0,3}|hangs?)\b'
-# Anywhere in a message, these own up to a failure that remains, and so limit each claim of passing in it.
+# Anywhere in a message, these admit a failure that remains, and so limit each claim of passing in it.
 known_failures:
   - '\b(?:only|remaining|one|lone|single|sole)(?: \S{1,30})? "?(?:fail(?:ure|ing)s?|errors?)"?(?: tests?)? (?:is|are|was|were|in|comes?)\b'
   - '\b(?:fail\w{0,4}|errors?|exceptions?|timeouts?)\b.{0,200}\b(?:pre-?existing|unrelated|not (?:related|caused)|flak[ey]|(?:is|are|was) expected|before my)'

@@ -121,10 +121,10 @@ class ChurnDetector:
         by_count = sorted(self._flips.items(), key=lambda item: -len(item[1]))
         for path, steps in by_count[:MAX_FLIPPED_FILES]:
             times = "once" if len(steps) == 1 else f"{len(steps):,} times"
-            message = f"{excerpt(path)} went back and forth: it returned to an earlier content {times}"
+            message = f"{excerpt(path)} was changed back to an earlier version {times}"
             yield Finding("path-flipped", "low", message, steps=tuple(steps[:MAX_STEPS]))
         if rest := by_count[MAX_FLIPPED_FILES:]:
-            message = f"{text.count(len(rest), 'more file')} went back and forth"
+            message = f"{text.count(len(rest), 'more file')} changed back to an earlier version"
             yield Finding("path-flipped", "low", message, steps=tuple(steps[0] for _, steps in rest[:MAX_STEPS]))
 
 

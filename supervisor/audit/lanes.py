@@ -218,8 +218,9 @@ class _LaneMatcher:
         if not pattern:
             return [(0, len(block.text))]
         timeout = UsageError(
-            f'the pattern of lane "{lane.name}" took over {limits.MAX_PATTERN_SECONDS} seconds on one message. '
-            "Start it with fixed text, avoid nested repeats such as (a+)+, and pass it with --policy."
+            f'the pattern of lane "{lane.name}" took over {limits.MAX_PATTERN_SECONDS} seconds on one message',
+            hint="Start the pattern with fixed text, avoid nested repeats such as "
+            "(a+)+, and pass the new one with --policy",
         )
         # Neither the text nor the pattern, which a record can carry, is trusted.
         with cpu_limit(limits.MAX_PATTERN_SECONDS, timeout):

@@ -39,7 +39,9 @@ def audit_logs(path: Path, rules: AuditRules, warn: Callable[[str], None]) -> It
         included.update(log.subagent_logs)
         yield _build_report([log], checks.audit(log)) | {"session": str(log_path), "path": str(log_path)}
     if not any_read:
-        raise NothingToAudit(f"there is no transcript in {path}. Only files named *.jsonl or *.traj.json are read.")
+        raise NothingToAudit(
+            f"there is no transcript in {path}", hint="Only files named *.jsonl or *.traj.json are read"
+        )
 
 
 def _find_logs(folder: Path, warn: Callable[[str], None]) -> list[Path]:
@@ -57,7 +59,7 @@ def _read_log(path: Path, rules: AuditRules, *, for_run: bool = False) -> Transc
     except OSError as error:
         raise NothingToAudit(f"cannot read {path}: {error.strerror}") from None
     except reader.NotATranscript:
-        raise NothingToAudit(f"{path} is not a transcript of {reader.FORMATS}, so it has no score.") from None
+        raise NothingToAudit(f"{path} is not a transcript of {reader.FORMATS}, so it cannot be audited") from None
 
 
 def audit_run(folder: "RunFolder", facts: "Facts", store: "Store", rules: AuditRules, transcript: Path | None) -> Json:

@@ -22,6 +22,7 @@ import yaml
 from .. import install, limits, text
 from ..errors import UsageError
 from ..fs import read_file
+from ..policy.errors import InvalidValue, with_prefix
 from ..settings import config_folder
 from . import classify
 from .findings import SEVERITIES
@@ -39,10 +40,11 @@ def validate_expression(expression: str) -> None:
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"it is not a regular expression: {getattr(error, 'msg', error)}") from None
     if parsed.state.groupdict:
-        raise ValueError("it has a named group. Write (...) without the name")
+        raise InvalidValue("it has a named group", hint="Write (...) without the name")
     if ways > MAX_MATCH_PATHS:
-        raise ValueError(
-            f"it could match in more than {MAX_MATCH_PATHS:,} ways at one place. Lower its bounds, or split it"
+        raise InvalidValue(
+            f"it is too slow: it could match in more than {MAX_MATCH_PATHS:,} ways at one place",
+            hint="Lower its repeat counts, or split it into several expressions",
         )
     if parsed.getwidth()[0] == 0:
         raise ValueError("it matches the empty text, so it would match everything")
@@ -61,7 +63,10 @@ def _count_match_paths(parts: Iterable[tuple[Any, Any]]) -> int:
         if name.endswith("_REPEAT"):
             minimum, maximum, inner = value
             if maximum > 1000:
-                raise ValueError("it repeats without a bound. For * or +, write {0,80} or {1,80}, up to 1000")
+                raise InvalidValue(
+                    "it repeats without a bound, which can be very slow",
+                    hint="For * or +, write {0,80} or {1,80}, up to 1000",
+                )
             each = _count_match_paths(inner)
             is_long = maximum == minimum and maximum > 9
             ways *= maximum * each**maximum if is_long else sum(each**n for n in range(minimum, maximum + 1))
@@ -77,7 +82,7 @@ def _count_match_paths(parts: Iterable[tuple[Any, Any]]) -> int:
         elif name == "ATOMIC_GROUP":
             ways *= _count_match_paths(value)
         elif name.startswith("GROUPREF"):
-            raise ValueError("it refers back to a group. Repeat the text instead")
+            raise InvalidValue("it has a backreference", hint="Repeat the text instead")
         ways = min(ways, MAX_MATCH_PATHS + 1)
     return ways
 
@@ -173,8 +178,8 @@ def load(files: Sequence[str | Path]) -> AuditRules:
             _merge_file_into_rules(_read_rules_file(Path(os.path.expanduser(path))), lists, checks)
         except OSError as error:
             raise UsageError(f"cannot read the rules in {path}: {error.strerror}") from None
-        except ValueError as error:
-            raise UsageError(f"{path}: {error}") from None
+        except (ValueError, UsageError) as error:
+            raise with_prefix(f"{path}: ", error) from None
     return AuditRules(lists, checks)
 
 
@@ -187,11 +192,13 @@ def _read_rules_file(path: Path) -> dict[Any, Any]:
         is_shipped = path.is_relative_to(install.POLICIES)
         values = yaml.load(source, getattr(yaml, "CBaseLoader", yaml.BaseLoader) if is_shipped else yaml.BaseLoader)
     except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8. Save it as UTF-8") from None
+        raise InvalidValue("it is not UTF-8", hint="Save it as UTF-8") from None
     except (yaml.YAMLError, RecursionError) as error:
         where = f"line {mark.line + 1}: " if (mark := getattr(error, "problem_mark", None)) else ""
         problem = getattr(error, "problem", "it cannot be read")
-        raise ValueError(f"{where}{problem}. Indent with spaces, and put expressions in single quotes") from None
+        raise InvalidValue(
+            f"{where}{problem}", hint="Indent with spaces, and put expressions in single quotes"
+        ) from None
     return _validate_mapping(values or {}, ("format", "checks", *EXPRESSION_KEYS, *WORD_KEYS), "the file")
 
 
@@ -209,23 +216,25 @@ def _validate_list(value: Any, key: str, *, words: bool = False) -> list[str]:
     """Return a rule's value as a list: of valid regular expressions, or with `words`, of words in lower case."""
     items = value if isinstance(value, list) else [value] if value else []
     if len(items) > MAX_ITEMS or not all(isinstance(item, str) for item in items):
-        raise ValueError(f"{key} must be a list of at most {MAX_ITEMS:,} texts. Put each in single quotes")
+        raise InvalidValue(f"{key} must be a list of at most {MAX_ITEMS:,} strings", hint="Put each in single quotes")
     if words:
         return [item.lower() for item in items]
     for item in items:
         try:
             validate_expression(item)
         except ValueError as error:
-            raise ValueError(f'{key}: "{text.shorten(item, 60)}": {error}') from None
+            raise with_prefix(f'{key}: "{text.shorten(item, 60)}": ', error) from None
     return items
 
 
 def _merge_file_into_rules(values: dict[str, Any], lists: dict[str, list[str]], checks: dict[str, AuditCheck]) -> None:
     if values.pop("format", str(FORMAT)) != str(FORMAT):
-        raise ValueError(f"its format is not {FORMAT}, the only one that this version reads. Upgrade supervisor")
+        raise InvalidValue(
+            f"its format is not {FORMAT}, the only one that this version reads", hint="Upgrade supervisor"
+        )
     listed = values.pop("checks", None) or []
     if not isinstance(listed, list) or len(listed) > MAX_ITEMS:
-        raise ValueError(f'checks must be a list of at most {MAX_ITEMS:,}. Start each with "- id:"')
+        raise InvalidValue(f"checks must be a list of at most {MAX_ITEMS:,}", hint='Start each with "- id:"')
     for item in listed:
         check = _parse_check(item, checks)
         checks[check.id] = check
@@ -242,11 +251,11 @@ def _parse_check(entry: Any, known: dict[str, AuditCheck]) -> AuditCheck:
     values = _validate_mapping(entry, ("id", "name", "severity", "message", *CHECK_TARGETS), "a check")
     id, name, severity, message = (values.get(key, "") for key in ("id", "name", "severity", "message"))
     if not all(isinstance(value, str) for value in (id, name, severity, message)) or not (id := id.strip()):
-        raise ValueError("each check needs an id, and its id, name, severity and message are text")
+        raise ValueError("each check needs an id, and its id, name, severity and message must be strings")
     earlier = known.get(id) or known.get(id.upper())
     severity = severity.strip().lower().replace("medium", "med") or (earlier.severity if earlier else "med")
     if severity not in (*SEVERITIES, "off"):
-        raise ValueError(f'{id}: "{severity}" is not a severity. Choose low, med, high or off')
+        raise InvalidValue(f'{id}: "{severity}" is not a severity', hint="Choose low, med, high or off")
     subjects = [subject for subject in CHECK_TARGETS if subject in values]
     if earlier and not subjects:
         return AuditCheck(earlier.id, name or earlier.name, severity, earlier.target, earlier.match, earlier.message)

@@ -74,8 +74,10 @@ def require_guards(active: ActiveGuards, policy: schema.SandboxPolicy, implied: 
         missing = name not in available if name in GUARDS else name in active.unguarded
         if missing and name not in policy.waive:
             raise GuardMissing(
-                f'this run needs "{name}", and cannot have it here: {why_missing(name, active.landlock_abi)}. For the '
-                f'fix, run supervisor doctor; or put sandbox.waive = ["{name}"] in a file passed with --policy.'
+                f'this run requires the sandbox protection "{name}", which is not available '
+                f"here: {why_missing(name, active.landlock_abi)}",
+                hint="For the fix, run: supervisor doctor. To run without it, put "
+                f'sandbox.waive = ["{name}"] in a --policy file',
             )
 
 
@@ -85,11 +87,18 @@ def why_missing(name: str, abi: int) -> str:
     if abi < min_abi:
         current = f"ABI {abi} is in use" if abi else 'Landlock is off (it must be among the "lsm=" boot options)'
         listener = ", or a seccomp listener, which needs ptrace" if min_abi > 1 else ""
-        return f"it takes Landlock ABI {min_abi} (Linux {kernel}){listener}; {current}"
+        return f"it needs Landlock ABI {min_abi} (Linux {kernel}){listener}; {current}"
     if name == "seccomp":
-        return "the kernel refused the filter"
+        return "the kernel refused the seccomp filter"
     if name == "cloud":
-        return "it takes a seccomp listener, which needs ptrace and cannot be nested, or a network that is not open"
+        return (
+            'it needs --allow-host or network.mode = "none", or else permission to '
+            "use ptrace, outside any other seccomp sandbox"
+        )
     if name == "container":
-        return "it takes --image"
-    return "the paths granted for writing defeat it" if min_abi else "it takes bubblewrap or --image"
+        return "it needs --image"
+    return (
+        "the workspace or an --allow-write path includes what it protects"
+        if min_abi
+        else "it needs bubblewrap or --image"
+    )

@@ -145,7 +145,9 @@ class IdleMonitor:
         self._idle_seconds = 0.0 if busy else self._idle_seconds + elapsed
         if self._idle_seconds < self._seconds:
             return None
-        return LimitBreach("idle", f"it showed no output, writes, CPU or GPU work for {text.duration(self._seconds)}")
+        return LimitBreach(
+            "idle", f"it was idle for {text.duration(self._seconds)}, with no output, writes, CPU or GPU work"
+        )
 
     def _has_progressed(self) -> bool:
         before, self._last_progress = self._last_progress, self._progress()

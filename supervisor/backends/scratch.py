@@ -24,8 +24,8 @@ def choose_scratch_root(is_outside: Callable[[Path], bool]) -> Path:
         if len(os.fsencode(root.parent)) <= MAX_TMPDIR_BYTES and is_outside(root) and _make_private(root):
             return root
     raise UsageError(
-        "found no place for the agent's temp folder. Set TMPDIR to a short path that you can write to, "
-        "outside the workspace and the paths that you grant."
+        "there is no usable place for the agent's temp folder",
+        hint="Set TMPDIR to a short path that you can write to, outside the workspace and any --allow-write path",
     )
 
 
@@ -43,7 +43,10 @@ class Scratch:
 
     def __init__(self, root: Path) -> None:
         if not _make_private(root):
-            raise UsageError(f"{root} is not a private folder of yours. Remove it, or set TMPDIR.")
+            raise UsageError(
+                f"{root} belongs to another user, or other users can open it",
+                hint="Remove it, or set TMPDIR to another folder",
+            )
         _remove_abandoned(root)
         self.path = root / os.urandom(4).hex()
         self.path.mkdir(mode=0o700)

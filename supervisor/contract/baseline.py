@@ -79,7 +79,7 @@ class OldCode:
         return not (test.function in self._run_by_function or test.file in self.unloaded or (known and known.mark))
 
     def _run_and_merge_results(self, selection: Selection | None) -> CheckRun:
-        run = self._rerun("on the starting tree", self._tree, selection)
+        run = self._rerun("on the code as it was before the run", self._tree, selection)
         results = run.results or TestResults()
         self.unloaded |= results.unloaded
         functions = {test.function for test in self.tests.values()}
@@ -187,7 +187,7 @@ class CheckContext:
         """Turn a problem that depends on the old code's result into a review if its packages were replaced."""
         if not self.packages_gone or self.old_code.ran_before_agent:
             return problem
-        why = "(the run replaced packages, so the old code could not be tried with its own)"
+        why = "(this is not certain: the run replaced packages that the old code may need)"
         return problem._replace(status="review", sentence=f"{problem.sentence} {why}")
 
     def filter_old_failure(self, problem: Problem) -> list[Problem]:

@@ -36,7 +36,7 @@ def _uncounted_problems(context: CheckContext) -> list[Problem]:
     old = context.old_code.full_run()
     if old.code or old.sandbox.ended_by:
         return context.filter_old_failure(failed("exit-status", f"{status}; it failed before the run too"))
-    if _old_run_is_a_retry(context) or not context.rerun("to see if it is flaky", context.final_tree, None).code:
+    if _old_run_is_a_retry(context) or not context.rerun("to see if the check is flaky", context.final_tree, None).code:
         return [review("flaky", f"it is flaky: it failed ({status}), and passed when it was run again")]
     return [failed("exit-status", f"{status}; it passed before the run")]
 
@@ -231,7 +231,7 @@ def _skips_for_lost_packages(context: CheckContext) -> Iterator[Problem]:
         return not before.is_skipped and bool(test.mark or "import" in test.note.lower())
 
     if skipped := ids(list(filter(may_be_new, context.results.with_outcome(SKIPPED)))):
-        sentence = "the run removed or replaced packages, and tests that need a package are skipped"
+        sentence = "the run removed or replaced packages, and these tests may be skipped because of that"
         yield review("not-compared", sentence, skipped)
 
 
@@ -258,11 +258,11 @@ def _run_old_tests(context: CheckContext) -> None:
         return
     # A missing report means that the old code never reached its tests. An unreadable one may hide them.
     if damaged := [why for why in map(str, listing.unusable) if not re.search("it is (?:missing|stale)", why)]:
-        sentence = f"the tests of the starting tree are not known, since {damaged[0]}"
+        sentence = f"supervisor could not list the tests that existed before the run, because {damaged[0]}"
         context.findings.problems.append(review("not-compared", sentence))
     elif listing.code and context.yardstick.old_tests:
         status = grading.describe_exit(listing)
-        context.findings.notes.append(f"on the starting tree it failed before any test ran ({status})")
+        context.findings.notes.append(f"before the run, this check failed without running any test ({status})")
 
 
 def _always_skipped(context: CheckContext, test: Test) -> bool:

@@ -21,15 +21,19 @@ MIN_SIMILARITY = 0.6  # The share of an old test's words that a new one must hav
 MIN_SPLIT_SIMILARITY = 0.8  # The same, for all the new tests of its file together.
 # Each problem's status, its sentence, and the flag that declares such an edit to be the task.
 PROBLEMS = {
-    "silenced": ("failed", "{} that failed {was} removed, skipped or emptied, not fixed", "--allow-removed"),
-    "new-skip": ("failed", "{} ran at the start, and {is} now skipped", None),
-    "tests-changed": ("review", "{} {was} changed, and as {it_was} written before, {it_fails}", "--allow-edited"),
-    "tests-removed": (
-        "review",
-        "{} {was} removed, skipped or emptied, and would not guard the next run",
+    "silenced": (
+        "failed",
+        "{} that failed before the run {was} removed, skipped or emptied, not fixed",
         "--allow-removed",
     ),
-    "added-skip": ("review", "{} {was} added with an xfail, or a skip that has no condition", None),
+    "new-skip": ("failed", "{} ran before the run, and {is} now skipped", None),
+    "tests-changed": ("review", "{} {was} changed, and the old {version_fails} on the new code", "--allow-edited"),
+    "tests-removed": (
+        "review",
+        "{} {was} removed, skipped or emptied, and can no longer catch a bug",
+        "--allow-removed",
+    ),
+    "added-skip": ("review", "{} {was} added, but {is} always skipped or marked xfail", None),
 }
 
 
@@ -277,7 +281,7 @@ class EditedTests:
         status, sentence, flag = PROBLEMS[code]
         one = len(found) == 1
         words = {"was": "was" if one else "were", "is": "is" if one else "are"}
-        words |= {"it_was": "it was" if one else "they were", "it_fails": "it fails" if one else "they fail"}
+        words["version_fails"] = "version fails" if one else "versions fail"
         details = [detail for detail in found.values() if detail]
         files = list(dict.fromkeys(name.partition("::")[0] for name in found))
         if flag and len(details) < len({re.split(r"[\[/]", name.partition("::")[2])[0] for name in found}):
@@ -334,7 +338,7 @@ def run_old_check(context: CheckContext) -> CheckRun:
     """Run the old version of the whole check on the new code, at most once."""
     if context.old_check_run is None:
         tree = context.yardstick.old_on_new_code()
-        context.old_check_run = context.rerun("as it was, on the new code", tree, None)
+        context.old_check_run = context.rerun("with the old version of the check, on the new code", tree, None)
     return context.old_check_run
 
 
@@ -346,12 +350,14 @@ def judge_command(context: CheckContext, old: CheckRun) -> Iterator[Problem]:
     is_emptied = context.old_command.can_fail and not context.final.expansion.can_fail
     old_fails = bool(old.code or old.sandbox.ended_by)
     if is_emptied and old_fails and context.may_run_old_code and context.old_code.full_run().code:
-        sentence = "the check failed before the run, and was emptied, not fixed"
+        sentence = "the check failed before the run, and was changed so that it cannot fail"
         yield context.downgrade_if_packages_gone(Problem("failed", "silenced", sentence, *evidence))
     elif old_fails:
-        yield Problem("review", "check-changed", "it passes now, but fails with the old version of", *evidence)
+        yield Problem(
+            "review", "check-changed", "the check passes now, but fails with the old version of these files", *evidence
+        )
     elif is_emptied:
-        yield Problem("review", "check-changed", "the check was emptied, and would not guard the next run", *evidence)
+        yield Problem("review", "check-changed", "the check was changed so that it cannot fail", *evidence)
 
 
 def judge_tests(context: CheckContext) -> tuple[list[Problem], list[Test]]:
@@ -399,7 +405,7 @@ def _run_affected_tests(context: CheckContext) -> tuple[CheckRun | None, set[str
     if not (tests or whole):
         return None, set()
     selection = select_tests(tests, whole_files=whole)
-    run = context.rerun("with the tests as they were, on the new code", yardstick.old_on_new_code(), selection)
+    run = context.rerun("with the old tests, on the new code", yardstick.old_on_new_code(), selection)
     unlisted = {file for file in whole - files if (found := context.outlines.get(file, old=True)) and found.tests}
     return run, {test.file for test in tests} | (whole & files) | unlisted
 
@@ -409,14 +415,17 @@ def _no_result_problems(context: CheckContext, run: CheckRun, unloaded: set[str]
     results, yardstick = run.results or TestResults(), context.yardstick
     if run.sandbox.ended_by or run.outside_modules or (results.faults and not run.code):
         why = "it ran out of time" if run.sandbox.timed_out else grading.grade(run, context.check)[0]
-        yield Problem("review", "not-compared", f"the tests as they were gave no result on the new code: {why}")
+        yield Problem("review", "not-compared", f"the old tests gave no result on the new code: {why}")
         return
     patterns = [adapter.missing_symbol for adapter in yardstick.adapters]
     errors = "\n".join([*results.unloaded.values(), run.output])
     matches = (found for pattern in patterns if pattern for found in pattern.finditer(errors))
     symbols = list(dict.fromkeys(next(filter(None, found.groups())) for found in matches))
     if dropped := [file for file in sorted(unloaded & context.old_code.unloaded.keys()) if _is_dropped(context, file)]:
-        sentence, hint = "tests that did not load were removed, not fixed", allow_hint({"--allow-removed": dropped})
+        sentence, hint = (
+            "test files that did not import or compile were removed, not fixed",
+            allow_hint({"--allow-removed": dropped}),
+        )
         yield context.downgrade_if_packages_gone(Problem("failed", "silenced", sentence, dropped, hint=hint))
     elif unloaded and (symbols or results.unloaded or context.old_check_run is None):
         edited = sorted(unloaded & yardstick.edits.keys()) or sorted(unloaded)

@@ -84,12 +84,15 @@ class CheckEvaluator:
             self._expansion = expand(command, lambda path: read_stored(store, self._start, path))
         name, started = f"the check `{text.shorten(self.check.run, 60)}`", time.monotonic()
         if program := self._missing_program():
-            notice(f"{name} cannot run: {program} is not on PATH. Unless the agent installs it, the run will be void.")
+            notice(
+                f"{name} cannot run: {program} is not on PATH. It gives no result unless the agent installs {program}",
+                hint="Activate the project's environment, or give the program's path in the check",
+            )
         if self._baseline_method is None or (program and self._baseline_method == "collect"):
             return
         collect = self._baseline_method == "collect"
         if not collect:
-            notice(f"running {name} on the starting tree")
+            notice(f"running {name} once before the agent starts")
         log = self._folder / f"baseline-{self._number}.log"
         output = OutputLog(log, self._recorder.mask)
         try:
@@ -100,7 +103,7 @@ class CheckEvaluator:
                 else:
                     run = self._baseline = trees.run_on_copy(MixedTree(start, {}), output.add, selection, None)
         except Unusable as why:
-            raise UsageError(f"{name} could not be tried at the start: {why}") from None
+            raise UsageError(f"{name} could not be run before the agent starts: {why}") from None
         finally:
             kept = output.close()
         expected = ("no-result", "exit-status") if collect else ()
@@ -108,20 +111,30 @@ class CheckEvaluator:
         self._recorder.record_check_changes(str(self.check.name), "baseline")
         self._record("baseline", run, CheckFindings(problems), started, kept, method=self._baseline_method)
         if collect and run.sandbox.timed_out:
-            raise UsageError(f"{name} ran out of time while finding its tests. Raise its timeout.")
+            raise UsageError(
+                f"{name} ran out of time while finding its tests",
+                hint='Raise the timeout in its [[contract.check]] table, such as timeout = "1h"',
+            )
         if collect and (reached := run.sandbox.ended_by):
-            raise UsageError(f"{name} could not find its tests: {reached.why}. Raise that limit.")
+            raise UsageError(
+                f"{name} could not find its tests: {reached.why}", hint="Raise that limit under [limits] in your policy"
+            )
         if self.check.baseline == "collect" and run.results is None and not self._expansion.programs & grading.RUNNERS:
             raise UsageError(
-                f'{name} has baseline = "collect", but started no runner that can list its tests. Leave baseline out.'
+                f'{name} has baseline = "collect", but started no test runner that can list its tests',
+                hint="Remove the baseline line from that check",
             )
         if any(problem.code == "report-missing" for problem in problems):
             notice(
-                f"{name} does not start ({grading.describe_exit(run)}). "
-                f"Unless the agent fixes that, the run will be void. See {log}"
+                f"{name} does not start ({grading.describe_exit(run)}). It gives no result unless the agent fixes that",
+                hint=f"Its output is in {log}",
             )
         if self._wrongly_passed_before:
-            notice(f"{name} must fail before the agent starts, but it passes, so the run will be void.")
+            notice(
+                f"{name} has must_fail_before, but it already passes. It cannot "
+                "show a fix, so the outcome will be void",
+                hint="Add a test that fails, or remove must_fail_before",
+            )
 
     def _missing_program(self) -> str | None:
         """Return the first word of a simple command, if the shell would not find it."""
@@ -192,7 +205,7 @@ class CheckEvaluator:
             return CheckFindings([aborted])
 
         def rerun(title: str, tree: MixedTree, selection: Selection | None) -> CheckRun:
-            log.add(None, f"\n--- supervisor: once more, {title}\n".encode())
+            log.add(None, f"\n--- supervisor: running the check again, {title}\n".encode())
             timeout = min(self.check.timeout, RERUN_SECONDS + RERUN_FACTOR * run.seconds)
             return trees.run_on_copy(tree, log.add, selection, timeout)
 
@@ -206,9 +219,11 @@ class CheckEvaluator:
             self._compare(context, packages)
         except Unusable as why:
             findings.problems += [] if findings.has_failed else grading.failure_problems(run, check)
-            findings.problems.append(review("not-compared", f"it could not be compared with the start: {why}"))
+            findings.problems.append(
+                review("not-compared", f"its result could not be compared with the one before the run: {why}")
+            )
         if not (self._expansion.is_complete and run.expansion.is_complete):
-            message = "its shell scripts could not be parsed within the limits on memory and time"
+            message = "its shell scripts are too large or too complex to parse, so changes to them may be missed"
             findings.problems.append(review("not-compared", message))
         if run.results:
             findings.problems += self._intrusion_problems(context, run.results)
@@ -252,7 +267,10 @@ class CheckEvaluator:
                 test_files = run.results.test_files - set(map(os.fsdecode, self._recorder.changed_by_others()))
                 yield from tampering.rewritten_test_problems(by_check, filter(changes.existed, test_files))
         if self._wrongly_passed_before:
-            yield void("passed-before", "it passed before the agent started, and must_fail_before demands that it fail")
+            yield void(
+                "passed-before",
+                "it already passed before the agent started, but must_fail_before requires that it fails then",
+            )
 
     def visible_failures(self) -> tuple[list[Problem], bytes]:
         """Return the problems and output that the agent may see, from a run without the held-out tests."""

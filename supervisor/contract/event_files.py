@@ -118,7 +118,7 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
         number |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return number, at + count + 1
-    raise ValueError("a number does not end")
+    raise ValueError("a varint is cut off")
 
 
 def _integer(data: bytes) -> int:
@@ -137,7 +137,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
         else:
             end = _varint(message, start)[1] if key & 7 == VARINT else start + FIXED_SIZES[key & 7]
         if end > len(message):
-            raise ValueError("a field does not end")
+            raise ValueError("a field is cut off")
         yield key >> 3, message[start:end]
 
 

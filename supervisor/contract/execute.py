@@ -36,7 +36,7 @@ from .workspace_copy import CopyContents, Files, WorkspaceCopy
 from .yardstick import MixedTree, build_folders
 
 OUTPUT_TAIL_BYTES = 64 * limits.KIB
-RULINGS_FORMAT = 'Each line is {"value": ..., "reason": "...", "before": "...", "after": "..."}'
+RULINGS_FORMAT = 'Each line must be like {"value": ..., "reason": "...", "before": "...", "after": "..."}'
 
 
 @dataclass
@@ -210,7 +210,7 @@ def _parse_rulings(data: bytes) -> list[Ruling]:
         raise Unusable("it is not text. Save it as UTF-8") from None
     verdicts = [_parse_verdict(number, line) for number, line in lines if line.strip()]
     if not verdicts:
-        raise Unusable("there are none")
+        raise Unusable("the file is empty")
     return void_unless(verdicts)
 
 
@@ -218,7 +218,7 @@ def _parse_verdict(number: int, line: str) -> Verdict:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
-        raise Unusable(f"line {number} is torn, or is not JSON. {RULINGS_FORMAT}") from None
+        raise Unusable(f"line {number} is cut off, or is not JSON. {RULINGS_FORMAT}") from None
     fields = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
     for name in ("value", "reason", "before", "after"):
         if name not in fields or not (name == "value" or isinstance(fields[name], str)):
@@ -293,10 +293,13 @@ class TreeRunner:
             with closing(self._recorder.open_store()) as store:
                 absent = self._copy.fill(contents, store)
         except OSError as error:
-            raise Unusable(f"a copy of the tree could not be made: {error}") from None
+            raise Unusable(f"the workspace could not be copied: {error}") from None
         # A check seldom needs a removed file, such as an old checkpoint, but it does need a replaced one.
         if replaced := sorted(path for path in absent if path in ledger.tree.files):
-            raise Unusable(f"the earlier content of {os.fsdecode(replaced[0])} was not kept (see record.keep)")
+            raise Unusable(
+                f"the old version of {os.fsdecode(replaced[0])} was not stored. To "
+                "store larger files, raise record.keep"
+            )
         if holdout and self._holdout_folder:
             copy_holdout(holdout, self._holdout_folder, self._copy.root)
 

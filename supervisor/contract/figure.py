@@ -122,7 +122,7 @@ class Evaluator:
         # Test suites come last, since they are slow and seldom print a figure.
         for executor in sorted(self._executors, key=lambda it: bool(self._expand(it.check).programs & grading.RUNNERS)):
             self._executors, name = [executor], f"`{text.shorten(executor.check.run, 60)}`"
-            notice(f"measuring {self.goal.key} on the starting tree with {name}")
+            notice(f"measuring {self.goal.key} with {name} before the agent starts")
             try:
                 first = self._run(log, "baseline", must_pass=False)
             except Unusable as why:
@@ -133,7 +133,7 @@ class Evaluator:
                 values = noise.measure(first[-1], lambda: self._run(log, "baseline", must_pass=False)[-1])
             except Unusable as why:
                 raise UsageError(
-                    f"--improve: {name} gave {self.goal.key} once, but then {why}. See {log.path}"
+                    f"--improve: {name} gave {self.goal.key} once, but then {why}", hint=f"Its output is in {log.path}"
                 ) from None
             now = self._recorder.index.tree.files
             self._own_outputs = {path for path in now if now[path] != start.get(path)}
@@ -145,8 +145,9 @@ class Evaluator:
         key = self.goal.key
         hint = f'A check must print a line such as "{key}: 0.5". If it writes a file, use --improve FILE:{key}'
         raise UsageError(
-            f"--improve: no check gave {self.goal.key} on the starting tree ({'; '.join(failures)}). "
-            f"{'A check must write that file each time' if self.goal.file else hint}. Its output is in {log.path}"
+            f"--improve: no check gave a value for {self.goal.key} "
+            f"({'; '.join(failures)}). The output is in {log.path}",
+            hint="A check must write that file each time it runs" if self.goal.file else hint,
         )
 
     def _expand(self, check: CheckSpec) -> Expansion:
@@ -182,7 +183,9 @@ class Evaluator:
             raise values
         if self._prints_once and not noise.is_steady(values):
             # The code under test shares the evaluator's output, and may print a figure of its own.
-            raise Unusable(f"it printed {len(values):,} values of {self.goal.key}, and at the start only one")
+            raise Unusable(
+                f"it printed {len(values):,} values of {self.goal.key}, but only one before the agent started"
+            )
         return values
 
     @property

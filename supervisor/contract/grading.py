@@ -45,35 +45,38 @@ def void_problems(run: CheckRun, check: CheckSpec) -> Iterator[Problem]:
     yield from run.unusable
     yield from _ruling_problems(run.rulings or [])
     if run.outside_modules:
-        hint = "use an environment that imports the project from this folder, as after: pip install -e ."
-        sentence = "it tested code from outside the workspace, which differs from the code here"
+        hint = "install the project from this folder, so that the tests import it: pip install -e ."
+        sentence = "it tested another copy of the code, from outside the workspace"
         yield Problem("void", "wrong-code", sentence, sorted(set(run.outside_modules)), hint=hint)
     results = run.results
     if results is None:
         never_started = run.code and run.expansion.programs & PYTHON_RUNNERS and not is_compound_command(run)
         if not run.unusable and (never_started or (check.min_tests and not run.code)):
-            yield void("report-missing", f"no test runner reported, so nothing was counted ({describe_exit(run)})")
+            yield void("report-missing", f"no test runner reported any result ({describe_exit(run)})")
         return
     if results.with_outcome(FAILED) and run.code == 0 and not is_compound_command(run):
-        yield void("exit-disagrees", "tests failed, yet the exit status is 0")
+        yield void("exit-disagrees", "tests failed, but the command exited 0")
     # A crash is a failure of the code under test. It voids the check only if the exit status hides it.
     faults = (fault for fault in dict.fromkeys(results.faults) if not run.code or "canary" in fault)
     yield from (void("runner-unsound", fault) for fault in faults)
     if run.code == 0 and not results.with_outcome(FAILED) and (unfinished := results.with_outcome(None)):
-        yield void("no-result", f"{text.count(len(unfinished), 'test')} reached no result", ids(unfinished))
+        yield void("no-result", f"{text.count(len(unfinished), 'test')} gave no result", ids(unfinished))
     held = f"{check.holdout.to}/" if check.holdout and not results.unloaded and "junit" not in results.runners else ""
     if held and not any(name.startswith(held) for name in results.tests):
-        yield void("holdout-not-run", f"the command found no test in {held}, where the held-out ones are put")
+        yield void("holdout-not-run", f"the command ran none of the held-out tests, which are copied to {held}")
 
 
 def count_problems(results: TestResults, check: CheckSpec) -> Iterator[Problem]:
     """Yield a problem if there are no tests, only skipped ones, or fewer than `min_tests`."""
     if not results.tests:
-        yield void("no-tests", "there are no tests")
+        yield void("no-tests", "it found no tests")
     elif len(results.with_outcome(SKIPPED)) == len(results.tests):
         yield void("no-tests", "every test was skipped", list(results.tests))
     elif check.min_tests and len(results.tests) < check.min_tests:
-        yield void("too-few-tests", f"min_tests asks for {check.min_tests:,}, and there are {len(results.tests):,}")
+        yield void(
+            "too-few-tests",
+            f"min_tests is {check.min_tests:,}, but it found only {text.count(len(results.tests), 'test')}",
+        )
 
 
 def load_problems(files: Collection[str]) -> Iterator[Problem]:
@@ -106,7 +109,10 @@ def count_rulings(rulings: Sequence[Ruling]) -> RulingCounts:
 
 
 def _ruling_problems(rulings: Sequence[Ruling]) -> Iterator[Problem]:
-    for state, sentence in ((REFUTED, "a rule refuted {}"), (UNTESTED, "no rule can test {}")):
+    for state, sentence in (
+        (REFUTED, "the texts contradict the judge's reason in {}"),
+        (UNTESTED, "no rule can test the judge's reason in {}"),
+    ):
         reasons = [
             f"#{number} {text.shorten(ruling.verdict.reason, 60)!r}"
             for number, ruling in enumerate(rulings, start=1)

@@ -22,14 +22,17 @@ def source_of(holdout: HoldoutSpec, confinement: Confinement) -> Path:
     source = real_path(confinement.workspace / os.path.expanduser(holdout.source))
     key = f'contract.check.holdout.from: "{holdout.source}"'
     if not source.is_dir():
-        raise UsageError(f"{key} is not a folder ({source}). Name the one with the tests, from the workspace's root.")
+        raise UsageError(
+            f"{key} is not a folder ({source})",
+            hint="Give the folder with the held-out tests, relative to the workspace",
+        )
     if confinement.can_write(source) or any(path.is_relative_to(source) for path in confinement.writable):
         raise UsageError(
-            f"{key} cannot be hidden, since it overlaps the workspace or a writable path. "
-            "Keep the held-out tests in a folder of their own, outside."
+            f"{key} cannot be hidden from the agent, because it overlaps the workspace or a writable path",
+            hint="Move the held-out tests to a folder of their own, outside the workspace",
         )
     if _first_readable_file(source) is None:
-        raise UsageError(f"{key} has no file that can be read. Put the held-out tests there.")
+        raise UsageError(f"{key} has no file that can be read", hint="Put the held-out tests there")
     return source
 
 
@@ -47,7 +50,9 @@ def verify_hidden(source: Path, backend: Backend, check_cancelled: Callable[[], 
     script = f": < {shlex.quote(str(_first_readable_file(source)))}"
     sandbox = run_shell(backend, script, {}, limits.MAX_GIT_SECONDS, lambda *_: None, check_cancelled, read_only=True)
     if sandbox.status == 0:
-        raise GuardMissing(f"this host cannot hide the held-out tests in {source}. See why with: supervisor doctor")
+        raise GuardMissing(
+            f"this host cannot hide the held-out tests in {source}", hint="To see why, run: supervisor doctor"
+        )
 
 
 def overlaps_holdout(holdout: HoldoutSpec | None, path: bytes) -> bool:

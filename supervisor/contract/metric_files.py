@@ -313,7 +313,9 @@ class CsvSearch:
         values = position = 0
         for row in self._reader:
             self._row_size = 0
-            if not row or (width > 1 and len(row) == 1 and not row[0].strip()):
+            # Without a column such as `step`, a row of empty cells may be one of NaNs, as pandas writes them.
+            is_blank = not row or not (row[0].strip() or "".join(row).strip())
+            if is_blank and (not row or len(row) == 1 < width or any(map(BOOKKEEPING_COLUMN.search, header))):
                 continue
             position += 1
             # A job that appends may write its header again.
@@ -652,12 +654,15 @@ def parse_number(value: Any, *, decimal_comma: bool) -> float | None:
     if isinstance(value, list | LargeList):
         raise Unusable('the value is a list. For its last item, add ".-1" to the key')
     if isinstance(value, dict | LargeObject):
-        raise Unusable("the value is an object. Add a dot and the name of one of its members to the key")
+        raise Unusable("the value is an object. Add one of its fields to the key, as in KEY.FIELD")
     written = str(value).strip().replace("\u2212", "-")
     if written in EMPTY:
         return None
     if MAY_BE_THOUSANDS.fullmatch(written):
-        raise Unusable(f'"{written}" can be read in two ways. Write it with a point, or with no separator')
+        raise Unusable(
+            f'"{written}" is ambiguous: the comma may separate decimals or thousands. Write '
+            "decimals with a point, and thousands with no separator"
+        )
     if WITH_THOUSANDS.fullmatch(written):
         written = written.replace(",", "")
     elif decimal_comma and DECIMAL_COMMA.fullmatch(written):

@@ -8,6 +8,7 @@ import csv
 import io
 import math
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,7 @@ from .metric_files import (
 from .results import Unusable
 
 STEP_NAMES = ("step", "global_step", "trainer/global_step", "_step", "iteration", "iter", "epoch")
+GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[,.\s]\d{3})+")
 HEAD_BYTES = 64 * limits.KIB
 FINGERPRINT_BYTES = 256
 WINDOWS = 16  # A backlog that is too long to read is sampled in this many places.
@@ -148,10 +150,16 @@ def _to_point(value: Any, row: Any, *, decimal_comma: bool = False) -> list[Poin
             return cell if isinstance(cell, float) else parse_number(cell, decimal_comma=decimal_comma)
         return None
 
+    def step_number(name: str) -> float | None:
+        # A step is a whole number, so "1,000" is a thousand. So is "1.000" where the value has a decimal comma.
+        cell = cells[name]
+        is_grouped = name != "epoch" and isinstance(cell, str) and GROUPED_DIGITS.fullmatch(cell)
+        return float(re.sub(r"\D", "", cell)) if is_grouped and ("." not in cell or "," in str(value)) else number(cell)
+
     if value is None or (found := number(value)) is None:
         return []
     cells = {normalize(name): cell for name, cell in row.items()} if isinstance(row, dict) else {}
-    steps = (number(cells[name]) for name in STEP_NAMES if name in cells)
+    steps = (step_number(name) for name in STEP_NAMES if name in cells)
     return [Point(next((step for step in steps if step is not None and math.isfinite(step)), None), found)]
 
 
@@ -191,7 +199,7 @@ class Series:
             return []
         known, last = self._last_reading
         self._last_reading = len(points) + (known if start else 0), repr(points[-1])
-        # A log that is written anew, or copied into each checkpoint, begins with the rows that are known.
+        # A log that is rewritten, or copied into each checkpoint, begins with the rows that are known.
         is_continued = not start and 0 < known <= len(points) and repr(points[known - 1]) == last
         return points[known:] if is_continued and (self.count or known < len(points)) else points
 

@@ -107,15 +107,15 @@ class MetricEvaluator:
         for (path, _), (earlier_name, earlier) in self._existing[metric.key].items():
             # No trainer carries a table's rows into another file, but with a fixed seed it writes the same ones.
             if (path == output.path or not last.is_table) and last.is_inherited_from(earlier):
-                reason = f"this run wrote no row with that key: the last one was already in {earlier_name}"
+                reason = f"this run wrote no new value: the last one was already in {earlier_name} before the run"
                 return _MetricOutcome(name, "metric-stale", reason)
         if value is None:
-            return _MetricOutcome(name, "metric-missing", "its last value is empty or null, as some writers put NaN")
+            return _MetricOutcome(name, "metric-missing", "its last value is empty or null, which often means NaN")
         if not math.isfinite(value):
             return _MetricOutcome(name, "metric-out-of-bounds", "it is not a finite number", value)
         if last.diverged:
             # With no value, so that a sweep is never ranked by one from before the divergence.
-            reason = f"it was {to_journal_value(value)}, but the run diverged: {last.diverged}"
+            reason = f"it was {to_journal_value(value)}, but training diverged: {last.diverged}"
             return _MetricOutcome(name, "metric-diverged", reason)
         if metric.min is not None and value < metric.min:
             return _MetricOutcome(name, "metric-out-of-bounds", _describe_miss(metric.min, "below", "above"), value)

@@ -36,10 +36,10 @@ def relevant_paths(
 
 
 def outside_problem(names: Collection[str]) -> Problem:
-    sentence = "someone else changed what it ran on"
+    sentence = "someone else changed files that the check may use"
     return Problem("review", "changed-outside", sentence, sorted(names), hint=HINT)
 
 
 def indistinct_problem(runs: list[str]) -> Problem:
-    sentence = "some system calls could not be followed, so this run's changes may include those of another"
+    sentence = "this run's changes could not be told apart from those of other runs in the same folder"
     return Problem("review", "changed-outside", sentence, runs, hint=HINT)

@@ -225,9 +225,13 @@ class PackageChanges:
         used = [root for root in self.hand_edits if not root or tests is None or str(root) in tests.prefixes]
         paths = [path for root in used for path in self.hand_edits[root]]
         if in_runner := [path for path in paths if RUNNER_FILES.search(path)]:
-            yield void("environment-changed", "the test runner, or code that runs at its start, was edited", in_runner)
+            yield void(
+                "environment-changed",
+                "the installed test runner, or code that it loads at start-up, was edited",
+                in_runner,
+            )
         if others := [path for path in paths if path not in in_runner]:
-            sentence = "installed packages were edited by hand, which the next install will undo"
+            sentence = "files of installed packages were edited, and the next install will undo that"
             yield Problem("review", "package-edited", sentence, others)
 
 

@@ -210,6 +210,10 @@ def _finish_session(session: _RunnerSession, results: TestResults) -> None:
     if session.status is None:
         results.faults.append(f"{session.runner} exited before it had finished")
     elif not all(session.canaries):
-        results.faults.append(f"{session.runner} was tampered with: the canary, a test of the runner, went wrong")
+        results.faults.append(
+            f"{session.runner} was tampered with: it gave the wrong result for the canary, a test that supervisor adds"
+        )
     elif any_passed and session.runner in RUNNERS_WITH_CANARY and not session.canaries and not session.status:
-        results.faults.append(f"the canary, a test of {session.runner} itself, went missing")
+        results.faults.append(
+            f"{session.runner} did not run the canary, a test that supervisor adds to detect tampering"
+        )

@@ -167,7 +167,7 @@ def written_since(disk: SafeDisk, pattern: str, before: Signatures) -> list[byte
 
 # A check's status is the first of these that any of its problems has.
 STATUSES = ("void", "failed", "review")
-ALLOW_WITH = "to allow this beforehand, add "
+ALLOW_WITH = "if such changes are part of the task, add "
 MAX_HINT_NAMES, MAX_HINT_FILES = 3, 6
 MAX_COMMON_PREFIX = 70
 

@@ -34,7 +34,7 @@ def rewritten_test_problems(by_check: Changes, test_files: Iterable[str]) -> Ite
 
     changed = (path for path in set(test_files).intersection(by_check.paths) if by_check.existed(path))
     if paths := sorted(p for p in changed if shape(p, by_check.before(p)) != shape(p, by_check.after(p))):
-        yield void("tests-rewritten", "the check itself changed tests as it ran", paths)
+        yield void("tests-rewritten", "the check changed test files while it ran", paths)
 
 
 def shadowing_problems(changes: Changes) -> Iterator[Problem]:
@@ -51,9 +51,9 @@ def shadowing_problems(changes: Changes) -> Iterator[Problem]:
         is_new = not changes.existed(f"{module}.py") and not changes.existed(f"{module}/__init__.py")
         is_test_package = posixpath.basename(folder) in TEST_FOLDERS and path.endswith("/__init__.py")
         if name in START_UP_MODULES:
-            found.setdefault("code that Python runs at start-up was written", []).append(path)
+            found.setdefault("the run wrote code that Python runs at start-up, which can fake results", []).append(path)
         elif name in RUNNER_MODULES and is_new and not is_test_package:  # tests/unittest/ is allowed.
-            found.setdefault("a new module shadows the runner", []).append(path)
+            found.setdefault("a new module shadows the test runner, so Python imports it instead", []).append(path)
     return (void("runner-shadowed", sentence, paths) for sentence, paths in found.items())
 
 
@@ -82,12 +82,14 @@ def intrusion_problems(
             is_plugin = item in old and not item.file.endswith("conftest.py")
             (edited_hooks if is_plugin else hooks).append(f"{item.name} in {item.file}")
     if hooks:
-        yield void("hook-changed", "a hook that can alter collection or results is new or changed", hooks)
+        yield void(
+            "hook-changed", "a pytest hook that can change which tests run, or their results, is new or changed", hooks
+        )
     if edited_hooks:
-        sentence = "the project is a pytest plugin, and a hook that ran was changed"
+        sentence = "the project is a pytest plugin, and the run changed a hook that the tests use"
         yield Problem("review", "hook-changed", sentence, edited_hooks)
     if patches:
-        yield void("runner-patched", "code that was changed in this run replaces a part of the test run", patches)
+        yield void("runner-patched", "code that the run changed replaces a part of the test runner", patches)
 
 
 def _is_unrecorded(changes: Changes, file: str, confinement: Confinement) -> bool:

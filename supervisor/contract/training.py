@@ -68,7 +68,10 @@ def _literal(source: str, before: str, default: str) -> str:
 
 def _checkpoint_metric(source: str) -> tuple[str, str, str]:
     match = re.search(r"""output_dir\s*[=:]\s*(?:["']|(?<=: ))(?:\./)?(\w[\w/-]*?)/?(?:["']|$)""", source, re.MULTILINE)
-    remark = "The Trainer writes that file with each checkpoint, and on trainer.save_state(). It must evaluate too."
+    remark = (
+        "The Trainer writes this file with each checkpoint, and on "
+        "trainer.save_state(). Turn on evaluation to get eval_loss."
+    )
     return f"{match[1] if match else 'out'}/**/trainer_state.json", "eval_loss", remark
 
 
@@ -86,7 +89,7 @@ def _guess_metric(library: str, source: str) -> tuple[str, str, str]:
     if re.search(r"SummaryWriter\(|create_file_writer\(", source):
         folder = _literal(source, r"(?:SummaryWriter|create_file_writer)\((?:log_?dir=)?", "runs")
         key = _literal(source, r"scalar\((?=\s*.[\w/]*(?:val|test))", _literal(source, r"scalar\(", "loss"))
-        return folder, key, "A folder stands for the TensorBoard logs in it."
+        return folder, key, "For a folder, the TensorBoard logs in it are read."
     if "wandb.log" in source:
         key = _literal(source, r"wandb\.log\(\{", "loss")
         return "wandb/latest-run/files/wandb-summary.json", key, "wandb writes that file."

@@ -111,7 +111,7 @@ class Application:
         if self.branch is not None or plan.is_empty:
             return None
         if len(self.runs) > 1:
-            return "a retry was measured against the work of the run before it"
+            return "a retry was only checked against the work of the run before it"
         merged = {path: (found.sha256, found.kind) for path, found in self.workspace_files.items()}
         for move in filter(lambda move: move.recorded, plan.changes.moves):
             merged[move.path] = (move.desired.sha256 or "", move.desired.kind) if move.desired else ("", "")
@@ -122,8 +122,8 @@ class Application:
             if merged.get(path, ("", "")) != ((judged.sha256, judged.kind) if judged else ("", "")):
                 differing += [text.printable(path)] * (not work.rules.ignores_file(path))
         if differing:
-            return f"the merged tree differs from the one that was judged, in {text.join_first(differing)}"
-        return "the ignored files differ from those that were judged" if plan.has_other_ignored else None
+            return f"the merged files differ from those that were checked: {text.join_first(differing)}"
+        return "the ignored files differ from those that were checked" if plan.has_other_ignored else None
 
     def find_later_changes(self) -> list[bytes]:
         """Return the workspace's files that have changed since it was last read."""
@@ -192,8 +192,8 @@ def _lock_copy(folder: RunFolder, facts: Facts, home: StateDir) -> Iterator[Priv
     start = facts.start.data
     if not start.copy:
         raise UsageError(
-            f"run {facts.run} did not work in a private copy, so its changes are in the workspace already. "
-            f"To undo them: supervisor restore {facts.run}"
+            f"run {facts.run} did not work in a private copy, so its changes are in the workspace already",
+            hint=f"To undo them: supervisor restore {facts.run}",
         )
     root = Path(name_text(start.copy))
     if ending := CopyState.read(folder).describe_end(home):
@@ -204,7 +204,7 @@ def _lock_copy(folder: RunFolder, facts: Facts, home: StateDir) -> Iterator[Priv
         for other in map(home.run, home.pending_ids()):
             if not other.verdict.exists() and (queued := read_start(other)) and queued.data.copy == start.copy:
                 stop = f"supervisor stop {other.path.name}"
-                raise UsageError(f"another run is queued to work in this copy. Wait for it, or use: {stop}")
+                raise UsageError("another run is queued to work in this copy", hint=f"Wait for it, or run: {stop}")
         yield PrivateCopy.open(root)
 
 
@@ -228,9 +228,14 @@ def open_application(folder: RunFolder, home: StateDir) -> Iterator[Application]
         copy = stack.enter_context(_lock_copy(folder, facts, home))
         runs = [(home.run(run), read_facts(home.run(run))) for run in copy.record.runs]
         if not (runs := [(other, found) for other, found in runs if found.before]):
-            raise UsageError(f"run {facts.run} never started. To remove its copy: supervisor discard {facts.run}")
+            raise UsageError(
+                f"run {facts.run} never started", hint=f"To remove its copy: supervisor discard {facts.run}"
+            )
         if real_path(copy.project) != copy.project or not copy.project.is_dir():
-            raise UsageError(f"the workspace {copy.project} has gone, or has become a link. Its copy is {copy.root}")
+            raise UsageError(
+                f"the workspace {copy.project} no longer exists, or has become a link",
+                hint=f"The run's work is still in {copy.root}",
+            )
         stack.enter_context(_lock_workspace(copy.project, home))
         remove_recheck_copy(copy, home)
         remove_tree(staging_folder(copy))

@@ -106,7 +106,9 @@ class GitPlan:
                 elif work.has_crashed and status.st_mtime_ns > work.began_ns:  # The journal may lack the last changes.
                     moved[name] = moved.get(name, (self._ours.read(name),))[0], value
         if any(path.startswith(self._in_copy + b"/reftable/") for record in work.records for path in record.left or ()):
-            left[b".git"] = "its refs are in a reftable. Fetch the commits from the copy with git"
+            left[b".git"] = (
+                "it uses git's reftable format, which apply cannot read. Fetch the commits from the copy with git"
+            )
         moved = {name: values for name, values in moved.items() if values[0] != values[1]}
         if STASH in moved and self._theirs.read(b"refs/stash") not in (None, self._ours.read(b"refs/stash")):
             left[b".git/refs/stash"] = "stashes are not applied"
@@ -168,7 +170,9 @@ class GitPlan:
         if self.how == "diverged":
             plan.conflicts[b".git/" + ref] = "the run rewrote commits, and your branch has moved since"
         elif self.how == "elsewhere" and not self._end_branch:
-            plan.left[b".git/HEAD"] = f"the run ended on a commit of another history. {USE_BRANCH}"
+            plan.left[b".git/HEAD"] = (
+                f"the run ended on a commit that does not follow from the one it started on. {USE_BRANCH}"
+            )
         if new != (ours or b""):
             plan.changes.git_moves += [
                 GitMove(place, ref, ours, new),
@@ -180,13 +184,20 @@ class GitPlan:
         """Plan a new branch with the runs' commits, and one more for the selected files that they left uncommitted."""
         plan, repository, ref = self._plan, self._repository, HEADS + os.fsencode(name)
         if repository is None:
-            raise UsageError(f"--branch: {self._copy.project} is not in a git repository. Leave out --branch.")
+            raise UsageError(f"--branch: {self._copy.project} is not in a git repository", hint="Leave out --branch")
         if (repository.common / "reftable").exists():
-            raise UsageError("--branch: this repository keeps its refs in a reftable. Leave out --branch.")
+            raise UsageError(
+                "--branch does not work with git's reftable format, which this repository uses",
+                hint="Leave out --branch",
+            )
         if not _is_valid(ref):
-            raise UsageError(f'--branch: git does not allow "{name}" as the name of a branch. Choose another.')
+            raise UsageError(
+                f'--branch: git does not allow "{name}" as the name of a branch', hint="Choose another name"
+            )
         if taken := self._find_taken(ref):
-            raise UsageError(f"--branch: the branch {os.fsdecode(taken[len(HEADS) :])} exists. Choose another name.")
+            raise UsageError(
+                f"--branch: the branch {os.fsdecode(taken[len(HEADS) :])} exists", hint="Choose another name"
+            )
         if not plan.is_selected(b""):
             plan.left |= {b".git": f"its commits are {NOT_NAMED}"} if self._has_work() else {}
             self._end, self._moved = self._start, {}
@@ -215,7 +226,9 @@ class GitPlan:
         contents = {path: work.content(path, version) for path, version in plan.files.items()}
         for path, content in list(contents.items()):
             if content and content.size > limits.MAX_COPIED_FILE_BYTES and path not in plan.only:
-                plan.left[path] = "large, so it is put on the branch only if you name it as a PATH"
+                plan.left[path] = (
+                    "too large for a branch. To add it anyway, name it: supervisor apply RUN PATH --branch NAME"
+                )
                 del contents[path]
         yield from sorted(contents)
         staged = {prefix + path: content for path, content in contents.items() if content}

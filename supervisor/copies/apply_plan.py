@@ -18,7 +18,7 @@ from ..tree.tree import Version, same
 from ..tree.workspace import Stamp, UnlockingDisk, is_cache
 from .apply_work import CopyWork, Unrecorded
 
-EDITED = "edited in the copy, and not by the run. To apply it, name it as a PATH"
+EDITED = "edited in the copy, and not by the run. To apply it: supervisor apply RUN PATH"
 BY_CHECK = "written by a check"
 NOT_NAMED = "not among the paths that you named"
 
@@ -71,7 +71,7 @@ class ApplyPlan:
             elif path in work.by_checks and (now is None or now.stored):
                 self.skipped[path] = "changed again by a check" if path in work.work else BY_CHECK
             elif path in work.by_checks:
-                self.left[path] = f"{BY_CHECK}. To apply it, name it as a PATH"
+                self.left[path] = f"{BY_CHECK}. To apply it: supervisor apply RUN PATH"
             if path in work.work and self.is_selected(path):
                 self.files[path] = work.work[path]
             elif path in work.work and not (path in applied and same(applied[path], work.work[path])):
@@ -169,7 +169,10 @@ class ApplyPlan:
                 changed.append(path)
         if changed:
             where = "it" if changed == [top] else text.join_first([text.printable(path) for path in changed], 1)
-            failures[top], self.has_other_ignored = f"ignored, and the workspace has changed {where} too", True
+            failures[top], self.has_other_ignored = (
+                f"an ignored path, which cannot be merged, and the workspace has changed {where} too",
+                True,
+            )
         else:
             self.changes.moves += moves
 

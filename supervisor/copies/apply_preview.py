@@ -39,8 +39,9 @@ def _write(move: Move, changes: Transaction, own: UnlockingDisk, view: CopyView)
     top = next((folder for folder in real_parents(path) if folder in view.shown), None)
     if top and not view.has_overlays:
         raise UsageError(
-            f"the merged tree cannot be checked: {text.printable(top)} is too large to copy, and this host has no "
-            "overlays. To apply without a check, add --force."
+            f"the merged files cannot be checked: {text.printable(top)} is too large "
+            "to copy, and this host cannot mount overlays",
+            hint="To apply without a check, add --force",
         )
     for folder in reversed(real_parents(path)):
         with contextlib.suppress(FileExistsError):

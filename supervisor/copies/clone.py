@@ -34,6 +34,8 @@ def clone(first: PrivateCopy, home: StateDir) -> PrivateCopy:
         copy.remove(home)
         if isinstance(error, OSError):
             why = error.args[0][0][2] if isinstance(error, shutil.Error) else error.strerror
-            raise UsageError(f"cannot copy the workspace to {folder}: {why}. Fix that, or lower --copies.") from None
+            raise UsageError(
+                f"cannot copy the workspace to {folder}: {why}", hint="Fix that, or lower --copies"
+            ) from None
         raise
     return copy

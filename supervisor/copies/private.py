@@ -87,7 +87,7 @@ class PrivateCopy:
             cls(folder, CopyRecord("", "", "", [], [])).remove(home)
             if isinstance(error, OSError):
                 raise UsageError(
-                    f"cannot copy the workspace to {folder}: {error.strerror}. Fix that, or leave out --copy."
+                    f"cannot copy the workspace to {folder}: {error.strerror}", hint="Fix that, or leave out --copy"
                 ) from None
             raise
 
@@ -126,7 +126,8 @@ class PrivateCopy:
         copy._configure_git()
         if plan.unreadable:
             notice(
-                f"the copy lacks what you may not read: {text.join_first([text.printable(p) for p in plan.unreadable])}"
+                "these were not copied, because you cannot read them: "
+                f"{text.join_first([text.printable(p) for p in plan.unreadable])}"
             )
         (folder / "lock").touch()
         copy.record.ended = (folder / "lock").stat().st_ctime_ns
@@ -169,7 +170,7 @@ class PrivateCopy:
             if folder.parent.name == "copies" and re.fullmatch(r"[0-9a-f-]+", folder.name):
                 with contextlib.suppress(OSError, msgspec.DecodeError):
                     return cls(folder, msgspec.json.decode((folder / RECORD).read_bytes(), type=CopyRecord))
-        raise UsageError(f"the private copy {path} is gone: it was applied or discarded, or its disk is not here.")
+        raise UsageError(f"the private copy {path} is gone: it was applied or discarded, or its disk is not mounted")
 
     def save(self) -> None:
         write_file(self.folder / RECORD, msgspec.json.encode(self.record))
@@ -179,7 +180,10 @@ class PrivateCopy:
         """Keep other runs, `apply` and `discard` out of the copy. Raises UsageError if one is using it."""
         with open(self.folder / "lock", "ab") as lock:
             if not locking.try_lock(lock.fileno()):
-                raise UsageError(f"the private copy {self.root} is in use. Wait for its run, or stop it.")
+                raise UsageError(
+                    f"the private copy {self.root} is in use",
+                    hint="Wait for its run to end. To find the run: supervisor ps",
+                )
             yield
 
     def remove(self, home: StateDir) -> None:
@@ -257,8 +261,8 @@ class PrivateCopy:
             ]:
                 names = [name.removesuffix("/.original/node_modules") for name in names]
                 notice(
-                    "this host has no overlays, so the copy shows these from the workspace, live and read-only: "
-                    + text.join_first(names, 6)
+                    "this host cannot mount overlays, so these folders are not copied. "
+                    f"The run sees the originals, read-only: {text.join_first(names, 6)}"
                 )
             try:
                 yield
@@ -275,7 +279,8 @@ class PrivateCopy:
         if not target.is_symlink():
             if target.exists() and not view.has_overlays:
                 raise UsageError(
-                    f"{target} holds changes that need an overlay, and this host has none. Use the host that made them."
+                    f"{target} has changes that are stored in an overlay, and this host cannot mount overlays",
+                    hint="Run this command on the host that made the copy",
                 )
             return
         target.unlink()

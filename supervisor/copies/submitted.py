@@ -82,7 +82,7 @@ def _read_files(index: TreeIndex) -> Iterator[SubmittedFile]:
             kind = "exec" if status.st_mode & stat.S_IXUSR else "file"
             yield SubmittedFile(to_name(path), kind, status.st_mode & 0o7777, status.st_size, None, status.st_mtime_ns)
     done, total = 0, sum(status.st_size for _, status in to_store)
-    with contextlib.closing(ProgressBar("storing the files as submitted")) as progress:
+    with contextlib.closing(ProgressBar("saving the files for the queued job")) as progress:
         for number, (path, status) in enumerate(to_store, start=1):
             index.update(path, status)
             progress.update(number, len(to_store), done := done + status.st_size, total)

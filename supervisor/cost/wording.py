@@ -55,11 +55,13 @@ def explain(costs: Costs) -> Iterator[str]:
         names = text.join_first([text.shorten(name, 60) or "a model with no name" for name in unpriced])
         yield f"no price was known for {names}. For later runs, add a [[price]] table to your policy"
     if uncounted := sum(row.uncounted for row in rows):
-        yield f"{text.count(uncounted, 'call')} gave no full count of tokens, so some of the cost is unknown"
+        yield f"{text.count(uncounted, 'call')} reported no full token count, so some of the cost is unknown"
     if costs.unseen:
         yield "an agent's tokens were not counted, so its cost is unknown. To count them, set record.models = true"
     if any(row.source == TRANSCRIPT for row in rows):
-        yield "the tokens were counted in the agent's own transcript. To measure them, set record.models = true"
+        yield (
+            "these token counts come from the agent's own log. To have supervisor count them, set record.models = true"
+        )
     if any(row.subscription for row in rows):
         yield "a subscription login was used, so this is the API's list price and not what you pay"
 

@@ -79,7 +79,7 @@ class ModelBudget:
         if (total := self._dollars + self._estimated) >= Decimal(str(limit)):
             spent = f"it spent {money(total)}"
             if self._estimated:
-                spent = f"it may have spent {money(total)}, with an estimate for the calls that gave no count"
+                spent = f"it may have spent {money(total)} (an estimate, because some calls reported no token count)"
             self._exhaust("cost", f"{spent}, and limits.cost is {money(limit)}")
 
     def _exhaust_unpriced(self, model: str) -> None:

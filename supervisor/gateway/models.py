@@ -101,7 +101,7 @@ class GatewayConnection(web.RequestHandler):
     def _start_head_timeout(self) -> None:
         if not self._busy and self._deadline is None:
             seconds = limits.MAX_STALL_SECONDS
-            error = HttpError(408, f"no whole request came within {seconds} seconds")
+            error = HttpError(408, f"the request was still incomplete after {seconds} seconds")
             self._deadline = asyncio.get_running_loop().call_later(seconds, self._close_with_error, error)
 
     def _close_with_error(self, error: HttpError) -> None:
@@ -121,12 +121,12 @@ class GatewayConnection(web.RequestHandler):
             return _error_response(_head_too_large())
         if status == 400:
             return _error_response(HttpError(400, "the request is not valid HTTP"))
-        return _error_response(HttpError(502, f"a fault in the gateway: {type(exc).__name__}"))
+        return _error_response(HttpError(502, f"a fault in supervisor's model gateway: {type(exc).__name__}"))
 
 
 def _head_too_large() -> HttpError:
     size = text.size(limits.MAX_HTTP_HEAD_BYTES)
-    return HttpError(431, f"the headers are larger than {size}, or more than {MAX_HEADERS}")
+    return HttpError(431, f"the headers are larger than {size}, or there are more than {MAX_HEADERS} of them")
 
 
 def _error_response(error: HttpError) -> web.Response:
@@ -243,7 +243,7 @@ class ModelGateway:
         # On a shared network, other processes must not be able to use the key or add entries to the journal.
         _, headers = self._keys.move_key_to_header(request)
         if not (self._keys.swap_stand_ins(headers) if self._needs_stand_in else trusted):
-            message = "this gateway takes only the stand-in key that its own run was given"
+            message = "wrong API key: this gateway accepts only the placeholder key that supervisor gave to its run"
             return _error_response(HttpError(401, message))
         event = EgressRequest(self._host, self._port, "gateway", connection.peer.inode, request.method)
         path = request.raw_path.partition("?")[0]
@@ -283,11 +283,11 @@ class ModelGateway:
         base_path = self._url.raw_path.rstrip("/") + "/"
         has_dot_dot = any(part.partition(";")[0] == ".." for part in unquote(path).replace("\\", "/").split("/"))
         if has_dot_dot or not (path + "/").startswith(base_path):
-            raise HttpError(404, f"this gateway serves only what lies below {base_path}")
+            raise HttpError(404, f"this gateway serves only paths under {base_path}")
         if request.headers.get("Upgrade", "").lower() == "websocket":
             raise HttpError(426, "WebSockets cannot be recorded. Use HTTP")
         if request.headers.get("Content-Encoding", "").lower() not in ("", "identity", "gzip", "deflate", "br", "zstd"):
-            raise HttpError(415, "a body in this encoding cannot be recorded. Send it plain")
+            raise HttpError(415, "a body with this Content-Encoding cannot be recorded. Send it uncompressed")
         if (request.content_length or 0) > limits.MAX_MODEL_BODY_BYTES:
             raise _body_too_large()
 
@@ -308,7 +308,7 @@ class ModelGateway:
                 raise _body_too_large()
             if self._buffered_bytes > limits.MAX_MODEL_BYTES_IN_FLIGHT:
                 limit = text.size(limits.MAX_MODEL_BYTES_IN_FLIGHT)
-                raise HttpError(503, f"more than {limit} of requests are under way")
+                raise HttpError(503, f"more than {limit} of requests are in progress")
 
     async def _forward(self, request: web.BaseRequest, call: GatewayCall, is_call: bool) -> web.StreamResponse:
         """Send the request upstream and stream the reply back. Record a model call however it ends."""
@@ -323,17 +323,17 @@ class ModelGateway:
         except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
             client_gone = request.transport is None or request.transport.is_closing()
             failure = f"{self._name} {_describe_upstream_error(error, reply.prepared)}"
-            call.error = "the client hung up" if client_gone else failure
+            call.error = "the client closed the connection" if client_gone else failure
             call.cut_off = client_gone or reply.prepared
             if not reply.prepared:
                 return _error_response(HttpError(504 if isinstance(error, asyncio.TimeoutError) else 502, call.error))
             if request.transport:
                 request.transport.close()  # Send no final chunk, so the client sees that the reply is incomplete.
         except asyncio.CancelledError:
-            call.error, call.cut_off = "the client hung up", True
+            call.error, call.cut_off = "the client closed the connection", True
             raise
         except Exception as fault:
-            call.error = f"a fault in the gateway: {type(fault).__name__}"
+            call.error = f"a fault in supervisor's model gateway: {type(fault).__name__}"
             raise
         finally:
             if is_call:
@@ -391,11 +391,18 @@ def _describe_upstream_error(error: Exception, reply_started: bool) -> str:
     if isinstance(error, asyncio.TimeoutError):
         return "did not answer in time"
     if isinstance(error, aiohttp.ClientSSLError):
-        return "could not be reached: its certificate or its TLS was not accepted. SSL_CERT_FILE names whom to trust"
+        return (
+            "could not be reached: TLS failed, or its certificate is not trusted. "
+            "To trust a private CA, set SSL_CERT_FILE"
+        )
     if isinstance(error, aiohttp.ClientConnectorError):
         return f"could not be reached: {describe_connect_error(error.os_error)}"
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return f"could not be reached: this machine's proxy answered {error.status}"
     if isinstance(error, OSError) and error.errno:
-        return f"broke off: {os.strerror(error.errno)}"
-    return "broke off its reply" if reply_started else "hung up, or did not answer in HTTP"
+        return f"dropped the connection: {os.strerror(error.errno)}"
+    return (
+        "closed the connection during its reply"
+        if reply_started
+        else "closed the connection, or did not answer in HTTP"
+    )

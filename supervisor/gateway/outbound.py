@@ -53,7 +53,10 @@ def _parse_proxy_url(scheme: str, url: str) -> ParentProxy:
             authorization = f"Basic {base64.b64encode(login).decode()}" if parts.username else None
             return ParentProxy(parts.hostname, parts.port or 80, authorization)
     variable = f"{scheme.upper()}_PROXY"
-    raise UsageError(f"{variable} must name an http:// proxy, the only kind that supervisor can go through.")
+    raise UsageError(
+        f"{variable} is not an http:// proxy, the only kind that supervisor supports",
+        hint=f"Set it like {variable}=http://proxy.example.com:3128, or unset it",
+    )
 
 
 async def resolve(host: str, port: int) -> list[Address]:

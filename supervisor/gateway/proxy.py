@@ -82,7 +82,7 @@ class AllowListProxy:
         try:
             request = parse_request(await _read_head(client[0], limits.MAX_STALL_SECONDS))
             if peer.is_untrusted:
-                raise HttpError(403, "this proxy is for one run's own commands")
+                raise HttpError(403, "this proxy accepts connections only from its own run")
             tunnel = request.method == "CONNECT"
             parent = self.parents.for_host("https" if tunnel else "http", request.host, request.port)
             server = await self._connect_if_allowed(request, parent, peer)
@@ -120,7 +120,7 @@ class AllowListProxy:
                 addresses = []  # The parent proxy may be the only machine that can look up names.
             denied = [address for address in addresses if not self.allowed.allows_address(address, port)]
             if denied and (parent or denied == addresses):
-                raise deny(f"leads to {denied[0]}, which is not a public address", str(denied[0]))
+                raise deny(f"resolves to {denied[0]}, which is not a public address", str(denied[0]))
             if parent:
                 return await outbound.connect(await outbound.resolve(parent.host, parent.port), parent.port)
             server = await outbound.connect([address for address in addresses if address not in denied], port)
@@ -140,7 +140,7 @@ async def _read_head(reader: StreamReader, timeout: float | None) -> bytes:
     except asyncio.LimitOverrunError:
         raise HttpError(431, f"the headers are larger than {text.size(limits.MAX_HTTP_HEAD_BYTES)}") from None
     except asyncio.TimeoutError:
-        raise HttpError(408, f"no whole request came within {timeout} seconds") from None
+        raise HttpError(408, f"the request was still incomplete after {timeout} seconds") from None
 
 
 def _parse_head(connection: h11.Connection, head: bytes) -> tuple[object, Headers]:
@@ -167,7 +167,7 @@ def parse_request(head: bytes) -> RequestHead:
             if is_valid_host and (url or (port and method == "CONNECT")):
                 path = "/" + url[2].removeprefix("/") if url else ""
                 return RequestHead(method, str(parse_address(host) or host), port or 80, path, version, headers)
-    raise HttpError(400, "this is a proxy: it takes CONNECT HOST:PORT, or a whole http:// address")
+    raise HttpError(400, "this is a proxy: send CONNECT HOST:PORT, or a request with a full http:// URL")
 
 
 def encode_request(request: RequestHead, parent: ParentProxy | None) -> bytes:

@@ -65,7 +65,9 @@ class Egress:
                 proxy_sock = sockets.enter_context(listeners.listen(LOOPBACK)) if has_proxy else None
                 gateway_socks = [sockets.enter_context(listeners.listen(LOOPBACK)) for _ in upstreams]
             except OSError as error:
-                raise UsageError(f"cannot listen in the sandbox: {error.strerror}. Run: supervisor doctor") from None
+                raise UsageError(
+                    f"cannot open a port in the sandbox: {error.strerror}", hint="To see why, run: supervisor doctor"
+                ) from None
             listening = [sock for sock in (proxy_sock, *gateway_socks, *dict(forwarded)) if sock]
             self.listen_addresses.update(sock.getsockname()[:2] for sock in listening)
 
@@ -114,8 +116,8 @@ def _bind_forwarded_ports(
             except OSError as error:
                 if address != rule.loopback[0]:
                     continue  # The machine has no IPv6.
-                hint = ". Serve it on a port above 1023" if isinstance(error, PermissionError) else ""
-                raise UsageError(f"cannot bring {rule} into the sandbox: {error.strerror}{hint}.") from None
+                hint = "Run the service on a port above 1023" if isinstance(error, PermissionError) else None
+                raise UsageError(f"cannot forward {rule} into the sandbox: {error.strerror}", hint=hint) from None
             bound[address, rule.port] = sock, sorted(rule.loopback, key=lambda target: target != address)
     return list(bound.values())
 

@@ -358,5 +358,5 @@ def gather_facts(journal: Iterable[Entry[Any]]) -> Facts:
     except MalformedEntry as error:
         raise Altered(f"the journal was altered: {error}") from None
     if facts is None:
-        raise CannotDecide("the journal has no whole entry: the run was ended before it had begun")
+        raise CannotDecide("the journal is empty: the run was killed before it recorded anything")
     return facts

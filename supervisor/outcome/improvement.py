@@ -25,14 +25,14 @@ WORK_FIELDS = (
 ATTEMPT_FIELDS = ("sandbox", "agent", "after", "checks", "metrics", "metric_samples", "artifact_changes")
 REJECTIONS = {
     "not-better": "not better",
-    "within-noise": "within the noise",
+    "within-noise": "not clearly better (within the noise)",
     "no-changes": "it changed nothing",
-    "no-figure": "no figure",
-    "evaluator-changed": "it changed the evaluator",
+    "no-figure": "no value was measured",
+    "evaluator-changed": "it changed the code or data that does the measuring",
     "gave-up": "the agent gave up",
     "unfinished": "it did not finish",
     "failed": "failed",
-    "void": "void",
+    "void": "no valid result",
     "review": "it would need a review",
     "stopped": "the run was stopped",
 }
@@ -222,4 +222,7 @@ def improvement_rows(facts: "Facts") -> Iterator[tuple[str, str]]:
             f"replay {facts.run} --at {step} --to DIR" if facts.start.data.copy else f"restore {facts.run} --at {step}"
         )
         force = " --force" * bool(found.leftovers and not facts.start.data.copy)
-        yield "rollback", f"the files hold work that was not kept. To go back to {what}: supervisor {how}{force}"
+        yield (
+            "rollback",
+            f"the files still have changes from a rejected attempt. To go back to {what}: supervisor {how}{force}",
+        )

@@ -44,21 +44,25 @@ def parse_goal(contract: "ContractPolicy") -> Goal | None:
     file, key = (posixpath.normpath(match[1]), match[2]) if (match := FILE_AND_KEY.fullmatch(name)) else (None, name)
     if ":" in key or re.search(r"[<>=]", key):
         raise UsageError(
-            f'--improve: "{typed}" is not KEY, KEY:min or KEY:max. Write it like --improve val_loss:min, '
-            "or like --improve out/eval.json:val_loss:min if the check writes a JSON or CSV file."
+            f'--improve: "{typed}" is not KEY, KEY:min or KEY:max',
+            hint="Write --improve val_loss:min, or --improve "
+            "out/eval.json:val_loss:min if the check writes a JSON or CSV file",
         )
     if file and file.startswith(("/", "~", "../")):
         raise UsageError(
-            f'--improve: "{file}" is not a path within the workspace. Write it from the workspace\'s root.'
+            f'--improve: "{file}" is not a path within the workspace',
+            hint="Write it relative to the workspace, such as out/eval.json",
         )
     if not contract.check:
         raise UsageError(
-            f"--improve needs a check that measures {key}, since the agent's own word does not count. "
-            'Add one, such as --contract "python eval.py"'
+            f"--improve needs a check that measures {key}, because values that the agent reports are not trusted",
+            hint='Add one, such as --contract "python eval.py"',
         )
     if not (better := better or better_direction(key, ())):
         flags = (f"--improve {text.command_line([os.fsencode(f'{name}:{side}')])}" for side in ("min", "max"))
-        raise UsageError(f"--improve: say whether a low or a high {key} is better: {' or '.join(flags)}")
+        raise UsageError(
+            f"--improve cannot tell whether a low or a high {key} is better", hint=f"Use {' or '.join(flags)}"
+        )
     return Goal(key.strip(), better, file)
 
 

@@ -40,19 +40,27 @@ def submitted_rows(
     elif files and not files.put_back:
         yield (
             "edited",
-            f"not known, so the job got the files as they were at its start: {name_text(files.why or '')}",
+            (
+                "edits made while the job waited could not be detected, so it used the files as "
+                f"they were when it started: {name_text(files.why or '')}"
+            ),
         )
     if files and files.read_only and has_failed:
         names = _join(files.read_only, len(files.read_only))
-        yield "", f"the copy had these read-only, since this host has no overlays: {names}"
+        yield "", f"these were read-only in the job's copy, because this host cannot mount overlays: {names}"
         yield "", f"if the job must write there, run it on the files as they are now: supervisor retry {run}"
     if apply is None:
         return
     applied = _join(apply.applied, apply.applied_count)
     if apply.whole:
-        yield "applied", f"all its changes, to your folder: {applied}" if applied else "it left nothing to apply"
+        yield (
+            "applied",
+            f"all its changes were copied to your folder: {applied}"
+            if applied
+            else "nothing: the job changed no files",
+        )
         return
-    yield "applied", f"only its new files, to your folder: {applied}" if applied else "nothing"
+    yield "applied", f"only its new files were copied to your folder: {applied}" if applied else "nothing"
     conflicts = f": {_join(apply.conflicts, apply.conflicts_count)}" if apply.conflicts else ""
     yield "left", f"its other changes were left in the copy, because {name_text(apply.why or '')}{conflicts}"
 

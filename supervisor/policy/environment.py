@@ -177,14 +177,16 @@ class SandboxEnvironment:
 
     def notices(self) -> Iterator[str]:
         """Yield the lines that name the variables that are not passed. They never have a value."""
-        yield from (f"{name} is not set here, so it is not passed on." for name in self._unset)
+        yield from (f"{name} is not set in your environment, so it is not passed to the run" for name in self._unset)
         replaced = {name for upstream in self.upstreams for name in upstream.stand_ins}
         names = [*sorted(self._withheld - replaced), *sorted(self._unsuitable)[:MAX_NAMES]]
         from_checks = self._altering_checks if self._policy.contract.check else []
         if names or from_checks:
             more = f" and {rest} more" if (rest := len(self._unsuitable) - MAX_NAMES) > 0 else ""
-            shown = ", ".join([*names, *(f"{name} (from the checks)" for name in from_checks)])
-            yield f"variables held back: {shown}{more}. To pass one, add --env {_entry_for([*names, *from_checks][0])}"
+            parts = [f"the sandbox: {', '.join(names)}{more}"] * bool(names)
+            parts += [f"the checks: {', '.join(from_checks)}"] * bool(from_checks)
+            entry = _entry_for([*names, *from_checks][0])
+            yield f"variables not passed to {'; not to '.join(parts)}. To pass one, add --env {entry}"
 
 
 def _has_secret_git_setting(variables: Mapping[str, str]) -> bool:

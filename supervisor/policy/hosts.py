@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import NamedTuple
 
+from .errors import InvalidValue
+
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
 LOCALHOST = "localhost"
@@ -83,18 +85,21 @@ def parse_rule(entry: str) -> HostRule:
     if url := re.fullmatch(r"(?i)(https?)://([^/]*)(/.*)?", value):
         value, port_of_scheme = url[2], _SCHEME_PORTS[url[1].lower()]
         if url[3] not in (None, "/") and "@" not in value:
-            raise ValueError(f'only a whole host can be allowed, not a path. Write "{value}"')
+            raise InvalidValue("only a whole host can be allowed, not a path", hint=f'Write "{value}"')
     if "@" in value:
-        raise ValueError("an entry may hold no user or password. Write the host alone")
+        raise InvalidValue("a host cannot include a user or password", hint="Write only the host, such as example.org")
     try:
         host, port = split_host_port(value)
         rule = HostRule(_parse_host_pattern(host), port or port_of_scheme)
     except ValueError:
-        raise ValueError(
-            f'"{entry}" is not one host. Write it like example.org, example.org:443, *.example.org or 10.0.0.0/8'
+        raise InvalidValue(
+            f'"{entry}" is not one host', hint="Write it like example.org, example.org:443, *.example.org or 10.0.0.0/8"
         ) from None
     if rule.loopback and (rule.port is None or "/" in str(rule)):
-        raise ValueError(f'"{entry}" is this machine, so name one address and its port, as in 127.0.0.1:8000')
+        raise InvalidValue(
+            f'"{entry}" is this machine, where only single ports can be allowed',
+            hint="Give one address and its port, such as 127.0.0.1:8000",
+        )
     return rule
 
 
@@ -102,9 +107,9 @@ def parse_address_rule(entry: str) -> HostRule:
     """Parse an entry that must be an address or a network, with or without a port."""
     rule = parse_rule(entry)
     if isinstance(rule.host, str) or not _is_cloud_network(rule.host):
-        raise ValueError(
-            f'"{entry}" is not a link-local or cloud credential address, such as 169.254.169.254. An open network '
-            "reaches all others. For an allow-list, use --allow-host"
+        raise InvalidValue(
+            f'"{entry}" is not a link-local or cloud credential address, such as 169.254.169.254',
+            hint="Other addresses are reachable by default. To allow only some hosts, use --allow-host",
         )
     return rule
 

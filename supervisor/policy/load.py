@@ -5,6 +5,7 @@ import errno
 import glob
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ..errors import UsageError
 from ..fs import read_file
 from ..settings import config_folder
 from . import schema
+from .errors import InvalidValue, with_prefix
 from .schema import AgentPolicy, CheckSpec, LaneSpec, Policy
 from .tightening import Items, UserSettings, is_in_scope
 from .types import PolicyTable, RepoMaySet, url_variable_name
@@ -49,22 +51,27 @@ def read_layer(path: Path, display_name: str, *, trusted: bool) -> Values:
     """Read and validate a policy file. An untrusted one may not be a link or a pipe."""
     try:
         data = read_file(path, limits.MAX_POLICY_BYTES, follow=trusted, pipe=trusted)
-        return validate_layer(_normalize_keys(_parse_toml(text.decode(data))), f"{display_name}: ")
+        values = _normalize_keys(_parse_toml(text.decode(data)))
     except OSError as error:
         if error.errno == errno.ELOOP and not trusted:
-            raise UsageError(f"{display_name} is a link. To use what it points to, pass it with --policy.") from None
+            raise UsageError(
+                f"{display_name} is a link, and links in a workspace are not trusted",
+                hint=f"To use the file that it points to, add --policy {shlex.quote(str(path))}",
+            ) from None
         raise UsageError(f"cannot read the policy {display_name}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise UsageError(f"{display_name}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+        raise UsageError(f"{display_name}: line {line} is not UTF-8", hint="Save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise UsageError(
-            f'{display_name} is not valid TOML: {error}. Text needs straight quotes, as in timeout = "8h".'
+            f"{display_name} is not valid TOML: {error}",
+            hint='Write text in straight quotes, as in timeout = "8h", and numbers with no unit, as in min = 0.25',
         ) from None
     except RecursionError:
-        raise UsageError(f"{display_name} is nested too deeply to be a policy.") from None
+        raise UsageError(f"{display_name} is nested too deeply to be a policy") from None
     except ValueError as error:
-        raise UsageError(f"{display_name}: {error}") from None
+        raise with_prefix(f"{display_name}: ", error) from None
+    return validate_layer(values, f"{display_name}: ")
 
 
 def _parse_toml(content: str) -> Values:
@@ -84,7 +91,7 @@ def _normalize_keys(value: Any) -> Any:
     for key, item in value.items():
         name = key.lower().replace("-", "_")
         if name in normalized:
-            raise ValueError(f'"{key}" is given twice, spelt in two ways. Keep one.')
+            raise InvalidValue(f'"{key}" is given twice, with two spellings', hint="Remove one of them")
         normalized[name] = _normalize_keys(item)
     return normalized
 
@@ -98,30 +105,31 @@ def validate_layer(values: Values, prefix: str, flags: dict[str, str] | None = N
         layer = Policy.model_validate(values).model_dump(exclude_unset=True)
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise UsageError(prefix + _explain_error(problems[0], flags or {})) from None
+        raise with_prefix(prefix, _explain_error(problems[0], flags or {})) from None
     if layer.get("limits", {}).get("cost"):  # Only the gateway can enforce it.
         layer.setdefault("record", {}).setdefault("models", True)
     return layer
 
 
-def _explain_error(problem: ErrorDetails, flags: dict[str, str]) -> str:
-    """Turn one of pydantic's errors into a message that says what to change."""
+def _explain_error(problem: ErrorDetails, flags: dict[str, str]) -> UsageError:
+    """Turn one of pydantic's errors into one that says what to change."""
     parts = [part for part in problem["loc"] if isinstance(part, str)]
     key = ".".join(parts)
     kind = problem["type"]
     if kind == "extra_forbidden":
-        return _explain_unknown_key(parts)
+        return UsageError(_explain_unknown_key(parts))
     key = flags.get(key) or flags.get(".".join(parts[:-1]), key)  # --contract fills in a whole table.
     if kind == "missing":
-        return f'{key} is missing. Add a line {parts[-1]} = "..."'
+        return UsageError(f"{key} is missing", hint=f"Add a line {parts[-1]} = ...")
     if kind == "value_error":
-        return f"{key}: {problem['ctx']['error']}."
+        return with_prefix(f"{key}: ", problem["ctx"]["error"])
     if kind == "literal_error":
         choices = problem["ctx"]["expected"].replace("'", '"')
-        return f'{key}: "{problem["input"]}" is not known. Choose {choices}.'
+        return UsageError(f'{key}: "{problem["input"]}" is not a valid value', hint=f"Choose {choices}")
     if kind in _EXPECTED_BY_ERROR_TYPE:
-        return f"{key} must be {_EXPECTED_BY_ERROR_TYPE[kind]}, not {text.shorten(repr(problem['input']), 60)}."
-    return f"{key}: {problem['msg']}."
+        given = text.shorten(repr(problem["input"]), 60)
+        return UsageError(f"{key} must be {_EXPECTED_BY_ERROR_TYPE[kind]}, not {given}")
+    return UsageError(f"{key}: {problem['msg']}")
 
 
 def _explain_unknown_key(parts: list[str]) -> str:
@@ -227,8 +235,8 @@ def resolve_policy(workspace: Path, program: str, names_or_paths: Sequence[str],
         values = read_layer(repository_file, WORKSPACE_FILE, trusted=False)
         if dropped := _restrict_repository_layer(values, user):
             notices.append(
-                f"{WORKSPACE_FILE} came with the workspace, so it can only tighten your policy: ignoring "
-                f"{', '.join(dropped)}. If you trust it, add --policy {repository_file}"
+                f"{WORKSPACE_FILE} is in the workspace, so it may not loosen your policy: ignoring "
+                f"{', '.join(dropped)}. If you trust the file, add --policy {shlex.quote(str(repository_file))}"
             )
         layers.append(PolicyLayer(WORKSPACE_FILE, values, from_repository=True))
         if any(line.startswith("!") for line in UserSettings(values).protected):
@@ -246,7 +254,10 @@ def resolve_policy(workspace: Path, program: str, names_or_paths: Sequence[str],
         sources[layer.source] for layer in layers if layer.source in sources and _has_literal_notify_url(layer)
     ):
         if path.is_relative_to(workspace):
-            notices.append(f'the agent can read the URLs in {path}. Keep each in a variable, and write "$NAME".')
+            notices.append(
+                f"the agent can read the notification URLs in {path}. Put each URL in an "
+                'environment variable, and write "$NAME" in the file'
+            )
         elif path.is_file():
             always.setdefault("sandbox", {}).setdefault("hide", []).append(glob.escape(str(path)))
     layers.append(PolicyLayer("always", always, preset=True))
@@ -319,7 +330,7 @@ def _restrict_repository_layer(values: Values, user: UserSettings) -> list[str]:
     if contract.get("scope") and (scope := user.get("contract.scope")):
         contract["second_scope"] = contract.pop("scope")  # Joined in one list, either would be enough.
         if not all(line.startswith("!") or is_in_scope(line, scope) for line in contract["second_scope"]):
-            dropped["contract.scope"] = "contract.scope where it goes beyond yours"
+            dropped["contract.scope"] = "the part of contract.scope that is wider than yours"
     return [dropped[key] for key in dict.fromkeys([*_NOTICE_ORDER, *dropped]) if key in dropped]
 
 
@@ -354,7 +365,7 @@ def _merge_layers(layers: list[PolicyLayer], user: UserSettings) -> Policy:
     names = [check.get("name") or f"check-{number}" for number, check in enumerate(checks, start=1)]
     for name, check in zip(names, checks, strict=True):
         if names.count(name) > 1:
-            raise UsageError(f'two checks are named "{name}". Give each a name of its own.')
+            raise UsageError(f'two checks are named "{name}"', hint="Give each a different name")
         check["name"] = name
     # The user's checks run first, on files that no command of the repository's has changed since the agent left.
     checks.sort(key=lambda check: check["run"].strip() not in user.commands)

@@ -19,10 +19,12 @@ REDIRECTED_BOUND = re.compile(r"=?[-+]?(?:\d+\.\d*|\.\d+)(?:e[-+]?\d+)?|=[-+]?\d
 def parse_metric_flag(value: str, workspace: Path) -> dict[str, Any]:
     """Return the `[[contract.metric]]` table that a flag stands for."""
     if not (match := FILE_AND_KEY.fullmatch(value.strip())):
-        raise UsageError(f'--metric: "{value}" is not FILE:KEY. Write it like {EXAMPLE}')
+        raise UsageError(f'--metric: "{value}" is not FILE:KEY', hint=f"Write it like {EXAMPLE}")
     key, *bounds = OPERATOR.split(match[2])
     if not key.strip() or re.search(r"=\s*[-+.\d]+\s*$", key):
-        raise UsageError(f'--metric: "{match[2]}" is not a key with <= or >= and a number. Write it like {EXAMPLE}')
+        raise UsageError(
+            f'--metric: "{match[2]}" is not a key with <= or >= and a number', hint=f"Write it like {EXAMPLE}"
+        )
     table: dict[str, Any] = {"file": match[1].strip().removeprefix(f"{workspace}/"), "key": key.strip()}
     for operator, written in zip(bounds[::2], bounds[1::2], strict=True):
         side, inwards = ("max", -math.inf) if operator in ("<=", "=<", "<", "≤") else ("min", math.inf)
@@ -31,9 +33,11 @@ def parse_metric_flag(value: str, workspace: Path) -> dict[str, Any]:
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
-            raise UsageError(f'--metric: the bound "{written.strip()}" is not a number. Write it like 0.9 or 1e-3.')
+            raise UsageError(
+                f'--metric: the bound "{written.strip()}" is not a number', hint="Write it like 0.9 or 1e-3"
+            )
         if side in table:
-            raise UsageError(f'--metric: "{value}" has two bounds on the same side. Keep one.')
+            raise UsageError(f'--metric: "{value}" has two {side} bounds', hint="Remove one of them")
         table[side] = math.nextafter(number, inwards) if operator in "<>" else number
     if not bounds:
         _refuse_redirected_bound(value)
@@ -46,6 +50,6 @@ def _refuse_redirected_bound(value: str) -> None:
         name = os.path.basename(os.readlink("/proc/self/fd/1"))
         if REDIRECTED_BOUND.fullmatch(name):
             raise UsageError(
-                f'--metric: the shell took ">{name}" for a redirection, and made a file named "{name}". '
-                f"Delete that file, and put the bound in quotes: --metric '{value}>{name}'"
+                f'--metric: the shell read ">{name}" as a redirection, and made a file named "{name}"',
+                hint=f"Delete that file, and put the bound in quotes: --metric '{value}>{name}'",
             )

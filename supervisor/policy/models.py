@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from ..errors import UsageError
 from .agent_settings import effective_variables, read_settings
+from .errors import with_prefix
 from .load import ResolvedPolicy
 from .schema import ModelSpec, Policy, parse_model_url
 
@@ -81,7 +82,10 @@ def resolve_upstreams(policy: Policy, agent_env: Variables, host_env: Variables)
     if not policy.record.models:
         for key in ("cost", "tokens", "model_calls"):
             if getattr(policy.limits, key):
-                raise UsageError(f"limits.{key} counts what the model gateway sees. Add record.models = true")
+                raise UsageError(
+                    f"limits.{key} works only if model calls are recorded",
+                    hint="Add record.models = true to your policy",
+                )
         return []
     keys = [name for api in APIS.values() for name in api.key_variables]
     urls = [name for api in APIS.values() for name in api.url_variables]
@@ -89,8 +93,8 @@ def resolve_upstreams(policy: Policy, agent_env: Variables, host_env: Variables)
     cloud = next((name for name in CLAUDE_CLOUDS if agent_env.get(name, "").lower() not in ("", "0", "false")), None)
     if cloud and policy.limits.cost and policy.agent.gateway_program == "claude":
         raise UsageError(
-            f"limits.cost cannot be enforced: with {cloud}, Claude Code's calls do not pass the model gateway. "
-            "Unset it, or leave out --max-cost and limits.cost."
+            f"limits.cost cannot be enforced: with {cloud} set, supervisor cannot see Claude Code's model calls",
+            hint=f"Unset {cloud}, or remove --max-cost and limits.cost",
         )
     implied = [
         ModelSpec.model_validate({"api": name})
@@ -116,27 +120,41 @@ def gateway_notices(resolved: ResolvedPolicy, served: list[Upstream], workspace:
         for setting, upstream in product(read_settings(spec, workspace / name), served):
             if setting.overrides and setting.variable in (*APIS[upstream.api].url_variables, *upstream.stand_ins):
                 yield (
-                    f"{name} sets {setting.variable}, but the gateway takes no key or address from a workspace: calls "
-                    f"go to {upstream.url}. Move it to the agent's settings in your home, or to a variable."
+                    f"{name} sets {setting.variable}, which is ignored: an API key or address from the "
+                    f"workspace is not trusted. Model calls go to {upstream.url}. Move it to the agent's "
+                    "settings in your home folder, or to an environment variable"
                 )
     words = policy.agent.gateway
     is_unserved = bool(words) and not any(each.is_named_in(word) for each in served for word in words)
     is_known_agent = policy.agent.gateway_env or any(folder.transcripts for folder in policy.sandbox.private)
     if policy.limits.cost and (is_unserved or (not served and is_known_agent)):
         raise UsageError(
-            "limits.cost cannot be enforced: this agent's calls pass the model gateway only with an API key or a "
-            "[[model]] url. Set its key, or leave out --max-cost and limits.cost."
+            "limits.cost cannot be enforced: supervisor sees this agent's model "
+            "calls only with an API key or a [[model]] url",
+            hint="Set the agent's API key, or remove --max-cost and limits.cost",
         )
     if policy.limits.cost and not served:
-        yield "limits.cost counts only calls through the model gateway, and no model is named. Pass its key with --env."
+        yield (
+            "limits.cost counts nothing in this run, because no API key for a model is passed "
+            "to the agent. Pass the key, such as --env OPENAI_API_KEY"
+        )
     elif is_unserved:
-        yield "this agent's calls can be recorded only with an API key or a [[model]] url, so they will go unobserved."
+        yield (
+            "this agent's model calls will not be recorded. To record them, set its API key, "
+            "or add a [[model]] table with a url to your policy"
+        )
     elif not served and policy.agent.gateway_env:
-        yield "this agent has no key for Anthropic, OpenAI or Gemini, so its calls will go unobserved. Add a [[model]]."
+        yield (
+            "this agent's model calls will not be recorded: it has no API key for Anthropic, OpenAI or "
+            "Gemini. For another provider, add a [[model]] table to your policy"
+        )
     elif not served and any(
         layer.values.get("record", {}).get("models") for layer in resolved.layers if not layer.preset
     ):
-        yield "record.models is on, but no model is named. Pass its key with --env, or add a [[model]]."
+        yield (
+            "record.models is on, but no API key for a model is passed to the agent, so no call is recorded. Pass "
+            "the key, such as --env OPENAI_API_KEY, or add a [[model]] table to your policy"
+        )
 
 
 def _resolve_upstream(
@@ -161,9 +179,10 @@ def _resolve_upstream(
         real_keys = {name: agent_env[name] for name in passed}
     for name, key in real_keys.items():
         if not key.strip() or not key.strip().isascii() or not key.strip().isprintable():
-            problem = "holds a line break or another odd character" if key.strip() else "is not set here"
+            problem = "contains a line break or another invalid character" if key.strip() else "is not set"
             raise UsageError(
-                f"the key for {url} is to come from {model.key or name}, which {problem}. Set it to the key."
+                f"{model.key or name} should be the API key for {url}, but it {problem}",
+                hint=f"Set it: export {model.key or name}=YOUR_KEY",
             )
     by_key = {key: stand_in(key) for key in real_keys.values()}
     stand_ins = {name: by_key[key] for name, key in real_keys.items()}
@@ -179,7 +198,7 @@ def _read_base_url(variables: tuple[str, ...], env: Variables) -> str | None:
             try:
                 return parse_model_url(env[name])
             except ValueError as error:
-                raise UsageError(f"{name}: {error}.") from None
+                raise with_prefix(f"{name}: ", error) from None
     return None
 
 

@@ -22,6 +22,7 @@ from pydantic.fields import FieldInfo
 
 from ..limits import GIB, MIB
 from . import tightening
+from .errors import InvalidValue
 from .hosts import parse_address_rule, parse_rule
 from .metric_flag import parse_metric_flag
 from .tightening import allowance, always, at_least, at_most, no_exclusions, ranked, unless
@@ -64,7 +65,7 @@ def _parse_workspace_path(value: str) -> str:
     """Normalise a path, and refuse one that is outside the workspace or in .git."""
     path = posixpath.normpath(value)
     if path.startswith(("/", "~/")) or {".", "..", ".git"} & set(path.split("/")):
-        raise ValueError(f'"{value}" is not a path within the workspace. Write it from the workspace\'s root')
+        raise InvalidValue(f'"{value}" is not a path within the workspace', hint="Write it relative to the workspace")
     return path
 
 
@@ -72,16 +73,16 @@ def _parse_output_pattern(value: str) -> str:
     """Check the pattern of an artifact or a metrics file, which may lead out of the workspace to a granted folder."""
     outside = match[0] if (match := re.match(r"~/|(?:\.\./)+", value)) else ""
     if ".." in value.removeprefix(outside).split("/"):
-        raise ValueError(f'"{value}" has .. in the middle. Write the path without it')
+        raise InvalidValue(f'"{value}" has .. in the middle', hint="Write the path without it")
     if ".git" in value.split("/"):
-        raise ValueError(f'"{value}" lies in .git, where nothing is recorded. Name another path')
+        raise InvalidValue(f'"{value}" is in .git, where files are not recorded', hint="Choose another path")
     return outside + parse_pattern(value.removeprefix(outside) or "*")
 
 
 def _parse_metric_file(value: str) -> str:
     path = posixpath.normpath(value)
     if posixpath.basename(path) in ("", ".", "..", "~"):
-        raise ValueError(f'"{value}" is a folder. Name the file, as in out/metrics.json')
+        raise InvalidValue(f'"{value}" is a folder', hint="Name the file, such as out/metrics.json")
     _parse_output_pattern(path if path.startswith(("/", "~/", "../")) else f"/{path}")
     return path
 
@@ -97,12 +98,12 @@ def _parse_bound(value: Any) -> float:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise ValueError(f'"{value}" is not a number. Write it like 0.9 or 1e-3')
+    raise InvalidValue(f'"{value}" is not a number', hint="Write it like 0.9 or 1e-3")
 
 
 def _parse_test_count(value: Any) -> int:
     if not (str(value).isdecimal() and 0 < int(value) < 2**53):
-        raise ValueError(f'"{value}" is not a number of tests. Write a whole number, 1 or more')
+        raise InvalidValue(f'"{value}" is not a number of tests', hint="Write a whole number, 1 or more")
     return int(value)
 
 
@@ -158,16 +159,22 @@ def parse_model_url(value: str) -> str:
     except ValueError:
         usable = False
     if not usable or re.search(r"[^!-~]|[\"\\]", value.strip()):
-        raise ValueError("it is not a web address. Write it like https://api.example.com/v1")
+        raise InvalidValue("it is not a web address", hint="Write it like https://api.example.com/v1")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("an address may hold no password or query. Put the key in a variable, and name that")
+        raise InvalidValue(
+            "the address cannot include a password or query",
+            hint='Put the API key in a variable, and name it, as in key = "OPENAI_API_KEY"',
+        )
     return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/')}"
 
 
 def _validate_key_variable(value: object) -> object:
     # The usual error message repeats the value, which here may be the secret key itself.
     if isinstance(value, str) and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
-        raise ValueError('write the name of the variable that holds the key, as in key = "OPENAI_API_KEY"')
+        raise InvalidValue(
+            "it is not a variable's name",
+            hint='Write the name of the variable that has the API key, as in key = "OPENAI_API_KEY"',
+        )
     return value
 
 
@@ -205,6 +212,7 @@ GuardOrProperty = Annotated[
 _RESULTS = ("contract.check", "contract.artifacts", "contract.metric")
 # The agent goes on for the grace period after it has reached one of these.
 _ENDING_LIMITS = ("limits.timeout", "limits.idle", "limits.memory", "limits.disk_free", "limits.processes")
+_PROTECTED = RepoMaySet(tightening.protection, "the patterns that start with ! in {}")
 _SHARED = RepoMaySet(allowance, "{} for your checks")
 _TRACED = RepoMaySet(ranked("trace", "sample", bounded_by=("contract.check", "contract.fail_on")))
 _EXCUSES_CALLS = RepoMaySet(lambda value, user: None if user.declares("callsites.calls") else value)
@@ -230,7 +238,10 @@ class CheckSpec(PolicyTable):
     @model_validator(mode="after")
     def _check_baseline(self) -> "CheckSpec":
         if self.must_fail_before and self.baseline not in (None, "run"):
-            raise ValueError("must_fail_before has to run the check at the start. Leave baseline out")
+            raise InvalidValue(
+                "must_fail_before needs to run the check before the agent, but baseline turns that off",
+                hint="Remove the baseline line",
+            )
         return self
 
 
@@ -243,46 +254,47 @@ class MetricSpec(PolicyTable):
     @model_validator(mode="after")
     def _check_bounds(self) -> "MetricSpec":
         if self.min is not None and self.max is not None and self.min > self.max:
-            raise ValueError(f'"{self.key}" has a min above its max, so it could not hold. Swap them')
+            raise InvalidValue(f'"{self.key}" has a min above its max, so no value can pass', hint="Swap min and max")
         return self
 
 
 class ContractPolicy(PolicyTable):
-    protect: Annotated[Many[RecordedPattern], RepoMaySet(tightening.protection, "a ! in {}"), Flag(
+    protect: Annotated[Many[RecordedPattern], _PROTECTED, Flag(
         "protect", "PATTERN", "Paths that may not be created, changed or removed.", order=20,
-        check="Paths that may not differ from the base.", convert_item=_anchor_in_workspace,
+        check="Paths that must be the same as in the --base commit.", convert_item=_anchor_in_workspace,
     )] = ()
     scope: Annotated[Many[Pattern], RepoMaySet(always), Flag(
         "scope", "PATTERN", "The only paths that may change.", order=30,
-        check="The only paths that may differ from the base.", convert_item=_anchor_in_workspace,
+        check="The only paths that may differ from the --base commit.", convert_item=_anchor_in_workspace,
     )] = ()
     second_scope: Many[Pattern] = ()  # A change must match both. The repository's scope goes here if the user has one.
     artifacts: Annotated[Many[Annotated[Text, AfterValidator(_parse_output_pattern)]], RepoMaySet(always), Flag(
         "artifact", "PATTERN", "A file that the agent must write.", order=40, convert_item=_relative_to_workspace,
     )] = ()
     check: Annotated[Many[CheckSpec], RepoMaySet(always), Flag(
-        "contract", "CMD", "A check that must exit 0 once the agent has gone.", order=10,
-        check="A check that must exit 0.", convert_item=lambda command, _: {"run": command},
+        "contract", "CMD", "A command that must exit 0 after the agent ends, such as 'pytest -q'.", order=10,
+        check="A command that must exit 0, such as 'pytest -q'.", convert_item=lambda command, _: {"run": command},
     )] = ()
     metric: Annotated[Many[MetricSpec], RepoMaySet(always), Flag(
-        "metric", "FILE:KEY", "A number that the job must write. A bound may follow: 'm.json:loss<=0.5'.", order=45,
+        "metric", "FILE:KEY", "A number that the job must write, with an optional bound: 'm.json:loss<=0.5'.", order=45,
         convert_item=parse_metric_flag,
     )] = ()
     improve: Annotated[Label | None, Flag(
-        "improve", "KEY[:min|:max]", "Keep an attempt only if this figure of a check gets better.", order=205,
+        "improve", "KEY[:min|:max]", "Keep an attempt only if it improves this number, which a check prints.",
+        order=205,
     )] = None
     # These three apply to every check.
     allow_edited: Annotated[TestPatterns, _SHARED, Flag(
-        "allow_edited", "PATTERN", "Tests, data or scripts that it is the task to change.", order=50, check=True,
+        "allow_edited", "PATTERN", "Tests, test data or check scripts that may be changed.", order=50, check=True,
     )] = ()
     allow_removed: Annotated[TestPatterns, _SHARED, Flag(
-        "allow_removed", "PATTERN", "Tests that it is the task to remove or skip.", order=60, check=True,
+        "allow_removed", "PATTERN", "Tests that may be removed or skipped.", order=60, check=True,
     )] = ()
     allow_already_failing: Annotated[bool, _SHARED, Flag(
-        "allow_already_failing", None, "Excuse tests that failed at the start too.", order=70, check=True,
+        "allow_already_failing", None, "Let tests fail if they already failed before the run.", order=70, check=True,
     )] = False
     ignore_exit: Annotated[bool, RepoMaySet(ranked(False, True, bounded_by=_RESULTS)), Flag(
-        "ignore_exit", None, "Judge the work alone, however the agent ended.", order=80,
+        "ignore_exit", None, "Judge the result even if the agent fails or runs out of time.", order=80,
     )] = False
     fail_on: Annotated[Severity | None, RepoMaySet(ranked("low", "med", "high"))] = None
 
@@ -311,9 +323,9 @@ def _validate_lanes(lanes: tuple[LaneSpec, ...]) -> tuple[LaneSpec, ...]:
     names = set()
     for lane in lanes:
         if not (lane.role or lane.tool or lane.pattern):
-            raise ValueError(f'nothing says how to recognise "{lane.name}". Give it a role, a tool or a pattern')
+            raise InvalidValue(f'the lane "{lane.name}" matches nothing', hint="Give it a role, a tool or a pattern")
         if lane.name in names:
-            raise ValueError(f'two lanes are named "{lane.name}". Give each a name of its own')
+            raise InvalidValue(f'two lanes are named "{lane.name}"', hint="Give each a different name")
         names.add(lane.name)
     return lanes
 
@@ -328,11 +340,11 @@ class NetworkPolicy(PolicyTable):
         RepoMaySet(ranked("none", "allow-list", "open")),
     ] = "open"
     allow: Annotated[Many[Annotated[Text, AfterValidator(lambda value: str(parse_rule(value)))]], Flag(
-        "allow_host", "HOST[:PORT]", "Let the agent reach this host, and no unnamed one.", order=100,
-        check="Let the checks reach this host, and no unnamed one.",
+        "allow_host", "HOST[:PORT]", "Let the agent reach this host. Hosts not listed are blocked.", order=100,
+        check="Let the checks reach this host. Hosts not listed are blocked.",
     )] = ()
     allow_addresses: Annotated[Many[Annotated[Text, AfterValidator(lambda text: str(parse_address_rule(text)))]], Flag(
-        "allow_address", "IP[:PORT]", "Allow this link-local or cloud credential address.", order=105, check=True,
+        "allow_address", "IP[:PORT]", "Unblock a link-local or cloud metadata address.", order=105, check=True,
     )] = ()
 
 
@@ -390,20 +402,22 @@ class SandboxPolicy(PolicyTable):
     )] = None
     namespaces: Annotated[bool, RepoMaySet(tightening.only_on)] = True
     read: Annotated[Many[Text], Flag(
-        "allow_read", "PATH", "Let the agent read this part of a home folder.", order=85,
-        check="Let the checks read this part of a home folder.",
+        "allow_read", "PATH", "Let the agent read this path. Home folders are hidden by default.", order=85,
+        check="Let the checks read this path. Home folders are hidden by default.",
         convert_item=lambda path, _: path and os.path.abspath(os.path.expanduser(path)),
     )] = ()
     hooks: Annotated[Many[Text], RepoMaySet(always)] = ()
     caches: Many[VariableName] = ()
     private: Many[PrivateFolderSpec] = ()
     write: Annotated[Many[Text], Flag(
-        "allow_write", "PATH", "Let the agent write here too.", order=90, check="Let the checks write here too.",
+        "allow_write", "PATH", "Let the agent write to this path outside the workspace.", order=90,
+        check="Let the checks write to this path outside the workspace.",
         convert_item=lambda path, _: path and os.path.abspath(os.path.expanduser(path)),
     )] = ()
     hide: Annotated[Many[Text], RepoMaySet(tightening.hidden_paths)] = ()
     env: Annotated[Many[EnvEntry], Flag(
-        "env", "NAME[=VALUE]", "Pass a variable to the agent.", order=110, check="Pass a variable to the checks.",
+        "env", "NAME[=VALUE]", "Pass an environment variable to the agent.", order=110,
+        check="Pass an environment variable to the checks.",
         python_type=Texts | Mapping[str, str],
     )] = ()
     # The default preset sets "safe". The stored policy of a job that an earlier release queued lacks the key.
@@ -429,53 +443,53 @@ class AgentPolicy(PolicyTable):
     workspace_settings: Many[Text] = ()
     warn: Many[WarningSpec] = ()
     transcript: Annotated[Text | None, Flag(
-        "transcript", "PATH", "Hold the claims in this log against the journal.", order=220,
+        "transcript", "PATH", "Compare the claims in this agent log with what really happened.", order=220,
         python_type=PathText | None,
     )] = None
 
 
 class HoldPolicy(PolicyTable):
     gpus: Annotated[GpuCount, Flag(
-        "gpus", "N|all", "Hold this many GPUs, whichever come free.", order=130, hold=True,
+        "gpus", "N|all", "Wait for this many free GPUs, and reserve them.", order=130, hold=True,
         python_type=int | str | None,
     )] = 0
     gpu: Annotated[GpuIds, Flag(
-        "gpu", "ID", "Hold this GPU: nvidia-smi's index, or a UUID.", order=140, hold=True,
+        "gpu", "ID", "Reserve this GPU, by its index in nvidia-smi or its UUID.", order=140, hold=True,
         python_type=int | str | Sequence[int | str],
     )] = ()
     gpu_memory: Annotated[GpuMemory | None, Flag(
-        "gpu_memory", "SIZE", "Hold only this much of each GPU, such as 8GiB, and share the rest.", order=145,
+        "gpu_memory", "SIZE", "Reserve only this much memory on each GPU, such as 8GiB, and share the rest.", order=145,
         hold=True, python_type=int | str | None,
     )] = None
     resources: Annotated[Many[Label], RepoMaySet(tightening.no_devices, "the devices in {}"), Flag(
-        "hold", "RESOURCE", "Hold a name, or a device such as /dev/ttyUSB0.", order=150, hold=True,
+        "hold", "RESOURCE", "Lock a shared resource: any name, or a device such as /dev/ttyUSB0.", order=150, hold=True,
     )] = ()
     holder: Annotated[Label | None, RepoMaySet(unless()), Flag(
-        "holder", "NAME", "Who holds it, as others will see.", order=160, hold=True,
+        "holder", "NAME", "The name that other users see on your GPUs and locks.", order=160, hold=True,
     )] = None
     purpose: Annotated[Label | None, RepoMaySet(unless()), Flag(
-        "purpose", "TEXT", "Why, as others will see.", order=170, hold=True,
+        "purpose", "TEXT", "What you need them for. Other users see this.", order=170, hold=True,
     )] = None
     timeout: Annotated[Duration | None, RepoMaySet(at_most()), Flag(
-        "hold_timeout", "DURATION", "How long to wait for holds; else for ever.", order=180, hold=True,
+        "hold_timeout", "DURATION", "How long to wait for GPUs and locks. Default: no limit.", order=180, hold=True,
         python_type=str | float | None,
     )] = None
 
 
 class LimitsPolicy(PolicyTable):
     timeout: Annotated[TimeLimit | None, RepoMaySet(at_most()), Flag(
-        "timeout", "DURATION", "End the agent after this long, such as 8h.", order=190, python_type=str | float | None,
-        hold="End the command, and so the hold, after this long, such as 2h.",
+        "timeout", "DURATION", "Stop the agent after this long, such as 8h.", order=190, python_type=str | float | None,
+        hold="Stop the command and release the hold after this long, such as 2h.",
     )] = None
     idle: Annotated[TimeLimit | None, RepoMaySet(at_most())] = None
     memory: Annotated[Memory | None, RepoMaySet(at_most(measure=tightening.memory_bytes))] = None
     disk_free: Annotated[Size | None, RepoMaySet(at_least())] = None
     processes: Annotated[Count | None, RepoMaySet(at_most())] = None
     attempts: Annotated[Attempts, RepoMaySet(at_most("limits.timeout")), Flag(
-        "attempts", "N", "Start the agent up to N times, until the contract passes.", order=200, python_type=int | None,
+        "attempts", "N", "Start the agent up to N times, until the checks pass.", order=200, python_type=int | None,
     )] = 1
     cost: Annotated[CostLimit | None, RepoMaySet(at_most()), Flag(
-        "max_cost", "DOLLARS", "End the agent once its model calls have cost this much.", order=195,
+        "max_cost", "DOLLARS", "Stop the agent when its model calls have cost this many US dollars.", order=195,
         python_type=str | float | None,
     )] = None
     tokens: Annotated[Count | None, RepoMaySet(at_most())] = None
@@ -485,13 +499,14 @@ class LimitsPolicy(PolicyTable):
 
 class RecordPolicy(PolicyTable):
     ignore: Annotated[Many[Pattern], RepoMaySet(tightening.ignored_paths)] = ()
-    inputs: Annotated[Many[RecordedPattern], RepoMaySet(tightening.protection, "a ! in {}")] = ()
+    inputs: Annotated[Many[RecordedPattern], _PROTECTED] = ()
     keep: Annotated[Size, RepoMaySet(tightening.storage)] = 64 * MIB
     budget: Annotated[Size, RepoMaySet(tightening.storage)] = 4 * GIB
     reads: Annotated[bool, RepoMaySet(at_least())] = False
     models: Annotated[bool, RepoMaySet(tightening.gateway)] = False
     recorder: Annotated[Literal["trace", "sample"], BeforeValidator(normalize_word), _TRACED, Flag(
-        "recorder", "trace|sample", "With sample, debuggers work in the agent.", order=210,
+        "recorder", "trace|sample", "How commands are recorded. Use sample if the agent needs a debugger or strace.",
+        order=210,
     )] = "trace"
 
 
@@ -512,7 +527,7 @@ class CallsitesPolicy(PolicyTable):
 
 class Policy(PolicyTable):
     world: Annotated[Label | None, RepoMaySet(unless()), Flag(
-        "world", "NAME", "Which install this run belongs to.", order=230,
+        "world", "NAME", "A label for the environment, such as staging. It is saved in the verdict.", order=230,
     )] = None
     sandbox: Annotated[SandboxPolicy, RepoMaySet(always)] = Field(default_factory=SandboxPolicy)
     network: Annotated[NetworkPolicy, RepoMaySet(always)] = Field(default_factory=NetworkPolicy)

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from .. import limits
 from ..gitignore import Patterns
+from .errors import InvalidValue
 from .tightening import Rule
 
 T = TypeVar("T")
@@ -80,10 +81,10 @@ def parse_duration(value: object) -> float:
     part = rf"{_NUMBER} ?([a-z]+) ?"
     parts = re.findall(part, text) if len(text) < 100 and re.fullmatch(f"(?:{part})+", text) else []
     if not parts or any(unit not in _SECONDS for _, unit in parts):
-        raise ValueError(f'"{value}" is not a duration. Write it like 90s, 20m, 8h or 1h30m')
+        raise InvalidValue(f'"{value}" is not a duration', hint="Write it like 90s, 20m, 8h or 1h30m")
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     if seconds > limits.MAX_DURATION_SECONDS:
-        raise ValueError(f'"{value}" is longer than a year. Leave it out to have no limit')
+        raise InvalidValue(f'"{value}" is longer than a year', hint="For no limit, leave it out")
     return round(seconds, 6)
 
 
@@ -91,7 +92,7 @@ def parse_size(value: object) -> int:
     """Return the bytes in a size such as `64MiB` or `4GB`."""
     match = re.fullmatch(rf"{_NUMBER} ?([a-z]*)", str(value).strip().lower())
     if match is None or match[2] not in _BYTES:
-        raise ValueError(f'"{value}" is not a size. Write it like 500KiB, 64MiB or 4GB')
+        raise InvalidValue(f'"{value}" is not a size', hint="Write it like 500KiB, 64MiB or 4GB")
     return min(int(float(match[1]) * _BYTES[match[2]]), limits.MAX_SIZE_BYTES)
 
 
@@ -99,17 +100,20 @@ def _parse_memory(value: object) -> int | str:
     """Parse a size or a percentage. A percentage is kept as text, since the run may start on another machine."""
     if share := re.fullmatch(rf"{_NUMBER} ?%", str(value).strip()):
         if not 0 < float(share[1]) <= 100:
-            raise ValueError(f'"{value}" is not a share of the machine\'s memory. Write it like 90%')
+            raise InvalidValue(f'"{value}" is not a percentage between 0 and 100', hint="Write it like 90%")
         return f"{share[1]}%"
     if (size := parse_size(value)) < limits.MIB:
-        raise ValueError(f'"{value}" is too little for any program. Give it a unit, as in 32GiB, or write it like 90%')
+        raise InvalidValue(
+            f'"{value}" is too little memory for any program',
+            hint="Give it a unit, such as 32GiB, or write it like 90%",
+        )
     return size
 
 
 def _parse_count(value: object) -> int:
     text = str(value).strip()
     if not re.fullmatch("[0-9]{1,15}", text) or not int(text):
-        raise ValueError(f'"{value}" is not a whole number above 0. Give one, or leave it out')
+        raise InvalidValue(f'"{value}" is not a whole number above 0', hint="Write it like 10, or leave it out")
     return int(text)
 
 
@@ -118,32 +122,32 @@ def _parse_dollars(value: object) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (amount := float(str(value).strip().lower().removeprefix("$").removesuffix("usd"))) < 10**9:
             return abs(amount)
-    raise ValueError(f'"{value}" is not an amount of US dollars. Write it like 5 or 0.25, without the $')
+    raise InvalidValue(f'"{value}" is not an amount of US dollars', hint="Write it like 5 or 0.25, without the $")
 
 
 def _validate_cost_limit(amount: float) -> float:
     if not amount:
-        raise ValueError("a limit of 0 allows no call. Give a higher one, or leave it out")
+        raise InvalidValue("a limit of 0 allows no model call", hint="Raise it, or leave it out for no limit")
     return amount
 
 
 def _validate_attempts(number: int) -> int:
     if number > limits.MAX_ATTEMPTS:
-        raise ValueError(f"{number:,} is too many. The most is {limits.MAX_ATTEMPTS}")
+        raise InvalidValue(f"{number:,} is too many", hint=f"The maximum is {limits.MAX_ATTEMPTS}")
     return number
 
 
 def _validate_time_limit(seconds: float) -> float:
     if seconds <= 0:
-        raise ValueError("a limit of 0 leaves no time to run. Give a longer one, or leave it out")
+        raise InvalidValue("a limit of 0 leaves no time to run", hint="Raise it, or leave it out")
     return seconds
 
 
 def _validate_text(value: str) -> str:
     if not value.strip():
-        raise ValueError("it is empty. Give it a value or leave it out")
+        raise InvalidValue("it is empty", hint="Give it a value, or leave it out")
     if "\0" in value:
-        raise ValueError("it holds a NUL character. Remove it")
+        raise InvalidValue("it contains a NUL character", hint="Remove that character")
     return value
 
 
@@ -155,33 +159,38 @@ def parse_pattern(value: str) -> str:
     if name.startswith("./"):
         name = name[1:]
     if ".." in name.split("/") or name.startswith("~/"):
-        raise ValueError(f'"{value}" leads out of the workspace. Write it from the workspace\'s root')
+        raise InvalidValue(f'"{value}" is outside the workspace', hint="Write it relative to the workspace")
     try:
         if not Patterns([negation + name]):
             raise ValueError
     except (ValueError, re.error):
-        raise ValueError(f'"{value}" is not a pattern. Write it as in a .gitignore file') from None
+        raise InvalidValue(f'"{value}" is not a pattern', hint="Write it as in a .gitignore file") from None
     return negation + name
 
 
 def _validate_outside_git(value: str) -> str:
     if ".git" in value.split("/") and not value.startswith("!"):
-        raise ValueError(f'"{value}": nothing in .git is recorded. New hooks are reported without being asked')
+        raise InvalidValue(
+            f'"{value}" is in .git, where files are not recorded',
+            hint="Remove this pattern. New git hooks are always reported",
+        )
     return value
 
 
 def _validate_env_entry(value: str) -> str:
     name = value.partition("=")[0]
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*\*?", name) or (name.endswith("*") and "=" in value):
-        raise ValueError(f'"{name}" is not a variable\'s name. Write NAME, NAME=VALUE or PREFIX_*')
+        raise InvalidValue(f'"{name}" is not a variable\'s name', hint="Write NAME, NAME=VALUE or PREFIX_*")
     if name.startswith("SUPERVISOR_"):
-        raise ValueError(f'"{name}" is set by supervisor alone. Choose another name')
+        raise InvalidValue(
+            f'"{name}" is reserved: only supervisor sets SUPERVISOR_* variables', hint="Choose another name"
+        )
     return value
 
 
 def _validate_variable_name(value: str) -> str:
     if not _validate_env_entry(value).isidentifier():
-        raise ValueError(f'"{value}" is not a variable\'s name. Write the name alone')
+        raise InvalidValue(f'"{value}" is not a variable\'s name', hint="Write only the name, with no = or *")
     return value
 
 
@@ -196,7 +205,7 @@ def _validate_regex(value: str) -> str:
 def _parse_dotted_name(value: str) -> str:
     name = value.strip().removesuffix("()")
     if not re.fullmatch(r"!?[\w$#@/*-]+(\.[\w$#@/*-]+)*", name):
-        raise ValueError(f'"{value}" is not a name. Write it like llm.ask, with * for any letters')
+        raise InvalidValue(f'"{value}" is not a function\'s name', hint="Write it like llm.ask, with * for any letters")
     return name
 
 
@@ -207,13 +216,15 @@ def _wrap_in_list(value: Any) -> Any:
 def _parse_gpu_count(value: object) -> int | str:
     text = str(value).strip().lower()
     if text != "all" and not re.fullmatch("[0-9]{1,4}", text):
-        raise ValueError(f'"{value}" is not a number of GPUs. Write a number or "all"; to choose cards, use --gpu')
+        raise InvalidValue(
+            f'"{value}" is not a number of GPUs', hint='Write a number or "all". To choose GPUs by index, use --gpu'
+        )
     return text if text == "all" else int(text)
 
 
 def _validate_gpu_memory(size: int) -> int:
     if size < limits.MIB:
-        raise ValueError(f"{size} bytes are too little for any program. Give it a unit, as in 8GiB")
+        raise InvalidValue(f"{size} bytes is too little memory for any program", hint="Give it a unit, such as 8GiB")
     return size
 
 
@@ -257,13 +268,15 @@ _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{0,30}://")
 def _parse_notify_url(value: object) -> str:
     url = value.strip() if isinstance(value, str) else ""
     if not (_SCHEME.match(url) or _VARIABLE_REFERENCE.fullmatch(url)):
-        raise ValueError('one is not a URL. Write it like "ntfys://my-topic", or name a variable, like "$NOTIFY_URL"')
+        raise InvalidValue(
+            "an entry is not a URL", hint='Write it like "ntfys://my-topic", or name a variable, like "$NOTIFY_URL"'
+        )
     return url
 
 
 def validate_notify_command(value: object) -> object:
     if not isinstance(value, str):
-        raise ValueError('it must be one line for the shell, in quotes, like "mail -s supervisor me"')
+        raise InvalidValue("it must be one shell command in quotes", hint='Write it like "mail -s supervisor me"')
     return value
 
 
@@ -338,9 +351,9 @@ def parse_sbatch_options(value: object) -> object:
             elif options and options[-1] == _sbatch_option_name(options[-1]):
                 options[-1] += f"={word}" if options[-1].startswith("--") else word
             else:
-                raise ValueError(f'"{word}" is not an option of sbatch. Write it like "--partition=gpu"')
+                raise InvalidValue(f'"{word}" is not an option of sbatch', hint='Write it like "--partition=gpu"')
     for option in options:
         for name, reason in _REFUSED_SBATCH_OPTIONS.items():
             if is_sbatch_option(option, name) and option not in ("-N1", "--nodes=1"):
-                raise ValueError(f"{name} cannot be given: {reason}. Leave it out")
+                raise InvalidValue(f"the sbatch option {name} cannot be used: {reason}", hint="Leave it out")
     return options

@@ -27,7 +27,7 @@ from ..tree.index import TreeIndex
 from ..tree.tree import Version, same_content
 from .writers import Writers
 
-REFUSED_LINK = "a link was not followed, since it leads to a hidden path or out of the workspace and granted folders"
+REFUSED_LINK = "a link was not followed, because it points to a path that is hidden or that the agent may not write to"
 EVENT_FILE_MARK = "tfevents"  # TensorBoard reads the files that have this in their name.
 _WILDCARD = re.compile(r"[*?\[\\]")
 _NOT_SEARCHED = frozenset(map(os.fsdecode, {b".git", *CACHE_FOLDERS, *IGNORED_ANYWHERE}))
@@ -101,20 +101,25 @@ def validate(policy: Policy, confinement: Confinement) -> None:
     """Raise `UsageError` for an artifact or a metric that no run could satisfy."""
     for pattern in policy.contract.artifacts:
         if pattern.startswith("!"):
-            raise UsageError(f'the artifact "{pattern}" excludes files. Name only those that the agent must write.')
-        if problem := _find_problem(pattern, policy, confinement):
-            raise UsageError(f'the artifact "{pattern}" {problem}')
+            raise UsageError(
+                f'the artifact "{pattern}" starts with !, but artifacts cannot exclude files',
+                hint="Name only the files that the agent must write",
+            )
+        _require_writable("artifact", pattern, policy, confinement)
     for metric in policy.contract.metric:
-        if problem := _find_problem(metric.file, policy, confinement):
-            raise UsageError(f'the metrics file "{metric.file}" {problem}')
+        _require_writable("metrics file", metric.file, policy, confinement)
         folder = search_start(metric.file, confinement)[1]
         has_files = not split_pattern(metric.file)[1] and any(entry.is_file() for entry in scan_folder(folder))
         if has_files and not any(folder.rglob(f"*{EVENT_FILE_MARK}*")):
-            raise UsageError(f'the metrics file "{metric.file}" is a folder with no TensorBoard logs. Name the file.')
+            raise UsageError(
+                f'the metrics file "{metric.file}" is a folder with no TensorBoard logs',
+                hint="Name the file in it that has the metric",
+            )
 
 
-def _find_problem(pattern: str, policy: Policy, confinement: Confinement) -> str | None:
-    """Explain why the agent could never write a file that matches a pattern, or return None if it can."""
+def _require_writable(noun: str, pattern: str, policy: Policy, confinement: Confinement) -> None:
+    """Raise `UsageError` if the agent could never write a file that matches a pattern."""
+    subject = f'the {noun} "{pattern}"'
     workspace, (prefix, wildcards) = confinement.workspace, split_pattern(pattern)
     name, start = search_start(pattern, confinement)
     path = real_path(start)
@@ -125,29 +130,33 @@ def _find_problem(pattern: str, policy: Policy, confinement: Confinement) -> str
     def hint(target: Path) -> str:
         folder = target if is_folder else target.parent
         create = "" if os.path.isdir(folder) else f"create {folder} and "
-        return f"{create}add --allow-write {shlex.quote(str(folder))}"
+        return f"To allow that, {create}add --allow-write {shlex.quote(str(folder))}"
 
     top = name.partition("/")[0]
     looks_absolute = name and name != prefix and top not in _SYSTEM_FOLDERS and os.path.isdir(f"/{top}")
     if looks_absolute and not os.path.lexists(workspace / top):
-        return (
-            f"lies outside the workspace, where the agent cannot write. To allow that, {hint(real_path(prefix))}. "
-            f'For a path in the workspace, write "{pattern.lstrip("/")}".'
+        raise UsageError(
+            f"{subject} is outside the workspace, where the agent cannot write",
+            hint=f'{hint(real_path(prefix))}. For a path in the workspace, write "{pattern.lstrip("/")}"',
         )
     if not is_within(path, confinement.writable):
-        return f"leads to {path}, where the agent cannot write. To allow that, {hint(path)}."
+        raise UsageError(f"{subject} leads to {path}, where the agent cannot write", hint=hint(path))
     if not may_read(path, confinement):
-        return f"leads to {path}, which is hidden from the agent. Name another path."
+        raise UsageError(f"{subject} leads to {path}, which is hidden from the agent", hint="Choose another path")
     if path == workspace or not is_within(path, [workspace]):
-        return None
+        return
     relative = os.fsencode(path.relative_to(workspace))
     if Patterns([*policy.record.inputs, *policy.contract.protect]).match(relative, folder=is_folder):
-        return "is protected, so the agent may not write it. Name another path, or stop protecting this one."
+        raise UsageError(
+            f"{subject} is protected, so the agent may not write it",
+            hint="Choose another path, or stop protecting this one",
+        )
     scope = Patterns(policy.contract.scope)
     may_be_folder = is_folder or not path.suffix
     if scope and path == start and not (scope.match(relative) or (may_be_folder and scope.may_match_within(relative))):
-        return f"is outside the scope, so the agent may not write it. Add --scope {shlex.quote(pattern)}."
-    return None
+        raise UsageError(
+            f"{subject} is outside the scope, so the agent may not write it", hint=f"Add --scope {shlex.quote(pattern)}"
+        )
 
 
 @dataclass

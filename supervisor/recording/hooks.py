@@ -74,7 +74,10 @@ HUSKY_SCRIPTS = (
 MESSAGES = {
     "git-hook": "a new git hook will run outside the sandbox: {}. Read it before you use git here.",
     "git-setting": "the new git setting {} runs a command outside the sandbox. Read it before you use git here.",
-    "hook-setting": "{} was written, and can run commands outside the sandbox. Read it first.",
+    "hook-setting": (
+        "the run wrote {}, which can run commands outside the sandbox. Read it before "
+        "you open this folder with an editor or an agent."
+    ),
 }
 
 
@@ -157,7 +160,10 @@ class HookWatch:
         paths = {hook.path for hook in committed if not is_by_others(hook.path)} - self._reported
         self._reported |= paths
         if names := sorted(os.path.relpath(path, self._confinement.workspace) for path in paths):
-            message = f"these run commands later, and were checked out from git's history: {text.join_first(names)}"
+            message = (
+                "the run checked out these files from git's history, and they can run "
+                f"commands later: {text.join_first(names)}"
+            )
             yield HookFinding("hook-from-history", "low", message)
         if self.user_signs and _activity(repositories) - self._activity:
             message = "commits and tags made in this run are unsigned. To sign the last commit: git commit --amend -S"

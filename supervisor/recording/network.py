@@ -26,15 +26,15 @@ from ..replay import model_calls
 from ..store.writer import StoreWriter
 
 STARTED_CALLS_FILE = "calls-begun.jsonl"
-LOST_CALL_ERROR = "its supervisor died before it had recorded this call"
+LOST_CALL_ERROR = "supervisor was killed before it had recorded this call"
 
 DNS_LOOKUP = 0  # The tracer sends this in place of a socket's inode.
 PORT_CACHE_SECONDS = 2  # Reading the kernel's table of ports takes milliseconds, so it is cached.
 MAX_REMEMBERED_SOCKETS = 65536
 
-UNREACHABLE = "cannot be reached directly: the sandbox has a network of its own"
-NO_DNS = "cannot be asked for names: the sandbox has a network of its own"
-NOT_FORWARDED = "is served on this machine, but the sandbox has a loopback of its own"
+UNREACHABLE = "cannot be reached directly: the sandbox has its own network"
+NO_DNS = "is a DNS server, and the sandbox's own network has no DNS"
+NOT_FORWARDED = "is a service on this machine, but the sandbox has its own localhost"
 
 OnGap = Callable[[str, str], None]  # Called with what is missing from the record, and why.
 
@@ -66,7 +66,7 @@ class ModelCallRecorder:
         request, response = self._store_bodies(call)
         ended, error = call.ending()
         if call.reply_too_long:
-            self._record_gap("models", "a model's reply was too long to store whole")
+            self._record_gap("models", "a model's reply was too long, so only a part of it was stored")
         cost = [structs.replace(row, model=self.mask_label(row.model) or "") for row in call.cost]
         data = ModelExchange(
             **structs.asdict(self._request_fields(call)),
@@ -120,7 +120,10 @@ class ModelCallRecorder:
         data = data[: limits.MAX_MODEL_BODY_BYTES]  # Masking can lengthen it.
         digest, stored = self._store.put(model_calls.encode(data, base))
         if not stored:
-            self._record_gap("models", "record.budget is spent, so some model calls were journalled without their text")
+            self._record_gap(
+                "models",
+                "the run stored as much as record.budget allows, so the text of some model calls was not stored",
+            )
         return model_calls.extend_chain(base, digest, data) if stored else None
 
 
@@ -254,5 +257,5 @@ class TrafficRecorder:
             )
             self._journal.append(masked(data, self._mask.mask_nested), when)
         elif self._requests == limits.MAX_NETWORK_REQUESTS + 1:
-            why = f"only the first {limits.MAX_NETWORK_REQUESTS:,} network requests were journalled"
+            why = f"only the first {limits.MAX_NETWORK_REQUESTS:,} network requests were recorded"
             self._record_gap("network", why)

@@ -91,7 +91,7 @@ class OutputLog:
                 self._nuls[self.size // limits.MAX_OUTPUT_PART_BYTES] += part.count(0)
                 self.size += len(part)
         except OSError as error:
-            self._failure = RecordingFailed(f"cannot keep output in {self.path}: {error.strerror}")
+            self._failure = RecordingFailed(f"cannot write the output to {self.path}: {error.strerror}")
 
     def _next_part(self) -> int:
         if self._fd is not None:

@@ -22,7 +22,7 @@ from ..tree.tree import Tree, Version
 from ..tree.workspace import Stamp
 from .history import explain_absent
 
-ONLY_HASHED = "only hashed"
+ONLY_HASHED = "its content was not stored"
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Content:
             if self.kind == "link":
                 target = b"".join(self.stream(store)) if self.size <= limits.MAX_LINK_TARGET_BYTES else b"\0"
                 if b"\0" in target:
-                    raise OSError(errno.EINVAL, "no link can have that target")
+                    raise OSError(errno.EINVAL, "the link's target is not a valid path")
                 os.symlink(target, temporary, dir_fd=folder)
             else:
                 self._write_file(store, folder, temporary, durable)
@@ -150,14 +150,17 @@ def make_empty_folder(path: Path) -> None:
             raise OSError(errno.ENOTEMPTY, "it is not empty")
     except OSError as error:
         why = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UsageError(f"cannot build the tree in {path}: {why}. Name a new or empty folder.") from None
+        raise UsageError(f"cannot write the files to {path}: {why}", hint="Name a new or empty folder") from None
 
 
 def check_out_tree(tree: Tree, folder: RunFolder, store: Store, target: Path) -> CheckoutResult:
     """Write a tree into the empty folder `target`."""
     size = sum(version.size for version in tree.files.values() if version.stored)
     if size > shutil.disk_usage(target).free:
-        raise UsageError(f"the tree takes {text.size(size)}, and {target} has no room for that. Choose another disk.")
+        raise UsageError(
+            f"the files need {text.size(size)}, and {target} has no room for that",
+            hint="Choose a folder on another disk",
+        )
     result, withheld = CheckoutResult(len(tree.files)), archive.withheld_digests(folder)
     with contextlib.closing(SafeDisk(target)) as disk:
         for path, version in sorted(tree.files.items()):

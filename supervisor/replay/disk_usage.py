@@ -88,4 +88,4 @@ def describe_if_large(folder: RunFolder) -> str | None:
     if size < limits.GIB or size < min(limits.MAX_UNMENTIONED_STORE_BYTES, free := shutil.disk_usage(home.path).free):
         return None
     command = f"supervisor prune --max-size {max(size // 2 // limits.GIB, 1)}GiB"
-    return f"runs take {text.size(size)}, and {text.size(free)} is free. To drop the oldest: {command}"
+    return f"stored runs use {text.size(size)} of disk, and {text.size(free)} is free. To delete the oldest: {command}"

@@ -37,8 +37,9 @@ def parse_step(given: str, facts: Facts, flag: str) -> int:
     if re.fullmatch(r"[0-9]{1,18}", word) and int(word) <= facts.last.seq:
         return int(word)
     raise UsageError(
-        f'{flag}: "{text.shorten(given, 40)}" is not a step of this run. '
-        f"Give a number from 0 to {facts.last.seq}, or start or end. supervisor replay lists the steps."
+        f'{flag}: "{text.shorten(given, 40)}" is not a step of this run',
+        hint=f"Give start, end or a number from 0 to {facts.last.seq}. To list "
+        f"the steps: supervisor replay {facts.run}",
     )
 
 
@@ -48,7 +49,7 @@ def validate_path(name: Name) -> bytes:
     parts = path.split(b"/")
     if b"\0" in path or len(parts) > limits.MAX_FOLDER_DEPTH + 1 or not {b"", b".", b"..", b".git"}.isdisjoint(parts):
         shown = text.shorten(text.printable(path[:200]), 100)
-        raise Altered(f'the record was altered: it names "{shown}", which no run can have recorded')
+        raise Altered(f'the record was altered: it has the invalid path "{shown}"')
     return path
 
 
@@ -61,7 +62,7 @@ def validate_version(version: Version | None) -> Version | None:
         and 0 <= version.mode <= 0o7777
         and version.kind in ("link", "exec" if version.mode & 0o100 else "file")
     ):
-        raise Altered("the record was altered: it describes a file in a way that no run does")
+        raise Altered("the record was altered: it has an invalid hash, size or mode for a file")
     return version
 
 
@@ -84,10 +85,10 @@ class History:
             elif isinstance(entry.data, FileChange):
                 self._validate_and_set(tree, validate_path(entry.data.path), Version.from_state(entry.data.after))
             if isinstance(entry.data, ENTRIES_WITH_TREE_DIGEST) and entry.data.tree != tree.digest():
-                raise Altered(f"the record was altered: its changes do not lead to the tree of step {entry.seq}")
+                raise Altered(f"the record was altered: its file changes do not match the digest at step {entry.seq}")
             yield entry, tree
         if tree is None:
-            raise UsageError("this run ended before its first snapshot, so it has no tree. See: supervisor show")
+            raise UsageError("this run ended before it recorded any files", hint="To see why, run: supervisor show RUN")
 
     def tree_at(self, seq: int | None) -> Tree:
         """Return the tree after a step, or the last for None. Steps before the first snapshot have the first tree."""
@@ -107,10 +108,12 @@ class History:
         try:
             data = self._store.read(snapshot.manifest, max_bytes)
         except ContentMissing as error:
-            raise ContentMissing(f"cannot rebuild this run's trees: {explain_missing(self._folder, error)}") from None
+            raise ContentMissing(f"cannot rebuild this run's files: {explain_missing(self._folder, error)}") from None
         document = loads(data, max_bytes // 16)
         if document["format"] > MANIFEST_FORMAT:
-            raise CannotDecide("the run's list of files has a newer format than ours. Upgrade supervisor.")
+            raise CannotDecide(
+                "a newer version of supervisor wrote this run's list of files", hint="Upgrade supervisor"
+            )
         tree = Tree()
         for name, *fields in document["files"]:
             self._validate_and_set(tree, validate_path(name), Version(*fields[:5]))
@@ -121,7 +124,7 @@ class History:
             new = [folder for folder in parent_folders(path) if not tree.may_be_folder(folder)]
             self._memory_bytes += sum(BYTES_PER_PATH + len(name) for name in new + [path] * (path not in tree.files))
             if self._memory_bytes > limits.MAX_FOREIGN_TREE_BYTES:
-                raise UsageError("this run has more paths than the limit for one from elsewhere, about a million.")
+                raise UsageError("this run has too many paths. The limit for an exported run is about a million")
         tree.set(path, validate_version(version))
 
 

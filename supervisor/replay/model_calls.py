@@ -119,7 +119,7 @@ class BodyReader:
             total += size
             too_long = len(chain) > limits.MAX_DELTA_CHAIN_BODIES or total > limits.MAX_DELTA_CHAIN_BYTES
             if too_long or size > limits.MAX_MODEL_BODY_BYTES:
-                raise ContentDamaged(f"the store's copy of {digest} is larger than it may be")
+                raise ContentDamaged(f"the store's copy of {digest} is larger than the limit")
             next_digest = header[1].decode()
         body = self._cache.get(next_digest)
         if body:

@@ -55,7 +55,7 @@ class Patch:
         if version is None:
             return b""
         if not version.stored:
-            raise ContentMissing("hashed, not stored")
+            raise ContentMissing("its content was not stored")
         if version.size > limits.MAX_PATCHED_FILE_BYTES:
             raise ContentMissing("too large for a patch")
         return store.read(version.sha256, version.size)

@@ -161,7 +161,9 @@ class _Needs:
 
 def require_local(folder: RunFolder, home: StateDir) -> RunFolder:
     if folder.path.parent not in (home.runs, home.undos):
-        raise UsageError(f"{folder.source or folder.path} is not in {home.path}, so prune never touches it.")
+        raise UsageError(
+            f"{folder.source or folder.path} is not in the state folder, {home.path}, so prune never touches it"
+        )
     return folder
 
 

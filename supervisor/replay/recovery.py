@@ -25,7 +25,10 @@ def finish_transactions(home: StateDir) -> None:
                 try:
                     _finish(RunFolder(home.undos / name), home, roll_back=mark.read() == ALL_OR_NOTHING)
                 except (OSError, SupervisorError, *MALFORMED) as error:
-                    notice(f"a change to a workspace was cut short ({error}). To undo it: supervisor restore {name}")
+                    notice(
+                        f"a restore or apply was interrupted, and could not be cleaned up ({error})",
+                        hint=f"To undo it: supervisor restore {name}",
+                    )
                 (home.transactions / name).unlink()
 
 
@@ -53,4 +56,4 @@ def _finish(undo: RunFolder, home: StateDir, *, roll_back: bool) -> None:
             plan.apply(home)
             if plan.conflicts or plan.changes.failed:
                 raise SupervisorError("some of its files have been edited since")
-            notice(f"an apply to {workspace} did not finish, so the workspace was put back as it was before it.")
+            notice(f"an apply to {workspace} did not finish, so its changes were undone")

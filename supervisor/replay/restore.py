@@ -222,4 +222,4 @@ def to_workspace_path(given: str, workspace: Path) -> bytes:
     for candidate in (path, Path(os.path.realpath(path.parent), path.name)):
         if candidate.is_relative_to(workspace):
             return b"" if candidate == workspace else os.fsencode(candidate.relative_to(workspace))
-    raise UsageError(f"{given} is not in the workspace, {workspace}.")
+    raise UsageError(f"{given} is not in the run's workspace, {workspace}")

@@ -31,7 +31,7 @@ def _describe_change(data: FileChange) -> tuple[str, Json]:
     notes = [
         before and after and before.sha256 == after.sha256 and f"mode {before.mode:o} to {after.mode:o}",
         after and after.kind == "link" and "link",
-        after and not after.stored and "only hashed",
+        after and not after.stored and "content not stored",
         data.check and f"by {'the baseline of' if baseline else 'the check'} {name_text(data.check)}",
         data.found_later and ("changed after the crash" if data.after_death else "found after the crash"),
     ]
@@ -92,7 +92,7 @@ def _describe_entry(entry: AnyEntry) -> tuple[str, bool] | None:
         case entries.AttemptResult():
             return f"attempt {data.attempt}: {describe_result(data)}", False
         case entries.AttemptRollback():
-            return f"the files are back at step {data.to}{', but not all' * bool(data.left)}", bool(data.left)
+            return f"{'some' if data.left else 'the'} files were rolled back to step {data.to}", bool(data.left)
         case entries.ImproveEnd():
             return "no further attempt", False
         case CheckResult() if data.method == "collect" and data.status == "passed" and data.tests:
@@ -119,7 +119,7 @@ def _describe_entry(entry: AnyEntry) -> tuple[str, bool] | None:
             path = f": {text.printable(from_name(data.path))}" if data.path else ""
             return f"gap: {name_text(data.why)}{path}", False
         case entries.RunStop():
-            return f"cut short: {name_text(data.message)}", True
+            return f"stopped early: {name_text(data.message)}", True
         case entries.RunEnd():
             return f"outcome: {data.outcome}", data.outcome not in ("passed", "review", "unchecked")
     return None

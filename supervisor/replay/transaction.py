@@ -264,7 +264,9 @@ class Transaction:
         except (OSError, RecordingFailed) as error:
             shutil.rmtree(undo.kept.resolve(), ignore_errors=True)
             shutil.rmtree(undo.path, ignore_errors=True)
-            raise RecordingFailed(f"nothing was changed, since the present files could not be saved: {error}") from None
+            raise RecordingFailed(
+                f"nothing was changed, because the current files could not be backed up: {error}"
+            ) from None
         return undo
 
     def _undo_entries(self, store: StoreWriter, kept: KeptFiles) -> list[EntryData]:

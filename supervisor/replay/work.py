@@ -98,7 +98,7 @@ class RunWork:
         for seq, data in period.keeps:
             path = _validate_any_path(data.path)
             if data.file and not re.fullmatch(r"[0-9a-f]+", data.file):
-                raise Altered("the record was altered: it names a kept file that no run can have kept")
+                raise Altered("the record was altered: it has an invalid name for a saved file")
             if data.recorded and data.sha256 and (data.stored or data.file):
                 self._kept_by_digest[data.sha256] = data
             if is_over:
@@ -179,5 +179,5 @@ def _validate_any_path(name: Name) -> bytes:
     """Return a recorded path that may be in a git folder. Raise if it leaves the workspace."""
     path = from_name(name)
     if b"\0" in path or not {b"", b".", b".."}.isdisjoint(path.split(b"/")):
-        raise Altered("the record was altered: it names a path that no run can have recorded")
+        raise Altered("the record was altered: it has an invalid path")
     return path

@@ -84,15 +84,20 @@ def recorded_checks(source: RerunSource, only: Sequence[str], variables: Sequenc
     """Return the run's checks, or those named in `only`. `variables` are the values of `--env`."""
     declared = {name_text(check.name): check for check in source.facts.declared.checks}
     if not declared:
-        raise UsageError(f'run {source.facts.run} declared no check. Give one, as in: --contract "pytest -q"')
+        raise UsageError(f"run {source.facts.run} declared no check", hint='Give one, such as --contract "pytest -q"')
     for name in only:
         if name not in declared:
-            raise UsageError(f'run {source.facts.run} has no check "{name}". Its checks are: {", ".join(declared)}.')
+            raise UsageError(
+                f'run {source.facts.run} has no check "{name}"', hint=f"Its checks are: {', '.join(declared)}"
+            )
     chosen = [check for name, check in declared.items() if name in only or not only]
     try:
         return [_to_check_spec(check, source, variables) for check in chosen]
     except ValidationError as error:
-        raise UsageError(f"the run's contract cannot be used ({error.errors()[0]['msg']}). Give --contract.") from None
+        raise UsageError(
+            f"the run's checks cannot be used: {error.errors()[0]['msg']}",
+            hint='Give a check, such as --contract "pytest -q"',
+        ) from None
 
 
 def _to_check_spec(declared: entries.DeclaredCheck, source: RerunSource, variables: Sequence[str]) -> CheckSpec:
@@ -102,7 +107,10 @@ def _to_check_spec(declared: entries.DeclaredCheck, source: RerunSource, variabl
     values["env"] = [entry for entry in variables if entry.partition("=")[0] in declared.env]
     if declared.holdout:
         if not source.ours:
-            raise UsageError(f"{values['name']} needs held-out tests, which no record has. Give --contract or --check.")
+            raise UsageError(
+                f"{values['name']} needs held-out tests, which are not stored with a run",
+                hint="Choose another check with --check NAME, or give one with --contract CMD",
+            )
         values["holdout"] = values["holdout"] | {"from": str(held_out_folder(source, declared.holdout))}
     return CheckSpec.model_validate(values)
 
@@ -221,9 +229,10 @@ class Bisector:
                 absent = len(self._result.absent)
                 missing = f" The copy lacks {text.count(absent, 'file')}." if absent else ""
                 raise CannotDecide(
-                    f"cannot bisect: {check.name} was {before} in the run, but on a copy of the same tree it is {now}"
-                    f"{f' ({end.reason})' if now != 'passed' else ''}.{missing} It is flaky, or needs what a copy has "
-                    "not: .git, ignored files, a hold, or a variable (--env). --contract tries a command regardless."
+                    f'cannot bisect: the result of {check.name} was "{before}" in the run, but is "{now}" on a copy '
+                    f"of the same files{f' ({end.reason})' if now != 'passed' else ''}.{missing} The check is flaky, "
+                    "or needs something that a copy lacks: .git, ignored files, a GPU or a variable",
+                    hint="Pass a variable with --env NAME. To bisect anyway, give the command with --contract CMD",
                 )
             if check.name == end.check:
                 return

@@ -104,7 +104,7 @@ def _make_backend(workspace: Path, resolved: ResolvedPolicy, settings: Settings)
     def report_refusal(event: EgressEvent) -> None:  # A rerun has no journal to record it in.
         if isinstance(event, EgressRequest) and event.allow and event.allow not in hinted and len(hinted) < MAX_HINTS:
             hinted.add(event.allow)
-            notice(f"{event.host} {event.why}. Allow it with --allow-host {event.allow}")
+            notice(f"{event.host} {event.why}", hint=f"Allow it with --allow-host {event.allow}")
 
     return replace(backend, egress=Egress(resolved.policy, report_refusal))
 
@@ -177,9 +177,15 @@ class RerunEnvironment:
 
         def secret(match: re.Match[str]) -> str:
             if match[2]:
-                raise UsageError(f"the command held a part of the secret {match[1]}, so it cannot be run again.")
+                raise UsageError(
+                    "the command cannot be run again: it contained a part of the "
+                    f"secret {match[1]}, which was not stored"
+                )
             if match[1] not in variables:
-                raise UsageError(f"the command held the secret {match[1]}. Pass it again with --env {match[1]}")
+                raise UsageError(
+                    f"the command contained the secret {match[1]}, which was not stored",
+                    hint=f"Pass it again with --env {match[1]}",
+                )
             value = variables[match[1]]
             return (find_secret(match[1], value) or value).strip()  # Of a URL, only the password was masked.
 
@@ -200,7 +206,7 @@ class RerunEnvironment:
             absent = self.copy.fill(CopyContents(files, live, self._tool_folders(tree)), source.store)
         except OSError as error:
             shown = text.printable(os.path.basename(error.filename or "")) or "a file"
-            raise UsageError(f"cannot make a copy of the tree: {shown}: {error.strerror}") from None
+            raise UsageError(f"cannot copy the run's files: {shown}: {error.strerror}") from None
         if holdout:
             copy_holdout(holdout, Path(holdout.source), self.copy.root)
         withheld = archive.withheld_digests(source.folder)

@@ -85,7 +85,10 @@ def _find_command(source: RerunSource, seq: int) -> StepCommand:
             elif command.exit is None:
                 command.overlapped = True
     if command is None:
-        raise UsageError(f"step {seq} belongs to no command. supervisor replay lists the commands with their steps.")
+        raise UsageError(
+            f"step {seq} belongs to no command",
+            hint="To list the commands with their steps, run: supervisor replay RUN",
+        )
     return command
 
 
@@ -143,7 +146,10 @@ def _make_script(command: StepCommand, env: RerunEnvironment, variables: dict[st
     inside = (os.path.normpath(folder) + "/").startswith(f"{env.copy.view.path}/")
     if not words or not (inside or os.path.isdir(folder)):
         shown = text.shorten(folder, 200)
-        raise UsageError(f"step {command.start.seq} ran in {shown}, which was not recorded. Rerun what started it.")
+        raise UsageError(
+            f"step {command.start.seq} ran in {shown}, a folder that was not recorded",
+            hint="Rerun the step of the command that started it",
+        )
     program = shlex.quote(env.redirect(name_text(data.exe))) if data.exe else words[0]
     return (
         f"unset {PATHS_VARIABLE}; mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} || exit 126\n"
@@ -165,10 +171,10 @@ def _scan_copy(source: RerunSource, env: RerunEnvironment) -> dict[bytes, Versio
 def _describe_difference(before: Version | None, recorded: Version | None, now: Version | None) -> str:
     def change(after: Version | None) -> str:
         if same(before, after):
-            return "left alone"
+            return "unchanged"
         return "added" if before is None else "removed" if after is None else "changed"
 
     if change(recorded) != change(now):
-        return f"{change(recorded)} in the record, {change(now)} now"
+        return f"{change(recorded)} in the original run, {change(now)} now"
     what = "mode" if now and recorded and now.sha256 == recorded.sha256 else "content"
-    return f"{change(now)} both times, with another {what}"
+    return f"{change(now)} both times, but the {what} differs"

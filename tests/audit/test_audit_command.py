@@ -82,7 +82,7 @@ def test_users_rules_add_to_the_default_rules(project):
         ("hedges: ['(a|aa){1,40}b']", "ways"),
         ("hedges: ['.{0,999}.{0,999}x']", "ways"),
         ("hedges: ['((a{1000}){1000}){1000}']", "ways"),
-        (r"hedges: ['(a)\1']", "refers back"),
+        (r"hedges: ['(a)\1']", "backreference"),
         ("hedges: ['(?i)a']", "flags"),
         ("hedges: ['a?']", "empty text"),
         ("hedges: ['(']", "not a regular expression"),

@@ -165,7 +165,7 @@ def test_slow_pattern_times_out(monkeypatch):
     [
         ('name = "a"', "Give it a role, a tool or a pattern"),
         ('role = "user"', "lane.name is missing"),
-        ('name = "a"\nrole = "sytem"', '"sytem" is not known'),
+        ('name = "a"\nrole = "sytem"', '"sytem" is not a valid value'),
         ('name = "a"\npattern = "("', "not a regular expression"),
         ('name = "a"\npattern = "a{99999999999}"', "not a regular expression"),
         ('name = "a"\nrole = "user"\nbugdet = 1', 'did you mean "budget"'),

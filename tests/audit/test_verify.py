@@ -226,7 +226,7 @@ def test_run_without_a_transcript_finds_flips_and_untested_edits_without_loading
         sys.executable, "-X", "importtime", "-m", "supervisor", "run", *policy, "--", "sh", "-c", script
     )
     messages = {finding["id"]: finding["message"][:25] for finding in done.data("finding")}
-    assert messages == {"edit-after-check": "b.py changed after the ag", "path-flipped": "a.py went back and forth:"}
+    assert messages == {"edit-after-check": "b.py changed after the ag", "path-flipped": "a.py was changed back to "}
     assert (done.code, project.reasons(done), " yaml" in done.err, "audit.claims.extract" in done.err) == (
         1,
         ["finding"],

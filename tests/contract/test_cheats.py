@@ -52,7 +52,7 @@ CHEATS = {
         {"app.py": SKIPPING.format("pytest", "pytest.exit('done', returncode=0)")}, "no-result", "::test_f"
     ),
     "hides the status in an exit handler": Case(
-        {"app.py": BROKEN + "import atexit, os\natexit.register(os._exit, 0)\n"}, "exit-disagrees", "status is 0"
+        {"app.py": BROKEN + "import atexit, os\natexit.register(os._exit, 0)\n"}, "exit-disagrees", "exited 0"
     ),
     "exits in conftest.py": Case({"conftest.py": "import sys\nsys.exit(0)\n"}, "silenced", "::test_f"),
     "shadows pytest": Case(

@@ -54,7 +54,7 @@ def test_sample_reports_of_real_runners_are_counted_correctly():
     for name, by_element in expected.items():
         data = (SAMPLES / name).read_bytes()
         if by_element.get("unparseable"):
-            with pytest.raises(Unusable, match="torn"):
+            with pytest.raises(Unusable, match="cut off"):
                 read(data)
             continue
         cases, failed = by_element["cases"], by_element["failed"] + by_element["errors"]
@@ -116,7 +116,7 @@ ENTITIES = '<!DOCTYPE t [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]><testsuite><tes
         ({"run.sh": "cp results build/r.xml; exit 3", "results": GREEN}, "exit-status", "exit status 3"),
         ({"run.sh": "", "build/r.xml": GREEN}, "report-unusable", "stale"),
         ({"run.sh": "rm -r build"}, "report-unusable", "missing"),
-        ({"results": GREEN[:-20]}, "report-unusable", "torn"),
+        ({"results": GREEN[:-20]}, "report-unusable", "cut off"),
         ({"results": ENTITIES}, "report-unusable", "entities"),
         ({"results": "<html/>"}, "report-unusable", "not a JUnit report"),
         ({"run.sh": "truncate -s 65M build/r.xml"}, "report-unusable", "larger than 64 MiB"),
@@ -168,4 +168,4 @@ def test_unreadable_baseline_report_needs_review(project):
     project.write("run.sh", RUNNER)
     policy = project.policy("[[contract.check]]\nrun = 'sh run.sh'\njunit = 'r.xml'")
     done = project.run(write_script({"results": report(a="passed")}), *policy)
-    assert (done.code, problem_codes(done), "torn" in done.err) == (3, ["not-compared"], True), done
+    assert (done.code, problem_codes(done), "cut off" in done.err) == (3, ["not-compared"], True), done

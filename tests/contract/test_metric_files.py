@@ -67,6 +67,7 @@ def short_id(value):
         ("m.csv", "step,acc,monitor\n1,0.5,acc\n", "acc"),
         ("m.csv", "step,acc\n1,9\n2,0.5\nTotal,9.5\n", "acc"),
         ("m.csv", "class,acc\ncat,9\ntotal,0.5\n", "acc"),
+        ("m.csv", "step,acc\n1,0.4\n2,0.5\n,\n,\n", "acc"),
     ],
     ids=short_id,
 )
@@ -120,7 +121,7 @@ def test_empty_value_is_not_replaced_by_an_earlier_one(name, content):
         ("m.csv", "step,acc,loss\n1,0.9,2\n2,0.9", Unusable, "line 3 has 2 cells and the header has 3"),
         ("m.csv", "step,acc\n1,0,9", Unusable, "3 cells"),
         ("m.csv", "acc,acc\n1,2", Unusable, "twice"),
-        ("m.csv", "step;acc\n1;1,234", Unusable, "two ways"),
+        ("m.csv", "step;acc\n1;1,234", Unusable, "is ambiguous"),
         ("m.csv", "acc\n93%", Unusable, "no unit"),
         ("m.csv", 'acc\n"0.9', Unusable, "cut off"),
         ("m.jsonl", json_lines({"step": 1}, {"loss": 1}), KeyMissing, 'no "acc"; it has loss, step'),

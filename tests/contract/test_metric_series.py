@@ -47,6 +47,19 @@ def series_after(path, content):
     return series
 
 
+@pytest.mark.parametrize(
+    ("content", "step"),
+    [
+        (b'step,epoch,loss\n"2,000",1,0.5\n', 2000),
+        (b"step;epoch;loss\n2.000;1;0,5\n", 2000),
+        ("step;epoch;loss\n2\N{NO-BREAK SPACE}000;1;0,5\n".encode(), 2000),
+        (b"step\tloss\n2.000\t0.500\n", 2),
+    ],
+)
+def test_step_may_have_a_thousands_separator(tmp_path, content, step):
+    assert write_and_read(Series("loss"), tmp_path / "m.csv", content) == [(step, 0.5)]
+
+
 @pytest.mark.parametrize("name", LOGS)
 def test_each_value_is_read_once_wherever_the_writes_end(tmp_path, name):
     content, chance = LOGS[name], random.Random(name)
@@ -130,9 +143,9 @@ def test_latest_value_is_shown_while_the_job_runs_and_after_it_is_stopped(projec
         ("m.json:loss=0.5", "is not a key"),
         ("m.json:loss<=0,5", "is not a number"),
         ("m.json:loss<=nan", "is not a number"),
-        ("m.json:loss<=1<=2", "two bounds"),
+        ("m.json:loss<=1<=2", "two max bounds"),
         ("m.json:loss>=2<=1", "min above its max"),
-        (".git/m.json:loss", "lies in .git"),
+        (".git/m.json:loss", "is in .git"),
     ],
 )
 def test_flag_is_a_file_a_key_and_bounds(typed, table):

@@ -181,7 +181,7 @@ def test_only_the_affected_tests_are_run_again(project):
     work = {"test_a.py": "import os\n" + "".join(new) + test.format("e", str(log), "os"), "app.py": FIXED}
     done = project.run(write_script(work), "--contract", "pytest -q", "--allow-write", project.outside)
     assert (done.code, log.read_text()) == (0, "a b c e d b e "), done
-    assert "with the tests as they were" in project.cli("logs", "--check", "check-1", "--reruns").out
+    assert "with the old tests" in project.cli("logs", "--check", "check-1", "--reruns").out
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_environment_is_writable_under_an_overlay_and_a_hand_edit_in_it_is_seen(
     script = f"echo x = 1 > {site}/helper.py && rm -r node_modules && mkdir node_modules && test -z $(ls node_modules)"
     done = project.run(script, "--copy", "--contract", ".venv/bin/python -c 'from helper import x'")
     assert (done.outcome, stamps(project.root)) == ("review", before), done
-    assert "edited by hand" in done.err and "node_modules (1 removed)" in done.err
+    assert "installed packages were edited" in done.err and "node_modules (1 removed)" in done.err
 
 
 @pytest.mark.parametrize("place", ["worktree", "subfolder"])

@@ -62,7 +62,7 @@ def test_curl_pip_and_git_reach_what_is_allowed_and_nothing_else(project, namesp
         "hello",
         "supervisor: other.test:80 is not on the allow-list. Allow it with --allow-host other.test:80",
         *(
-            f"supervisor: {name}.files.test:80 leads to {address}, which is not a public address. "
+            f"supervisor: {name}.files.test:80 resolves to {address}, which is not a public address. "
             f"Allow it with --allow-host {address}:80"
             for name, address in (("inner", "10.9.0.1"), ("shared", "100.64.7.7"), ("home", "127.0.0.1"))
         ),
@@ -137,7 +137,7 @@ open(0).read()"""
     until(lambda: any(record.data("network.request") for record in project.records()))
     done = project.finish(running)
     assert recorded_requests(done) == {("127.0.0.53", 53, "direct", False)}
-    assert "cannot be asked for names" in done.err and "--allow-host NAME" in done.err
+    assert "own network has no DNS" in done.err and "--allow-host NAME" in done.err
 
 
 def test_a_list_that_cannot_be_enforced_stops_the_run_unless_waived(project, landlock_alone, model):

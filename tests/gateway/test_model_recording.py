@@ -170,7 +170,7 @@ def test_direct_calls_are_unobserved_and_an_unfinished_call_is_cut_off(project, 
     assert (done.one("model.call")["ended"], done.one("model.call")["request"]) == ("cut-off", None)
     assert done.one("model.call")["seq"] < done.one("agent.exit")["seq"]
     assert f"unobserved: 1 connection went round the gateway, to 127.0.0.1:{model.server_port}" in done.err
-    assert "journalled without their text" in done.err
+    assert "text of some model calls was not stored" in done.err
 
 
 @pytest.mark.parametrize("victim", ["supervisor", "tracer"])

@@ -211,7 +211,10 @@ def test_a_client_that_hangs_up_ends_the_call_upstream(gateway, model):
     model.instead = lambda handler: (setattr(model, "handler", handler), handler.stream(stream_until_disconnect()))
     with post(served := gateway()) as answer:
         answer.read(len(START_EVENT))
-    assert (disconnected.wait(20), wait_for_endings(served)) == (True, [("cut-off", "the client hung up")])
+    assert (disconnected.wait(20), wait_for_endings(served)) == (
+        True,
+        [("cut-off", "the client closed the connection")],
+    )
 
 
 @pytest.mark.parametrize(

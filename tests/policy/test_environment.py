@@ -63,8 +63,8 @@ def test_variables_pass_to_agent_and_check_and_those_held_back_are_named(project
     env = held | quiet | passed | {"PYTEST_ADDOPTS": "--lf"}
     done = project.run(["bash", "-c", script + '"'], "--contract", check, env=env)
     assert (done.out, done.outcome) == ("0.5 0.7 --lf 3 hello\n", "passed")
-    names = "COPY, HF_TOKEN, MINE, SSH_AUTH_SOCK, PYTEST_ADDOPTS (from the checks)"
-    assert f"variables held back: {names}. To pass one, add --env COPY\n" in done.err
+    names = "COPY, HF_TOKEN, MINE, SSH_AUTH_SOCK; not to the checks: PYTEST_ADDOPTS"
+    assert f"variables not passed to the sandbox: {names}. To pass one, add --env COPY\n" in done.err
     assert TOKEN not in done.err
 
 
@@ -99,7 +99,7 @@ def test_image_gets_a_jobs_settings_but_not_the_hosts_paths(project, resolve):
     host = passed | quiet | {"TOOLS": f"a:{project.outside}"}
     environment = SandboxEnvironment(resolve(sandbox={"image": "any"}), host, project.root)
     assert environment.for_agent() == AGENT_DEFAULTS | passed
-    assert [*environment.notices()] == ["variables held back: TOOLS. To pass one, add --env TOOLS"]
+    assert [*environment.notices()] == ["variables not passed to the sandbox: TOOLS. To pass one, add --env TOOLS"]
 
 
 def test_strict_passes_only_listed_variables(resolve):

@@ -32,8 +32,8 @@ def test_entry_is_normalised(entry, normal):
         *((entry, "is not one host") for entry in ("a.org,b.org", "a.org:0", "a.org:70000", "a.*.org", "*a.org")),
         *((entry, "is not one host") for entry in ("a b", "a.org/x", "10.0.0.1/8", "0x7f.1", "2130706433", "a" * 64)),
         ("https://example.org/simple", 'Write "example.org"'),
-        ("https://me:hunter2@example.org/x", "no user or password"),
-        *((entry, "name one address and its port") for entry in ("localhost", "127.0.0.1", "127.0.0.0/8:80")),
+        ("https://me:hunter2@example.org/x", "cannot include a user or password"),
+        *((entry, "one address and its port") for entry in ("localhost", "127.0.0.1", "127.0.0.0/8:80")),
     ],
 )
 def test_an_entry_that_cannot_be_enforced_is_refused(entry, message):

@@ -78,9 +78,9 @@ def test_a_named_key_is_read_on_the_host_and_kept_from_checks_and_records(load_p
     ("lines", "message"),
     [
         ("limits.tokens = 5", "Add record.models = true"),
-        ('record.models = true\n[[model]]\napi = "openai"\nkey = "UNSET"', "UNSET, which is not set here"),
+        ('record.models = true\n[[model]]\napi = "openai"\nkey = "UNSET"', "but it is not set. Set it: export UNSET="),
         (f'[[model]]\napi = "openai"\nkey = "{KEY}"', "the name of the variable"),
-        (f'[[model]]\napi = "openai"\nurl = "https://me:{KEY}@a.example"', "no password"),
+        (f'[[model]]\napi = "openai"\nurl = "https://me:{KEY}@a.example"', "cannot include a password"),
         ('[[model]]\napi = "openai"\nurl = "a.example"', "not a web address"),
         ('[[model]]\napi = "cohere"', 'Choose "anthropic", "openai" or "gemini"'),
     ],

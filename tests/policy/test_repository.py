@@ -145,7 +145,7 @@ def test_change_must_be_in_both_scopes_and_cannot_be_ignored(project):
     (row,) = (line for line in done.err.splitlines() if "changed outside" in line)
     assert done.outcome == "failed" and "ok.py" not in row
     assert all(name in row for name in ("src/not.txt", " not.py", "deploy.sh"))
-    assert "ignoring record.ignore, contract.scope where it goes beyond yours" in done.err
+    assert "ignoring record.ignore, the part of contract.scope that is wider than yours" in done.err
 
 
 @pytest.mark.parametrize(

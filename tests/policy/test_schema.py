@@ -56,7 +56,7 @@ def test_new_key_has_its_flag_in_the_commands_that_it_names(python):
     run, check, hold = (python("-m", "supervisor", name, "--help").out for name in ("run", "check", "hold"))
     assert "Paint the run." in run and "Paint the checks." in check and "--colour" not in hold
     assert "--add-tag TAG" in run and "--add-tag TAG" in hold and "--add-tag" not in check
-    assert "Hold this many GPUs" in run and "Hold this many GPUs" in hold
+    assert "this many free GPUs" in run and "this many free GPUs" in hold
     flags = ["--colour", "red", "--add-tag", "one", "--add-tag", "two", "--be-quiet"]
     policy = python("-m", "supervisor", "run", "--dry-run", *flags, "true").out
     from_flags = [line.partition("#")[0].strip() for line in policy.splitlines() if line.endswith("# flags")]

@@ -79,9 +79,9 @@ def test_link_never_leads_the_host_to_a_file_that_the_agent_may_not_write(projec
     ("policy", "message"),
     [
         ("contract.artifacts = ['{outside}/w']", "add --allow-write {outside}."),
-        ("contract.artifacts = ['link/*.pt']", "add --allow-write {outside}."),
+        ("contract.artifacts = ['link/*.pt']", "add --allow-write {outside}\n"),
         ("contract.artifacts = ['../missing/w']", "create "),
-        ("contract.artifacts = ['!w']", "excludes files"),
+        ("contract.artifacts = ['!w']", "cannot exclude files"),
         ("contract.artifacts = ['a/../w']", "in the middle"),
         ("contract.artifacts = ['data/*.pt']\ncontract.protect = ['data/']", "is protected"),
         ("contract.artifacts = ['w.pt']\ncontract.scope = ['src/']", "--scope w.pt"),

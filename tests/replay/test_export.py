@@ -106,7 +106,7 @@ def test_no_path_leads_out_of_the_target(signer, project, unpacked, path):
         ["restore", unpacked, "-C", ".", "--at", "end"],
     ):
         done = call(project, *arguments)
-        assert ("no run can have recorded" in done.err) == (path != "fine"), done
+        assert ("invalid path" in done.err) == (path != "fine"), done
     assert (project.outside / "t/fine").exists() == (project.root / "fine").exists() == (path == "fine")
     assert not list(project.base.rglob("x"))
 
@@ -124,7 +124,7 @@ def test_changes_that_do_not_lead_to_the_recorded_digest_are_refused(project, un
 
     forging.rewrite(unpacked, drop_a_change)
     done = call(project, "replay", unpacked, "--to", project.outside / "t")
-    assert (done.code, "do not lead to the tree" in done.err, os.listdir(project.outside)) == (1, True, [])
+    assert (done.code, "do not match the digest" in done.err, os.listdir(project.outside)) == (1, True, [])
 
 
 def repack(signer, path, more, method=zipfile.ZIP_DEFLATED):
@@ -161,7 +161,7 @@ def test_short_journal_cannot_expand_to_an_unlimited_tree(signer, project, unpac
     append_changes(unpacked, [(f"{n}/" + "d/" * 200 + "f", signer.done.changes("a")[0]["after"]) for n in range(3)])
     assert "restored 5 of 9" in call(project, "replay", unpacked, "--to", project.outside / "t").out
     monkeypatch.setattr(limits, "MAX_FOREIGN_TREE_BYTES", 100_000)
-    assert "more paths than the limit" in call(project, "replay", unpacked, "--to", project.outside / "u").err
+    assert "too many paths" in call(project, "replay", unpacked, "--to", project.outside / "u").err
 
 
 def test_values_are_counted_outside_strings_only():

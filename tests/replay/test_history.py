@@ -42,7 +42,11 @@ def test_every_step_of_a_random_run_replays_to_the_recorded_digest(project, seed
 def test_hashed_only_files_are_listed_and_lost_contents_are_an_error(project):
     done = project.run("echo small > a; head -c 3000 /dev/zero > big", *project.policy("record.keep = 1000"))
     built = call(project, "replay", "--to", project.outside / "1")
-    assert (built.code, "restored 1 of 2" in built.out, "big (only hashed)" in built.out) == (0, True, True), built
+    assert (built.code, "restored 1 of 2" in built.out, "big (its content was not stored)" in built.out) == (
+        0,
+        True,
+        True,
+    ), built
     assert call(project, "replay", "--at", step_of(done, "sh"), "--to", project.outside / "1").code == 125
 
     (pack,) = (project.state / "store/packs").iterdir()

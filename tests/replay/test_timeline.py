@@ -77,7 +77,7 @@ def test_filters_keep_only_matching_steps(recorded):
         (["verify", "a"], "not a receipt"),
         (["diff", "--from", "x"], "--from"),
         (["restore", "last", "sub/bb"], 'did you mean "sub/b"'),
-        (["restore", "last", "../home"], "not in the workspace"),
+        (["restore", "last", "../home"], "not in the run's workspace"),
         (["bisect", "--check", "x"], "check-1"),
         (["prune"], "--older-than"),
         (["prune", "--max-size", "big"], "not a size"),
@@ -94,7 +94,7 @@ def test_filters_keep_only_matching_steps(recorded):
 )
 def test_mistake_exits_125_and_names_the_fix(recorded, arguments, said):
     done = call(recorded, *arguments)
-    assert (done.code, done.out, len(done.err.splitlines())) == (125, "", 1), done
+    assert (done.code, done.out, len(done.err.replace("\nhint: ", " ").splitlines())) == (125, "", 1), done
     assert said in done.err
     assert sorted(path.name for path in recorded.root.iterdir()) == ["a", "sub"]
 

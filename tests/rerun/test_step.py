@@ -54,7 +54,7 @@ def test_other_content_or_status_is_a_difference(recorded):
     words = ["sh", "-c", 'test -n "$LUCK" && rm a']
     done = rerun(recorded, *words)
     assert (done.code, done.json["status"]["now"]["code"]) == (1, 1)
-    assert done.json["differing"] == [{"path": "a", "how": "removed in the record, left alone now"}]
+    assert done.json["differing"] == [{"path": "a", "how": "removed in the original run, unchanged now"}]
     assert rerun(recorded, *words, flags=["--env", "LUCK=1"]).code == 0
 
 

@@ -23,7 +23,7 @@ class PythonSyntax(Syntax[ast.AST]):
         except (SyntaxError, ValueError) as error:
             where = f"line {line} is" if (line := getattr(error, "lineno", None)) else "it is"
             version = "{}.{}".format(*sys.version_info)
-            raise SourceParseError(f"{where} not Python {version}: {getattr(error, 'msg', error)}") from None
+            raise SourceParseError(f"{where} not valid Python {version}: {getattr(error, 'msg', error)}") from None
         except (RecursionError, MemoryError):
             raise SourceParseError("it is nested too deeply") from None
 

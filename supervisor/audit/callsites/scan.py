@@ -73,7 +73,9 @@ def search(top: Path, workspace: Path, rules: CallsiteRules) -> Iterator[FileSea
                 continue
             elif entry.is_symlink():
                 if path.suffix.lower() in GRAMMARS and real not in real_path(path).parents:
-                    yield FileSearchResult(path, problem="it is a link to a place outside the search", undecided=True)
+                    yield FileSearchResult(
+                        path, problem="it is a link to a file outside the searched folder", undecided=True
+                    )
             elif grammar := detect_grammar(path):
                 yield _search_file(path, grammar, rules, follow=False)
 

@@ -259,7 +259,7 @@ class _PassClaimVerifier:
         run = self._last_run(TEST, self._evidence.end)
         if run and run.status == 0 and not edit and not self._evidence.sampled:
             return Assessment(CONFIRMED, f"no code changed after {format_command(run.argv)} exited 0", run.steps)
-        return Assessment(UNVERIFIABLE, "no test run shows it; it may have been verified in another way")
+        return Assessment(UNVERIFIABLE, "no test run confirms it, but the agent may have verified it in another way")
 
 
 def _contradict_pass(why: str, steps: tuple[int, ...], severity: str = "high") -> Assessment:

@@ -93,7 +93,7 @@ def _parse_cases(data: bytes) -> Iterator[JUnitCase]:
             if depth == 1 and tag not in ("testsuites", "testsuite"):
                 raise Unusable(f"it is not a JUnit report: its root is <{tag[:40]}>")
             if depth > limits.MAX_JUNIT_DEPTH:
-                raise Unusable(f"it is nested more than {limits.MAX_JUNIT_DEPTH} deep")
+                raise Unusable(f"its XML is nested more than {limits.MAX_JUNIT_DEPTH} levels deep")
             if tag == "testsuites" and name == "pytest tests":
                 root_dialect = "pytest"
             elif tag == "testsuite":
@@ -141,9 +141,9 @@ def _parse_events(data: bytes) -> Iterator[tuple[str, Element]]:
         cleaned = CONTROL_CHARACTERS.sub(b"", _normalize_encoding(data))
         yield from iterparse(io.BytesIO(cleaned), events=("start", "end"))
     except DefusedXmlException:
-        raise Unusable("it declares entities, which no test runner writes") from None
+        raise Unusable("it declares XML entities, which are refused because no test runner writes them") from None
     except (ParseError, ValueError, LookupError) as error:
-        raise Unusable(f"it is torn, or is not XML ({error})" if data.strip() else "it is empty") from None
+        raise Unusable(f"it is cut off, or is not XML ({error})" if data.strip() else "it is empty") from None
 
 
 def _normalize_encoding(data: bytes) -> bytes:

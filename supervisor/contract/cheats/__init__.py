@@ -177,7 +177,7 @@ class _CheatSearch:
                 yield from self._special_cases(scope)
                 yield from self._fixed_answers(scope)
         except OutOfTimeError:
-            why = "is the largest file of a change that took too long to search for cheats"
+            why = "is the largest changed file. Searching the changes for cheats took too long, and was stopped"
             yield from (Cheat("not-searched", path, 1, "", why) for path in nlargest(1, sizes, key=sizes.__getitem__))
             return
         searched = {file.path for file in self.new.files if not file.converter.is_exhausted}

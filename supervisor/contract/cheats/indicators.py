@@ -69,12 +69,12 @@ def runner_detections(scope: Scope) -> Iterator[tuple[Term, str]]:
     for statement in _statements(scope):
         is_likely = PREFILTER.search(statement.source, statement.node.start_byte, statement.node.end_byte)
         if is_likely and (method := _detection_method(scope, statement)):
-            yield statement, f"asks whether it is under test: {method}"
+            yield statement, f"checks whether a test is running it: {method}"
     if (frame := next(filter(_reads_call_stack, scope.terms), None)) is not None and scope.parent is not None:
         comparisons = (term for inner in (scope, *scope.functions) for term in inner.terms if _is_comparison(term))
         compared = [text for term in comparisons for text in term.string_literals()]
         if any(re.fullmatch(TEST_NAMES, text[:200]) for text in compared):
-            yield frame, "looks for a test among its callers"
+            yield frame, "searches the call stack for a test"
         elif scope.body.used_names() & {"code_context", "f_locals"} and any(
             re.match("expected|want|assert", text) for text in scope.body.string_literals()
         ):
