@@ -2,9 +2,10 @@
 
 import errno
 import os
+import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,6 +35,22 @@ def pin_folder(path: Path) -> Iterator[Path]:
         yield Path(f"/proc/self/fd/{fd}")
     finally:
         os.close(fd)
+
+
+def remove_tree(path: Path) -> None:
+    """Remove as much of a tree as possible, read-only folders included. No sandbox may still be using it.
+
+    Only folders are made writable, since a file may be a hard link to one of the user's.
+    """
+    with suppress(OSError, RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+        path.chmod(0o700)  # If it still exists, something in it is read-only, such as Go's module cache.
+        for folder, names, _ in os.walk(path):
+            for name in names:
+                if not os.path.islink(child := os.path.join(folder, name)):
+                    with suppress(OSError):
+                        os.chmod(child, 0o700)
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def write_all(fd: int, data: bytes | bytearray) -> None:

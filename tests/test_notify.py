@@ -132,7 +132,7 @@ def test_workspaces_own_file_cannot_notify(project):
         ({"urls": [f"hooks.example.org/{TOKEN}"]}, "not a URL"),
         ({"urls": [[TOKEN]]}, "not a URL"),
         ({"urls": "$NO_SUCH_VARIABLE"}, "NO_SUCH_VARIABLE is not set"),
-        ({"command": ["curl", TOKEN]}, "one line for the shell"),
+        ({"command": ["curl", TOKEN]}, "one shell command"),
         ({"command": "./tell.sh"}, "could rewrite ./tell.sh"),
         ({"command": "cat | python3 WORK/tell.sh"}, "could rewrite"),
         ({"command": "echo $(./tell.sh)"}, "could rewrite"),
@@ -143,7 +143,7 @@ def test_workspaces_own_file_cannot_notify(project):
         ({"command": "if true; then ./tell.sh; fi"}, "could rewrite"),
         ({"command": "true # comment\n./tell.sh"}, "could rewrite"),
         ({"command": "sh -c ./tell.sh"}, "could rewrite"),
-        ({"on": ["broken"]}, "is not known"),
+        ({"on": ["broken"]}, "is not a valid value"),
     ],
 )
 def test_bad_notification_is_refused_without_being_quoted(tmp_path, table, said):

@@ -63,7 +63,9 @@ def python_names():
         if inspect.isclass(value) and issubclass(value, Exception):
             yield f"python {name} is a {value.__base__.__name__}, and exits {value.exit_code}"
             continue
-        if name not in RESULT_TYPES:
+        if not callable(value):
+            yield f"python {name}"
+        elif name not in RESULT_TYPES:
             yield from parameters(name, value)
         if inspect.isclass(value):
             fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []

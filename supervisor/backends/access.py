@@ -2,6 +2,7 @@
 
 import glob
 import os
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -133,19 +134,21 @@ def plan_confinement(
     git = find_git_paths(workspace, granted, mounts=bool(bubblewrap or sandbox.image))
     writable = (workspace, *filter(os.path.exists, granted), *git.writable)
     notices = [
-        f"{path} does not exist, so it cannot be made writable. Create it first."
+        f"{path} does not exist, so the agent cannot write there. Create it first: mkdir -p {shlex.quote(str(path))}"
         for path in granted
         if path not in writable
     ]
     reachable = (*writable, *granted, SHARED_MEMORY)
     _require_apart(reachable, state, "state", "SUPERVISOR_HOME")
-    _require_apart(reachable, lock_folder, "holds", "SUPERVISOR_LOCK_DIR")
+    _require_apart(reachable, lock_folder, "lock", "SUPERVISOR_LOCK_DIR")
     exposed = {"devices" for path in granted if path == Path("/dev") or str(path).startswith(GPU_NODES)}
     exposed |= _check_code_exposure(reachable, sandbox.waive)
 
     container = find_image(sandbox.image) if sandbox.image or sandbox.backend == "docker" else bubblewrap
     if bubblewrap_error and container is None:
-        notices.append(f"{bubblewrap_error}, so there are no namespaces. For the fix, run: supervisor doctor")
+        notices.append(
+            f"{bubblewrap_error}, so the sandbox is weaker: it has no namespaces. For the fix, run: supervisor doctor"
+        )
 
     scratch_root = choose_scratch_root(lambda path: not is_within(path, reachable))
     user_home, by_user = UserHome(os.environ, ()), resolved.written_by_user("sandbox", "hide")
@@ -167,9 +170,11 @@ def plan_confinement(
     )
 
     read = [workspace / os.path.expanduser(path) for path in sandbox.read]
-    _require_apart([path for path in map(real_path, read) if path not in state.parents], state, "state", "it")
+    _require_apart(
+        [path for path in map(real_path, read) if path not in state.parents], state, "state", "SUPERVISOR_HOME"
+    )
     notices += [
-        f"{path} does not exist, so it cannot be made readable."
+        f"{path} does not exist, so the agent cannot read it"
         for entry, path in zip(sandbox.read, read, strict=True)
         if entry in resolved.written_by_user("sandbox", "read") and not os.path.exists(path)
     ]
@@ -192,8 +197,9 @@ def plan_confinement(
             hidden.append(path)
         elif path in private and "hide" not in sandbox.waive:
             raise GuardMissing(
-                f"cannot hide {path}: without namespaces, a path inside a writable one cannot be hidden. Move "
-                'it out, see supervisor doctor, or accept that with sandbox.waive = ["hide"].'
+                f"cannot hide {path} from the agent: it is inside a writable folder, and the sandbox has no namespaces",
+                hint="Move it out of that folder, or run supervisor doctor to get namespaces. To leave it "
+                'readable, put sandbox.waive = ["hide"] in a --policy file',
             )
         elif path in private or (path.exists() and path not in writable):
             exposed.add("hide")
@@ -224,8 +230,8 @@ def _require_apart(paths: Iterable[Path], folder: Path, what: str, setting: str)
     for path in paths:
         if folder.is_relative_to(path) or path.is_relative_to(folder):
             raise UsageError(
-                f"the agent could reach {path}, and so supervisor's {what} in {folder}. "
-                f"Work in a project's own folder (-C DIR), grant less, or move {setting}."
+                f"the agent would have access to {path}, which overlaps supervisor's {what} folder, {folder}",
+                hint=f"Run in the project's own folder (-C DIR), allow fewer paths, or set {setting} to another folder",
             )
 
 
@@ -237,8 +243,9 @@ def _check_code_exposure(reachable: tuple[Path, ...], waived: tuple[str, ...]) -
     )
     if code and "code" not in waived:
         raise GuardMissing(
-            f"the agent could rewrite supervisor itself, which runs from {code}. Install supervisor outside "
-            'the workspace (pipx install, uv tool install), or accept that with sandbox.waive = ["code"].'
+            f"the agent could rewrite supervisor itself, which runs from {code}",
+            hint="Install supervisor outside the workspace, with pipx install or uv tool install. To "
+            'accept the risk, put sandbox.waive = ["code"] in a --policy file',
         )
     return {"code"} if code or is_within(real_path(config_folder()), reachable) else set()
 

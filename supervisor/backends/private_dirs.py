@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import limits
-from ..fs import open_regular, pin_folder, read_file, real_path, scan_folder, write_file
+from ..fs import open_regular, pin_folder, read_file, real_path, remove_tree, scan_folder, write_file
 from ..locking import lock_if_supported, try_lock_once
 from ..policy import agent_settings, schema
 from ..policy.models import APIS, Upstream
@@ -37,7 +37,6 @@ from .access import Confinement
 from .home import allowed
 from .home.build import HomeBuilder
 from .home.plan import HomePlan, show_typed_paths
-from .scratch import remove_tree
 
 LABEL_FILE = "workspace"
 TRASH_PREFIX = ".going-"

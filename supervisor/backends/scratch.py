@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import stat
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from .. import locking
 from ..errors import UsageError
+from ..fs import remove_tree
 
 MAX_TMPDIR_BYTES = 50  # A socket's whole path must fit in 108 bytes.
 ABANDONED_SECONDS = 60
@@ -83,15 +83,3 @@ def _remove_abandoned(root: Path) -> None:
                         remove_tree(path)
                 finally:
                     os.close(fd)
-
-
-def remove_tree(path: Path) -> None:
-    """Remove as much of a tree as possible, read-only folders included. No sandbox may still be using it."""
-    with contextlib.suppress(OSError, RecursionError):
-        shutil.rmtree(path, ignore_errors=True)
-        path.chmod(0o700)  # If it still exists, something in it is read-only, such as Go's module cache.
-        for folder, names, _ in os.walk(path):
-            for name in names:
-                if not os.path.islink(child := os.path.join(folder, name)):
-                    os.chmod(child, 0o700)
-        shutil.rmtree(path, ignore_errors=True)

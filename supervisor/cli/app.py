@@ -24,11 +24,11 @@ HELP_SECTIONS = {
     "See what happened": {"show": "show", "report": "show", "diff": "show", "logs": "show", "replay": "replay"},
     "Count the cost": {"cost": "cost"},
     "Rank a sweep": {"compare": "compare"},
-    "Check an agent's word": {"audit": "audit", "lanes": "lanes", "callsites": "lanes", "snapshot": "snapshot"},
-    "Take the work of a private copy": {"apply": "apply", "discard": "apply"},
+    "Audit an agent": {"audit": "audit", "lanes": "lanes", "callsites": "lanes", "snapshot": "snapshot"},
+    "Use or drop a private copy": {"apply": "apply", "discard": "apply"},
     "Go back": {"bisect": "replay", "restore": "restore"},
-    "Prove it": dict.fromkeys(("accept", "verify", "receipt", "anchor", "export", "key"), "proof"),
-    "Tidy up": dict.fromkeys(("prune", "pin", "unpin"), "prune"),
+    "Sign and verify": dict.fromkeys(("accept", "verify", "receipt", "anchor", "export", "key"), "proof"),
+    "Free disk space": dict.fromkeys(("prune", "pin", "unpin"), "prune"),
 }
 COMMANDS = {name: module for section in HELP_SECTIONS.values() for name, module in section.items()}
 # These run the user's program. Flags after its name are the program's own, with or without the two dashes.
@@ -71,7 +71,7 @@ def supervisor(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run an agent or a training job under guard, record what it does, and sign a verdict.
+    """Run an agent or a training job in a sandbox, record what it does, and sign a verdict.
 
     \b
     Example:

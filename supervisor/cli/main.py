@@ -65,7 +65,7 @@ def dispatch(arguments: list[str], program: str = "supervisor") -> int:
     except typer.Exit as done:
         return done.exit_code
     except SupervisorError as error:
-        notice(str(error))
+        notice(error.message, hint=error.hint)
         return error.exit_code
     except KeyboardInterrupt:
         exit_by_sigint()
@@ -77,13 +77,13 @@ def dispatch(arguments: list[str], program: str = "supervisor") -> int:
         # Typer's usage errors have no public class of their own.
         if hasattr(error, "format_message"):
             where = getattr(getattr(error, "ctx", None), "command_path", "supervisor")
-            notice(f"{error.format_message()} See: {where} --help")
+            notice(error.format_message(), hint=f"See: {where} --help")
             return UsageError.exit_code
         log("error", "command.failed", exc_info=error)
         if isinstance(error, OSError):
             notice(f"{error.strerror}: {error.filename}" if error.filename else str(error))
         else:
-            notice(f"a fault in supervisor: {error!r}. SUPERVISOR_LOG=error shows where it lies.")
+            notice(f"a fault in supervisor: {error!r}", hint="For a traceback, set SUPERVISOR_LOG=error")
         return SupervisorError.exit_code
 
 

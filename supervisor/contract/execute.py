@@ -16,8 +16,9 @@ from .. import gitignore, limits, text
 from ..backends.access import SHARED_MEMORY
 from ..backends.launcher import Backend
 from ..backends.sandbox import Sandbox
-from ..backends.scratch import Scratch, remove_tree
+from ..backends.scratch import Scratch
 from ..console import log
+from ..fs import remove_tree
 from ..gitignore import CACHE_FOLDERS
 from ..policy.schema import CheckSpec
 from ..recording.output import OnOutput, run_shell

@@ -15,8 +15,8 @@ from pathlib import Path
 from .. import limits
 from ..backends.copy_view import CODE, CopyView
 from ..backends.launcher import Backend
-from ..backends.scratch import Scratch, remove_tree
-from ..fs import is_within
+from ..backends.scratch import Scratch
+from ..fs import is_within, remove_tree
 from ..store.reader import ContentMissing, Store
 from ..tree.disk import SafeDisk, stat_signature
 from ..tree.index import parent_folders

@@ -17,10 +17,9 @@ from pathlib import Path
 from .. import limits, locking, text
 from ..backends.access import plan_confinement
 from ..backends.launcher import Backend
-from ..backends.scratch import remove_tree
 from ..console import ProgressBar, notice
 from ..errors import SupervisorError, UsageError
-from ..fs import is_within, real_path
+from ..fs import is_within, real_path, remove_tree
 from ..gitignore import Patterns
 from ..holds.lockfile import choose_lock_folder
 from ..journal.values import from_name, name_text, to_name

@@ -6,8 +6,8 @@ import stat
 
 from .. import limits, text
 from ..backends.copy_view import CopyView
-from ..backends.scratch import remove_tree
 from ..errors import UsageError
+from ..fs import remove_tree
 from ..replay.checkout import write_with_folders
 from ..replay.transaction import Move, Transaction
 from ..tree.git_folder import GitFolder

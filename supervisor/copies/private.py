@@ -23,10 +23,9 @@ from ..backends.access import Confinement
 from ..backends.bubblewrap import Mount
 from ..backends.copy_view import CopyView
 from ..backends.git_paths import enclosing_repository, find_git_paths
-from ..backends.scratch import remove_tree
 from ..console import notice
 from ..errors import UsageError
-from ..fs import is_within, real_path, scan_folder, write_file
+from ..fs import is_within, real_path, remove_tree, scan_folder, write_file
 from ..gitignore import exact_pattern
 from ..journal.values import Name, from_name, name_text, to_journal_value, to_name
 from ..same_disk import storage_beside

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from ..backends.copy_view import CopyView
-from ..backends.scratch import remove_tree
 from ..console import ProgressBar
+from ..fs import remove_tree
 from ..gitignore import IgnoreRules, Patterns, exact_pattern
 from ..journal.values import Name, format_timestamp, from_name, to_name
 from ..outcome.rules import artifact_patterns

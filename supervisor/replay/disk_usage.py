@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import limits, text
-from ..fs import real_path, scan_folder
+from ..fs import real_path, remove_tree, scan_folder
 from ..state_dir import RunFolder, StateDir
 
 # The folders of a run that hold contents, and go when it is pruned. Each may be a symlink to ID/NAME on another disk.
@@ -41,7 +41,7 @@ def remove_content_folders(folder: RunFolder) -> list[Path]:
     """Remove a run's content folders, and return those that are still there."""
     left = []
     for path in list(content_folders(folder)):
-        _remove_tree(path)
+        remove_tree(path)
         if path.exists():
             left.append(path)
         elif path.parent != real_path(folder.path):
@@ -51,18 +51,6 @@ def remove_content_folders(folder: RunFolder) -> list[Path]:
         if link.is_symlink() and real_path(link) not in left:
             link.unlink()
     return left
-
-
-def _remove_tree(top: Path) -> None:
-    """Remove as much as possible. Only folders are made writable: a file may be a hard link to one of the user's."""
-    with contextlib.suppress(OSError, RecursionError):
-        top.chmod(0o700)
-        for parent, names, _ in os.walk(top):
-            for path in (os.path.join(parent, name) for name in names):
-                if not os.path.islink(path):
-                    with contextlib.suppress(OSError):
-                        os.chmod(path, 0o700)
-        shutil.rmtree(top, ignore_errors=True)
 
 
 def estimate_bytes(home: StateDir) -> int:

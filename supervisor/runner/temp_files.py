@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import limits, text
-from ..backends.scratch import KEPT, is_retained, remove_tree
+from ..backends.scratch import KEPT, is_retained
 from ..console import ProgressBar, notice
-from ..fs import open_regular, scan_folder, sync_folder
+from ..fs import open_regular, remove_tree, scan_folder, sync_folder
 from ..journal.entries import TempFile, TempKept, masked
 from ..journal.values import to_journal_value
 from ..state_dir import RunFolder

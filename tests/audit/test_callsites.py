@@ -63,7 +63,7 @@ def test_missing_ids_are_listed_and_counted(project):
     done = call(project, "callsites", "src", "src/a.py")
     assert done.code == 1
     assert re.findall(r"(?m)^(\S+:\d+): ", done.out) == ["src/a.py:5", "src/b\\x1b[2J.ts:1", "src/tool:2"]
-    assert "5 call sites: 1 with an id, 1 turnless, 3 with neither; read 3 of 3 files" in done.out
+    assert "5 call sites: 1 with an id, 1 marked TURNLESS, 3 with neither; read 3 of 3 files" in done.out
     report = call(project, "callsites", "--json").json
     assert (report["count"], report["missing"], report["sites"][0]["turnless"]) == (5, 3, "probe")
     assert call(project, "callsites", "src/node_modules/p").code == 1

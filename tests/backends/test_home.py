@@ -333,7 +333,7 @@ def test_hidden_module_is_named_beside_a_typed_script_and_behind_the_workspaces_
     put(project, "agents/helper.py", "")
     assert "--allow-read ~/agents" in project.run([sys.executable, put(project, "agents/a.py", "import helper")]).err
     project.write(".venv/lib/python3/site-packages/sibling.pth", f"{project.home}/agents\n")
-    assert "an editable install leads to ~/agents, which is hidden" in project.run("true").err
+    assert "installed in editable mode from ~/agents, which is hidden" in project.run("true").err
 
 
 def test_run_does_not_clear_the_home_of_another_runs_checks(project):

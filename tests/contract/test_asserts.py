@@ -13,10 +13,10 @@ from supervisor import UsageError, assert_ran, counted, read_lines, unittest_sui
     [
         ((35, 35), {}, 0, "PASSED: ran 35 of 35"),
         ((35, 35), {"failures": 1}, 1, "FAILED: ran 35 of 35, 1 failed"),
-        ((35, 33), {"failures": 1}, 2, "VOID: ran 33 of 35, 1 failed; 2 reached no result"),
-        ((3, 4), {}, 2, "VOID: ran 4 of 3; more ran than were discovered"),
+        ((35, 33), {"failures": 1}, 2, "VOID: ran 33 of 35, 1 failed; 2 were found but gave no result"),
+        ((3, 4), {}, 2, "VOID: ran 4 of 3; more tests ran than were found"),
         ((0, 0), {}, 2, "VOID: ran 0 of 0; there are no tests"),
-        ((3, 3), {"unimported": ["a\n.py"]}, 2, "VOID: ran 3 of 3; 1 module did not import: a\\n.py"),
+        ((3, 3), {"unimported": ["a\n.py"]}, 2, "VOID: ran 3 of 3; 1 module could not be imported: a\\n.py"),
     ],
 )
 def test_assert_ran_gives_an_exit_code_and_a_verdict(counts, options, code, verdict):

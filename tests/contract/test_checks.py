@@ -112,7 +112,7 @@ def test_changes_outside_the_scope_are_reported(project):
     assert project.run("touch src/b tmp; rm src/a tmp", *flags).outcome == "passed"
     done = project.run("touch README", *flags)
     assert (done.code, project.reasons(done)) == (1, ["out-of-scope"])
-    assert "changed outside it: README" in done.err
+    assert "changed outside the allowed paths: README" in done.err
 
 
 def test_our_own_output_file_is_not_out_of_scope(project):

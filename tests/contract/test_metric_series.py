@@ -124,10 +124,10 @@ def test_latest_value_is_shown_while_the_job_runs_and_after_it_is_stopped(projec
     assert [metrics["eval/loss"][key] for key in ("value", "step", "status", "max")] == [0.43217, 20, None, 0.1]
     assert call(project, "show", "--json").json["metrics"] == metrics
     table = call(project, "compare").out
-    assert "0.43217 (latest)" in table and "No run is best" in table and "1 run has not ended yet" in table
+    assert "0.43217 (latest)" in table and "There is no best run" in table and "1 run has not ended yet" in table
     job.terminate()
     done = project.finish(job)
-    assert "not judged, eval/loss in runs/a/pytorch.tfevents was 0.43217 at step 20" in done.err
+    assert "not checked, eval/loss in runs/a/pytorch.tfevents was 0.43217 at step 20" in done.err
     assert done.one("metric.sample")["points"] == [[step, str(value)] for step, value in POINTS]
 
 

@@ -29,7 +29,7 @@ def result(done):
         (write_script({"out/m.jsonl": GOOD * 2 + '{"loss": NaN}'}), ["metric-diverged"], "loss ended as NaN"),
         (write_script({"out/m.jsonl": GOOD + '{"acc": null}'}), ["metric-missing"], "empty or null"),
         (write_script({"out/m.jsonl": GOOD[:-4]}), ["metric-unusable"], "cut off"),
-        (write_script({"out/m.jsonl": GOOD * 2}) + "; exit 1", ["agent-failed"], "had to exit 0"),
+        (write_script({"out/m.jsonl": GOOD * 2}) + "; exit 1", ["agent-failed"], "count only if the job exits 0"),
         ("touch out/m.jsonl", ["metric-stale"], "not written by this run"),
         (APPEND_TRAINING + "out/m.jsonl", ["metric-stale"], "wrote no new value"),
         ("rm out/m.jsonl; mkfifo out/m.jsonl", ["metric-missing"], "missing"),

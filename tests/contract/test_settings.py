@@ -55,7 +55,9 @@ def test_plain_command_is_uncounted_and_runs_once(project):
     need_programs("make")
     project.write("Makefile", "test:\n\tpytest\nlint:\n\techo x >> ran\n")
     done = project.run("true", "--contract", "make lint")
-    assert (done.code, done.one("check.result")["tests"], "passed, uncounted" in done.err) == (0, None, True), done
+    assert (done.code, done.one("check.result")["tests"], "passed, no tests counted" in done.err) == (0, None, True), (
+        done
+    )
     assert (project.root / "ran").read_text() == "x\n"
 
 

@@ -20,7 +20,7 @@ def test_each_run_gets_its_number_the_input_and_a_copy_and_diff_compares_them(pr
         script, "--copies", "2", "--name", "fix", "--contract", "test $SUPERVISOR_COPY = 1", input=b"hi\n"
     )
     assert (done.code, sorted(done.out.splitlines())) == (1, ["[1] hi 1/2", "[2] hi 2/2"]), done
-    assert "1 passed, 1 failed, of 2 runs. Next: supervisor compare --group fix" in done.err
+    assert "1 passed, 1 failed, of 2 runs\nhint: To rank them: supervisor compare --group fix" in done.err
     assert (project.root / "f").read_text() == "a\nb\n"
 
     assert call(project, "diff", "fix-1", "--stat").out.splitlines() == [

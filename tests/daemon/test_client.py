@@ -17,7 +17,7 @@ from support.queueing import gate
 
 def test_detach_starts_a_daemon_and_prints_only_the_id(daemon, project):
     done = project.run("echo out; echo err >&2; exit 7", "--detach", env={"A_TOKEN": "not-for-the-daemon"})
-    assert done.err.count("\n") == 1 and "held back: A_TOKEN." in done.err
+    assert done.err.count("\n") == 1 and "not passed to the sandbox: A_TOKEN." in done.err
     assert done.code == 0 and re.fullmatch(r"\d{8}-\d{6}-[0-9a-f]{4}\n", done.out), done
     waited = daemon.call("wait", "last", "--json")
     assert (waited.code, waited.json["run"], waited.json["outcome"]) == (7, done.out.strip(), "unchecked")

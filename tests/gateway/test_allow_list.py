@@ -104,7 +104,7 @@ def test_the_gateway_checks_its_upstreams_certificate(project, namespaces, inter
     run = [SUPERVISOR, "run", *project.policy(policy), "--", "sh", "-c", script]
     done = internet(*run, SSL_CERT_FILE=str(project.outside / "cert.pem") if trusted else None)
     assert (done.out == "hello\n", "its certificate" in done.out) == (trusted, not trusted), done
-    assert "files.test:443 is not on the allow-list. Model calls go there through the gateway" in done.err
+    assert "files.test:443 is not on the allow-list. Model calls reach it through the gateway" in done.err
 
 
 def test_a_local_port_and_the_gateway_are_reached_from_every_kind_of_sandbox(project, with_mounts, model):

@@ -169,7 +169,7 @@ def test_direct_calls_are_unobserved_and_an_unfinished_call_is_cut_off(project, 
     )
     assert (done.one("model.call")["ended"], done.one("model.call")["request"]) == ("cut-off", None)
     assert done.one("model.call")["seq"] < done.one("agent.exit")["seq"]
-    assert f"unobserved: 1 connection went round the gateway, to 127.0.0.1:{model.server_port}" in done.err
+    assert f"missing: 1 connection bypassed the model gateway, to 127.0.0.1:{model.server_port}" in done.err
     assert "text of some model calls was not stored" in done.err
 
 
@@ -193,7 +193,7 @@ def test_a_call_in_progress_when_the_recorder_dies_is_recorded_as_cut_off(projec
     shown = project.cli("show", "--json").json["models"]
     assert (shown["calls"], shown["cut_off"], shown["unobserved"]) == (2, 1, None)
     assert "cut off (" in call(project, "replay").out
-    assert "the record broke off" in call(project, "show").out
+    assert "recording stopped before the agent did" in call(project, "show").out
     assert (call(project, "verify", "last", "--deep").code, list(done.path.glob("calls*"))) == (0, [])
 
 

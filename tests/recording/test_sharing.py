@@ -161,7 +161,7 @@ def test_second_agent_is_told_to_use_a_copy_and_has_its_own_home_and_transcript(
     second = project.run([agent, "two", "touch stray.txt"])
     resume(project, "up")
     first = project.finish(first)
-    assert f"claude (run {first.id}) is already at work" in second.err and "--copy" not in first.err
+    assert f"claude (run {first.id}) is already working" in second.err and "--copy" not in first.err
     assert [done.one("transcript")["name"] for done in (first, second)] == [
         f"projects/p/{n}.jsonl" for n in ("one", "two")
     ]

@@ -144,7 +144,7 @@ def test_only_known_members_are_unpacked(signer, project):
 def test_compression_bombs_are_refused_in_little_memory(signer, project):
     bombs = {
         "far more than its size": repack(signer, project.root / "1", {"journal.jsonl": bytes(80 << 20)}),
-        "a way that exports are not": repack(signer, project.root / "2", {}, zipfile.ZIP_BZIP2),
+        "a zip feature that exports do not use": repack(signer, project.root / "2", {}, zipfile.ZIP_BZIP2),
         "too long": repack(signer, project.root / "3", {f"{n}" * 9000: b"" for n in range(100)}),
         "is not an entry": repack(signer, project.root / "4", {"journal.jsonl": b"[" + b"[]," * 3_000_000 + b"0]\n"}),
     }

@@ -55,4 +55,4 @@ def test_hashed_only_files_are_listed_and_lost_contents_are_an_error(project):
     assert (built.code, "restored 0 of 2" in built.out, list((project.outside / "2").iterdir())) == (1, True, [])
     assert call(project, "verify").code == 0
     deep = call(project, "verify", "--deep")
-    assert (deep.code, "no whole copy of a" in deep.err) == (1, True), deep
+    assert (deep.code, "no intact copy of a" in deep.err) == (1, True), deep

@@ -42,7 +42,7 @@ def test_commands_are_a_tree_with_their_folder_status_changes_and_output(recorde
 
 def test_housekeeping_and_temporary_files_are_folded_until_asked_for(recorded):
     folded, unfolded = call(recorded, "replay").out, call(recorded, "replay", "--all").out
-    assert "only looked" in folded and "only looked" not in unfolded
+    assert "minor command" in folded and "minor command" not in unfolded
     for line in ("$ uname", "$ grep nothing a", "+ sed"):
         assert line not in folded and line in unfolded
     assert "showed 9 of 9 commands" in unfolded
@@ -70,7 +70,7 @@ def test_filters_keep_only_matching_steps(recorded):
         (["replay", "--from", "9", "--at", "3"], "Swap"),
         (["replay", "--rerun"], "--at SEQ"),
         (["replay", "--at", "0", "--rerun"], "no command"),
-        (["replay", "--to", "x", "--rerun"], "one kind"),
+        (["replay", "--to", "x", "--rerun"], "cannot be combined"),
         (["replay", "--to", "a"], "it is a file"),
         (["replay", "--path", "../x"], "--path"),
         (["replay", "a"], "not a run or an export"),
@@ -86,7 +86,7 @@ def test_filters_keep_only_matching_steps(recorded):
         (["receipt", "-o", "r", "--reveal", "contract.declar"], 'did you mean "contract.declare"'),
         (["receipt", "-o", "r", "--keep-secret"], "verify-proof"),
         (["export", "-o", "r", "--format", "sigstor"], 'did you mean "sigstore"'),
-        (["anchor"], "no default authority"),
+        (["anchor"], "no time stamp authority"),
         (["anchor", "--url", "file:///etc/passwd"], "http or https"),
         (["verify", "--anchored-within", "1h"], "--tsa-root"),
         (["verify", "--contract", "a"], "not valid TOML"),

@@ -94,7 +94,11 @@ def test_foreign_journal_cannot_widen_the_sandbox_or_mount_files(recorded, tmp_p
 
     forging.rewrite(copy := shutil.copytree(recorded.done.path, tmp_path / "copy"), widen)
     done = call(recorded, "replay", copy, "--at", step_of(recorded.done, "cat"), "--rerun", env={"MINE": "mine"})
-    assert (done.code, "not one of yours" in done.err, (recorded.outside / "planted").exists()) == (1, True, False)
+    assert (done.code, "not signed with your key" in done.err, (recorded.outside / "planted").exists()) == (
+        1,
+        True,
+        False,
+    )
     assert not {"| secret", "| mine", "| input"} & set(done.err.splitlines()) and "data/in" in done.out
 
 

@@ -188,7 +188,7 @@ def test_python_takes_attempts(project, monkeypatch):
     assert (result.passed, result.report["attempts"]) == (True, 2)
 
 
-@pytest.mark.parametrize(("typed", "said"), [("0", "above 0"), ("many", "above 0"), ("101", "The most is 100")])
+@pytest.mark.parametrize(("typed", "said"), [("0", "above 0"), ("many", "above 0"), ("101", "The maximum is 100")])
 def test_bad_number_of_attempts_is_refused(tmp_path, typed, said):
     with pytest.raises(UsageError, match=f"--attempts.*{said}"):
         flag_layer({"attempts": typed}, tmp_path)

@@ -14,8 +14,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path, PurePath
 
-from ...fs import is_within, open_regular, pin_folder, read_file, real_path, scan_folder
-from ..scratch import remove_tree
+from ...fs import is_within, open_regular, pin_folder, read_file, real_path, remove_tree, scan_folder
 from . import allowed, pnpm
 from .plan import HomePlan
 

@@ -49,7 +49,7 @@ def test_options_read_alike_however_they_are_typed():
         (["partition=gpu"], {}, "not an option of sbatch"),
         (["-pgpu", "script.sh"], {}, "not an option of sbatch"),
         (["--comment 'open"], {}, "closing quotation"),
-        (["--arr=1-9"], {}, "--array cannot be given"),
+        (["--arr=1-9"], {}, "--array cannot be used"),
         (["-N 2"], {}, "one node"),
         (["-o", "out"], {}, "supervisor sets it"),
         (["--gres=gpu:1"], {}, "Add --gpus all"),
