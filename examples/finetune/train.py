@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ def parse_options():
     parser.add_argument("--lr", type=float, default=3e-3, help="the learning rate")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--workers", type=int, default=2, help="data loader processes")
+    parser.add_argument("--pause", type=float, default=0, help="seconds to wait at each step, as a large model would")
     parser.add_argument("--out", type=Path, default=Path("out"), help="for model.pt, metrics.jsonl and checkpoint.pt")
     return parser.parse_args()
 
@@ -73,6 +75,7 @@ def train(options, device, signals):
         loss = parallel(batch)
         loss.backward()
         optimizer.step()
+        time.sleep(options.pause)
         if step % EVALUATE_EVERY == 0 or step == options.steps:
             rows.append({"step": step, "loss": loss.item(), "eval_loss": held_out_loss(model)})
             write_metrics(metrics, rows[-1:], "a")
