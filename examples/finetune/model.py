@@ -10,6 +10,8 @@ from torch import nn
 BASE = Path("models/base.pt")
 PRETRAINING_STEPS = 150
 
+torch.set_num_threads(1)  # More only slow a model this small down.
+
 
 class Model(nn.Module):
     def __init__(self):

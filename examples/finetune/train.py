@@ -96,7 +96,6 @@ def main():
     # A handler only takes note, since it may run in the middle of a step.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
-    torch.set_num_threads(1)  # More only slow a model this small down.
     device = "cpu"
     if torch.cuda.is_available():
         torch.cuda.set_device(device := f"cuda:{os.environ.get('LOCAL_RANK', 0)}")

@@ -2,12 +2,13 @@
 
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 from .project import REPOSITORY
 
 # The next block starts in the folder where this one ends. Each command that fails is noted with its status.
-PRELUDE = """trap 'pwd > {notes}/folder' EXIT; trap 'echo "$? $BASH_COMMAND" >> {notes}/failed' ERR; exec 2>&1\n"""
+PRELUDE = """trap 'pwd > {notes}/folder' EXIT; trap 'echo "$? $BASH_COMMAND" >> {notes}/failed' ERR\n"""
 
 
 def blocks_of(page):
@@ -35,7 +36,8 @@ class Reader:
         failed = self.project.write(self.notes / "failed", "")
         for code in self.blocks[:count]:
             script = PRELUDE.format(notes=shlex.quote(str(self.notes))) + code
-            self.output = self.project.execute(*under, "bash", "-c", script, cwd=self.folder).out
+            shell = self.project.spawn(*under, "bash", "-c", script, cwd=self.folder, stderr=subprocess.STDOUT)
+            self.output = shell.communicate()[0].decode()
             print(f"{code}---\n{self.output}===")  # pytest shows this if the test fails.
             assert "Traceback" not in self.output
             self.folder = Path((self.notes / "folder").read_text().rstrip("\n"))
