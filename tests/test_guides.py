@@ -69,7 +69,7 @@ def test_fine_tuning_on_a_shared_rig(clone):
     until(lambda: "training" in call(clone, "logs", "lr-0.001").out)
     assert reader.follow("supervisor retry") == []
     assert [outcome for name, outcome in outcomes(clone) if name == "lr-0.001"] == ["interrupted", "passed"]
-    assert {line.split()[0] for line in reader.follow("supervisor compare")} == {"1"}
+    assert reader.follow("supervisor compare") == ["1 supervisor wait lr-$lr"]
     assert call(clone, "compare", "--group", "sweep", "--json").json["best"] == show(clone, "lr-0.01")["run"]
     assert reader.follow("supervisor apply") == []
     assert ((reader.folder / "out/model.pt").read_text(), show(clone, "lr-0.01")["pinned"]) == ("0.01", True)
