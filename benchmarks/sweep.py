@@ -3,7 +3,7 @@
     python benchmarks/sweep.py PYTHON
 
 PYTHON has PyTorch, and any user may run it. Run this as root: the two users exist only in its mount namespace.
-Each queues three of the six jobs. One job is stopped and resumed from its checkpoint, and one command names the best run.
+Each queues three of the six jobs. One is stopped and resumed from its checkpoint, and one command names the best run.
 """
 
 import json
@@ -27,7 +27,7 @@ RATES = re.search(r"for lr in (.*);", SWEEP)[1]
 
 
 class User:
-    """Has a home, a project, a state folder and a daemon of their own. Only the cards and the lock folder are shared."""
+    """Has their own home, project, state folder and daemon. Only the cards and the lock folder are shared."""
 
     def __init__(self, name: str, top: Path, env: dict[str, str], rates: list[str]):
         self.name, self.home, self.rates = name, top / name, rates

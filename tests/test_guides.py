@@ -16,7 +16,7 @@ from support.third_party import unpack
 from support.two_faults import FAULTS
 
 THREE_AGENTS = "Three agents at once"
-# It takes the flags and writes the files of examples/finetune/train.py. One job of the sweep trains until it is stopped.
+# In place of examples/finetune/train.py, which needs PyTorch. One job of the sweep trains until it is stopped.
 TRAIN = """
 import json, math, pathlib, signal, sys
 lr = float(dict(zip(sys.argv[1::2], sys.argv[2::2])).get("--lr", 0.003))
@@ -108,6 +108,7 @@ def test_several_copies_and_a_queued_job(clone):
 
 
 @pytest.mark.nonroot
+@pytest.mark.timeout(400)
 def test_three_real_agents_work_at_once_on_a_project_with_an_editable_install(project, namespaces):
     need(all((INSTALLED / "bin" / name).exists() for name in ("claude", "codex", "mini")), "make agents")
     unpack(project, "cachetools")
