@@ -58,7 +58,7 @@ def _digest_merge(application: Application, plan: ApplyPlan) -> str:
 def _judge(application: Application, plan: ApplyPlan, settings: Settings) -> Run:
     folder, facts = application.runs[-1]
     try:
-        was = resume_submission(folder, application.home)
+        was = resume_submission(folder, application.home, checks_only=True)
     except UsageError as error:
         hint = "To apply the changes without a check, add --force"
         if error.hint and "supervisor retry" in error.hint:
@@ -68,7 +68,8 @@ def _judge(application: Application, plan: ApplyPlan, settings: Settings) -> Run
         project, resolved = read_policy(submission)
         # No agent runs, so nothing can write an artifact or a metric. The user is waiting, and needs no notification.
         contract = resolved.policy.contract.model_copy(update={"artifacts": (), "metric": ()})
-        policy = resolved.policy.model_copy(update={"contract": contract, "notify": type(resolved.policy.notify)()})
+        unused = {"agent": type(resolved.policy.agent)(), "notify": type(resolved.policy.notify)()}
+        policy = resolved.policy.model_copy(update={"contract": contract, **unused})
         request = build_request(submission, project, replace(resolved, policy=policy), settings)
         request = replace(request, argv=["supervisor", "apply", facts.run], base=application.workspace_digest)
         copy, view = request.copy, request.confinement.copy

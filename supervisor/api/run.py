@@ -104,9 +104,9 @@ def _start(submission: Submission, settings: Settings) -> Run | str:
     return supervise(prepare(submission, settings))
 
 
-def resume_submission(folder: RunFolder, home: StateDir) -> Submission:
+def resume_submission(folder: RunFolder, home: StateDir, *, checks_only: bool = False) -> Submission:
     """Return an ended run's submission, and give this process the variables and umask that the run had."""
-    retry = rebuild(folder, home)
+    retry = rebuild(folder, home, checks_only=checks_only)
     _replace_environ(retry.environ)
     os.umask(retry.umask)
     return retry.submission

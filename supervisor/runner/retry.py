@@ -61,6 +61,7 @@ def save_request(
     project, remover = os.fsdecode(from_name(start.workspace)), _SecretRemover(mask, environ)
     os.umask(umask := os.umask(0o077))
     passed = _passed_variables(resolved, without_hold(environ), Path(project))
+    agent_only = passed.keys() - _passed_variables(resolved, without_hold(environ), Path(project), checks_only=True)
     listed = [*resolved.policy.sandbox.env, *(entry for check in resolved.policy.contract.check for entry in check.env)]
     unsaved = {
         name: _checksum(start.run, passed.pop(name))
@@ -81,6 +82,7 @@ def save_request(
         ],
         "variables": {name: remover.from_variable(name, value) for name, value in passed.items()},
         "unsaved": unsaved,
+        "agent_only": sorted(agent_only),
         "umask": umask,
     }
     path, encoded = home.run(start.run).request, json.dumps(request).encode()
@@ -107,10 +109,15 @@ def _recall_unsaved(checksums: Mapping[str, str], run: str) -> dict[str, str]:
     return {name: value for name, value in values.items() if value}
 
 
-def _passed_variables(resolved: ResolvedPolicy, environ: Mapping[str, str], project: Path) -> dict[str, str]:
+def _passed_variables(
+    resolved: ResolvedPolicy, environ: Mapping[str, str], project: Path, *, checks_only: bool = False
+) -> dict[str, str]:
     """Return the variables of `environ` that reach the agent or a check."""
     environment = SandboxEnvironment(resolved, environ, project)
-    given = [environment.for_agent(), *map(environment.for_check, resolved.policy.contract.check)]
+    given = [
+        {} if checks_only else environment.for_agent(),
+        *map(environment.for_check, resolved.policy.contract.check),
+    ]
     return {
         name: value
         for name, value in environ.items()
@@ -228,8 +235,11 @@ class Retry:
     umask: int
 
 
-def rebuild(folder: RunFolder, home: StateDir) -> Retry:
-    """Rebuild the request of a run that has ended. Its policy is the one that it had, whatever the files say now."""
+def rebuild(folder: RunFolder, home: StateDir, *, checks_only: bool = False) -> Retry:
+    """Rebuild the request of a run that has ended. Its policy is the one that it had, whatever the files say now.
+
+    With `checks_only`, the agent will not run, so the secrets in its command and in its own variables are not needed.
+    """
     run, secrets = folder.path.name, _SecretRestorer()
     if not has_ended(folder, home):
         raise UsageError(f"run {run} has not ended", hint=f"To start it again, first use: supervisor stop {run}")
@@ -237,7 +247,11 @@ def rebuild(folder: RunFolder, home: StateDir) -> Retry:
     project = Path(saved["directory"])
     if not project.is_dir() or real_path(project) != project:
         raise UsageError(f"run {run} cannot start again: its folder {project} has gone, or has become a link.")
-    argv, variables = secrets.restore(saved["argv"]).split("\0"), secrets.restore(saved["variables"])
+    for name in saved.get("agent_only", ()) if checks_only else ():
+        saved["variables"].pop(name, None)
+        saved["unsaved"].pop(name, None)
+    argv = (_SecretRestorer() if checks_only else secrets).restore(saved["argv"]).split("\0")
+    variables = secrets.restore(saved["variables"])
     layers = _restore_layers(saved, argv[0], secrets, run)
     secrets.raise_if_missing(run)
     variables |= _recall_unsaved(saved["unsaved"], run)
