@@ -1,13 +1,17 @@
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from supervisor.backends.bubblewrap import Mount
-from supervisor.backends.container import _host_config
+from supervisor.backends.container_config import ContainerConfig
+from supervisor.backends.docker import Engine, find_socket
+from supervisor.errors import UsageError
 from support.docker_engine import IMAGE, busybox_layer
+from support.needs import need_programs
 from support.project import REPOSITORY, Project, until
 
 
@@ -78,7 +82,28 @@ def test_no_engine_exits_125_with_the_fix(project):
 
 def test_container_requests_only_the_held_gpus_and_devices():
     mounts = [Mount("device", Path(node)) for node in ("/dev/nvidia2", "/dev/ttyUSB0")]
-    config = _host_config([], mounts, False, ["GPU-a"], False)
-    assert [request["DeviceIDs"] for request in config["DeviceRequests"]] == [["GPU-a"]]
-    assert [device["PathOnHost"] for device in config["Devices"]] == ["/dev/ttyUSB0"]
-    assert _host_config([], [], False, [], False)["DeviceRequests"] == []
+    config = ContainerConfig(Engine(None, "1", False, False, True), "image", [], {}, {}, mounts, False, ["GPU-a"])
+    host = config.for_docker()["HostConfig"]
+    assert [request["DeviceIDs"] for request in host["DeviceRequests"]] == [["GPU-a"]]
+    assert [device["PathOnHost"] for device in host["Devices"]] == ["/dev/ttyUSB0"]
+    assert config.for_podman()["devices"] == [{"path": "/dev/ttyUSB0"}, {"path": "nvidia.com/gpu=GPU-a"}]
+    assert replace(config, gpus=[]).for_docker()["HostConfig"]["DeviceRequests"] == []
+
+
+def test_engine_is_the_one_that_the_docker_command_would_use(project):
+    need_programs("docker")
+    env, host = {"HOME": str(project.home)}, f"{project.outside}/a.sock"
+    for name, address in (("near", f"unix://{host}"), ("far", "ssh://me@far.invalid")):
+        assert project.execute("docker", "context", "create", name, "--docker", f"host={address}").code == 0
+    assert project.execute("docker", "context", "use", "far").code == 0
+    with pytest.raises(UsageError, match=r'context "far" leads to ssh://me@far.invalid.*must be on this machine'):
+        find_socket(env)
+    assert find_socket(env | {"DOCKER_CONTEXT": "near"}) == host
+    assert find_socket({"DOCKER_CONFIG": f"{project.home}/.docker", "DOCKER_CONTEXT": "near"}) == host
+    assert find_socket(env | {"DOCKER_CONTEXT": "near", "DOCKER_HOST": "unix:///b"}) == "/b"
+    with pytest.raises(UsageError, match='"gone" is not in'):
+        find_socket(env | {"DOCKER_CONTEXT": "gone"})
+    for content in ("{", "[1]", '{"currentContext": 1}'):
+        project.write(project.home / ".docker/config.json", content)
+        with pytest.raises(UsageError, match=r"config\.json is damaged"):
+            find_socket(env)
