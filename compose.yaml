@@ -19,6 +19,8 @@ x-daemon: &daemon
   network_mode: host
   shm_size: ${SHM_SIZE:-8gb}
   restart: unless-stopped
+  # On a stop, the daemon ends its runs and waits until they are sealed. This must outlast limits.grace and the last scan.
+  stop_grace_period: ${STOP_GRACE:-5m}
   environment:
     SUPERVISOR_LOCK_DIR: /run/lock/supervisor
     SUPERVISOR_DASHBOARD_PORT: ${SUPERVISOR_DASHBOARD_PORT:-}

@@ -28,9 +28,10 @@ def image_with_host_programs(engine):
 
 
 @pytest.mark.root
-def test_service_runs_a_job_with_no_privileges_and_shares_the_machines_holds(engine, project):
+def test_service_runs_jobs_with_no_privileges_shares_holds_and_seals_them_when_stopped(engine, project):
     need_programs("docker-compose", "nsenter")
     project.copy_example()
     with contextlib.closing(Service(engine, project, {"volumes": image_with_host_programs(engine)})) as service:
         service.run_a_job("grep -q '+= step' counter.py")
+        service.stop_and_start()
         assert "driver: nvidia" in service.compose("--profile", "gpu", "config").stdout

@@ -4,8 +4,9 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
-from .project import REPOSITORY, SUPERVISOR, until
+from .project import REPOSITORY, SUPERVISOR, RunRecord, until
 
 USER = 4242
 # Docker runs the first health check only after one interval.
@@ -80,6 +81,27 @@ class Service:
         assert "401" in self.fetch(f"{address}runs/{run}").err
         assert "<h1>passed</h1>" in self.fetch(f"{address}runs/{run}?{token}").out
         return run
+
+    def stop_and_start(self):
+        """Stop the service with one job running, one waiting for its hold and one queued, then start it again."""
+        project, submit = self.project, ("supervisor", "run", "--detach", "--hold", "card", "--", "sh", "-c")
+        scripts = ["trap 'sleep 1; echo yes > saved; exit' TERM; echo up > up; sleep 600 & wait", "touch a", "touch b"]
+        running, waiting, queued = (self.inside(*submit, script)[1] for script in scripts)
+        project.wait_for("up")
+        mounts = self.container["Mounts"]
+        runs = Path(next(mount["Source"] for mount in mounts if mount["Destination"] == "/state"), "supervisor/runs")
+        until((runs / waiting / "journal.jsonl").exists, "the second job to wait")
+
+        self.compose("stop")
+        assert (runs / running / "verdict.dsse.json").exists()
+        stopped = RunRecord(runs / running)
+        assert (stopped.one("agent.exit")["ended"], bool(stopped.changes("saved"))) == ("stopped", True)
+        assert not (project.root / "a").exists()
+
+        self.compose("start")
+        assert [self.inside("supervisor", "wait", run)[0] for run in (waiting, queued)] == [0, 0]
+        assert (project.root / "a").exists() and (project.root / "b").exists()
+        assert self.inside("supervisor", "verify", running, "--require", "interrupted")[0] == 0
 
     def close(self):
         self.compose("down", "--volumes", check=False)
