@@ -2,8 +2,10 @@
 
 python benchmarks/endurance.py [--minutes 30] [--seed 1]
 
+Some jobs share a fake GPU. Others work in copies, which are then accepted, applied or discarded.
 The daemon is killed now and then in the first third. The same one must then last, so that a leak would show.
-The state folder is a tmpfs in a user namespace of our own, so `unshare -Urm` must work. Exits 1 if a check fails.
+The state folder is a tmpfs in a user namespace of our own, so `unshare -Urm` must work. The fake GPU needs gcc.
+Exits 1 if a check fails.
 """
 
 import argparse
@@ -18,16 +20,26 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
 import psutil
-from bench import SUPERVISOR, machine, scratch_workspaces
+from bench import SUPERVISOR, Workspace, machine, scratch_workspaces
 from queue_driver import QueueDriver
 
 from supervisor.daemon.queue import JobQueue
+from supervisor.verdict.acceptance import load_acceptance
 
 DISK = "512m"
 MAX_PENDING = 12
 GROWTH_MB, GROWTH_FDS = 5, 2
+FAKE_DRIVER = Path(__file__).resolve().parents[1] / "tests/support/fake_driver.c"
+# The card has room for two shares. Jobs take locks of their own, which show if it was ever given to more.
+USE_CARD = "exec 7>../began/card 8>../began/first 9>../began/second; {} || echo $SUPERVISOR_RUN >> ../began/overbooked"
+SHARE = USE_CARD.format("flock -sn 7 && { flock -n 8 || { flock -n 9 && echo >> ../began/shared; }; }")
+GPU = ["--gpus", "1", "--env", "FAKE_GPUS"]
+COPY = ["--copy", "-C", "../project", "--contract", "test -s start"]
+COPY_FILES = 20
+WRITE_FILES = f"for i in $(seq {COPY_FILES}); do echo $i > $SUPERVISOR_RUN.$i; done"
 JOBS = [
     ("true", []),
     ("exit 3", []),
@@ -43,6 +55,9 @@ JOBS = [
     ("sleep 1", ["--hold", "card", "--hold-timeout", "1s"]),
     ("true", ["--after", "last"]),
     ("echo $A_TOKEN", ["--env", "A_TOKEN"]),
+    *[(f"{SHARE}; sleep 4", [*GPU, "--gpu-memory", "30GiB"])] * 3,
+    (USE_CARD.format("flock -xn 7") + "; sleep 1", GPU),
+    *[(WRITE_FILES, COPY), (f"{WRITE_FILES}; exit 7", COPY)] * 2,  # The second is a review.
 ]
 SECRET = f"secret-{os.urandom(8).hex()}"
 
@@ -52,6 +67,10 @@ class SoakTest:
         self.driver, self.rng, self.home = driver, rng, driver.home
         self.done: Counter[str] = Counter()
         self.accepted: list[str] = []
+        self.copies: list[str] = []  # The runs whose copies are still there.
+        self.applied: set[str] = set()
+        self.reviews_accepted: list[str] = []
+        self.project = driver.place.base / "project"
         self.faults: list[str] = []
         self.stalled: list[tuple[float, subprocess.Popen[bytes]]] = []
         self.full_until = 0.0
@@ -67,10 +86,55 @@ class SoakTest:
         done = self.driver.try_cli("run", "--detach", *flags, "--", "sh", "-c", script)
         if done.returncode == 0:
             self.accepted.append(done.stdout.strip())
+            self.copies += self.accepted[-1:] if "--copy" in flags else []
         elif self.full_until and done.returncode in (70, 125) and "a fault" not in done.stderr:
             self.done["submissions refused on a full disk"] += 1
         else:
             self.faults.append(f"a submission exited {done.returncode}: {done.stderr}")
+
+    def finish_copy(self) -> None:
+        """Do what the morning brings for an ended run with a copy: accept a review, then apply or discard it."""
+        ended = [run for run in self.copies if self.home.run(run).verdict.exists()]
+        if self.full_until or not ended:
+            return
+        self.copies.remove(run := ended[0])
+        outcome = self.driver.outcome(run)
+        if outcome == "review" and self._succeeds("accept", run, "--note", "As intended."):
+            self.reviews_accepted.append(run)
+            self.done["reviews accepted"] += 1
+        if outcome not in ("passed", "review") or self.rng.random() < 0.2:
+            self._succeeds("discard", run)
+            self.done["copies discarded"] += 1
+            return
+        if self.rng.random() < 0.3:
+            self._kill_apply(run)
+        if self._copy_state(run) == "applied" or self._succeeds("apply", run):
+            self.applied.add(run)
+            self.done["copies applied"] += 1
+
+    def _kill_apply(self, run: str) -> None:
+        """Kill an apply once it has begun to write. The next command must leave all of its files, or none."""
+        place, quiet = self.driver.place, {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen([SUPERVISOR, "apply", run], cwd=place.work, env=place.env, **quiet) as process:
+            while process.poll() is None and not (self.project / f"{run}.1").exists():
+                time.sleep(0.002)
+            process.kill()
+        self.done["applies killed"] += process.returncode < 0
+        self._succeeds("ps")
+        if (count := self.files_of(run)) not in (0, COPY_FILES):
+            self.faults.append(f"a killed apply of {run} left {count} of {COPY_FILES} files")
+
+    def _copy_state(self, run: str) -> str | None:
+        state: str | None = json.loads(self.driver.cli("show", run, "--json"))["copy_state"]
+        return state
+
+    def files_of(self, run: str) -> int:
+        return len(list(self.project.glob(f"{run}.*")))
+
+    def _succeeds(self, *words: str) -> bool:
+        if (done := self.driver.try_cli(*words)).returncode:
+            self.faults.append(f"{' '.join(words)} exited {done.returncode}: {done.stderr}")
+        return not done.returncode
 
     def kill_run(self) -> None:
         if jobs := [process for process in self.processes() if _is_job(process)]:
@@ -80,8 +144,7 @@ class SoakTest:
 
     def stop_run(self) -> None:
         if not self.full_until and (live := [*self.home.pending_ids(), *self.home.local_unsealed_ids()]):
-            if (done := self.driver.try_cli("stop", self.rng.choice(live))).returncode:
-                self.faults.append(f"stop exited {done.returncode}: {done.stderr}")
+            self._succeeds("stop", self.rng.choice(live))
             self.done["runs stopped"] += 1
 
     def kill_daemon(self) -> None:
@@ -151,6 +214,7 @@ def run_soak(soak: SoakTest, seconds: float) -> list[tuple[int, float, int]]:
     """Run the test. Return samples of the daemon's pid, megabytes and descriptors, from after the last kill."""
     began, samples = time.monotonic(), []
     actions = {soak.submit: 40, soak.kill_run: 3, soak.stop_run: 2, soak.stall_reader: 2, soak.fill_disk: 1}
+    actions[soak.finish_copy] = 10
     while (share := (time.monotonic() - began) / seconds) < 1:
         weights = actions | ({soak.kill_daemon: 3} if share < 1 / 3 else {})
         soak.rng.choices(list(weights), list(weights.values()))[0]()
@@ -160,6 +224,8 @@ def run_soak(soak: SoakTest, seconds: float) -> list[tuple[int, float, int]]:
             samples.append((daemon.pid, daemon.memory_info().rss / 1e6, daemon.num_fds()))
     soak.advance(last=True)
     soak.driver.drain()
+    for _ in list(soak.copies):
+        soak.finish_copy()
     return samples
 
 
@@ -171,6 +237,15 @@ def checks(soak: SoakTest, samples: list[tuple[int, float, int]]) -> Iterator[tu
     yield not lost, f"{len(soak.accepted):,} jobs were accepted; {len(lost)} have no record {sorted(lost) or ''}"
     began = Counter((driver.place.base / "began/all").read_text().split())
     yield max(began.values()) == 1, f"{len(began):,} agents began; {sum(n > 1 for n in began.values())} more than once"
+    logged = {path.name: path.read_text().splitlines() for path in (driver.place.base / "began").iterdir()}
+    shared, overbooked = len(logged.get("shared", ())), logged.get("overbooked", [])
+    yield not overbooked, f"{shared} jobs joined another on the card; {len(overbooked)} had no room {overbooked or ''}"
+    wrong = [run for run in runs if soak.files_of(run) != COPY_FILES * (run in soak.applied)]
+    yield not wrong, f"{len(soak.applied)} copies were applied; {len(wrong)} runs have the wrong files {wrong or ''}"
+    lacking = [run for run in soak.reviews_accepted if not load_acceptance(home.run(run))]
+    yield not lacking, f"{len(soak.reviews_accepted)} reviews were accepted; {len(lacking)} lack their acceptance"
+    kept = [*home.copies.glob("[!.]*"), *home.transaction_ids()]
+    yield not kept, f"{len(kept)} copies and unfinished applies are left {kept[:3] or ''}"
     yield not soak.faults, f"{len(soak.faults)} commands failed without cause {soak.faults[:3] or ''}"
     logs = [*home.queue.glob("*.log*"), *driver.place.base.glob("daemon.log")]
     faults = [line for log in logs for line in log.read_text().splitlines() if "Traceback" in line or "a fault" in line]
@@ -204,6 +279,13 @@ def checks(soak: SoakTest, samples: list[tuple[int, float, int]]) -> Iterator[tu
         )
 
 
+def add_fake_gpu(place: Workspace, folder: Path) -> None:
+    subprocess.run(["gcc", "-shared", "-fPIC", "-w", FAKE_DRIVER, "-o", folder / "libnvidia-ml.so.1"], check=True)
+    (folder / "libcuda.so.1").symlink_to("libnvidia-ml.so.1")
+    (folder / "count").write_text("1")
+    place.env |= {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, default=30)
@@ -217,8 +299,10 @@ def main() -> int:
         place = next(fresh)
         # In here we are user 0, and must not meet the real root's temp folder.
         place.env |= {"TMPDIR": str(place.base), "A_TOKEN": SECRET}
-        for name in ("state", "began"):
+        for name in ("state", "began", "project", "gpus"):
             (place.base / name).mkdir()
+        (place.base / "project/start").write_text("start\n")
+        add_fake_gpu(place, place.base / "gpus")
         state = str(place.base / "state")
         subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK},mode=700", "none", state], check=True)
         stack.callback(subprocess.run, ["umount", "-l", state], check=True)
