@@ -62,7 +62,8 @@ def test_runs_show_what_they_did(project):
 
 
 def test_apply_can_be_undone(project):
-    assert call(project, "replay", "fix", "--to", tree := project.outside / "tree").code == 0
+    tree = project.outside / "tree"
+    assert call(project, "replay", "fix", "--to", tree).code == 0
     undone = call(project, "restore", UNDO, "-C", tree)
     assert undone.code == 0, undone
     assert independent.digest(independent.scan(tree)) == call(project, "show", "fix", "--json").json["tree"]["before"]

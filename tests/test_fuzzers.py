@@ -36,6 +36,21 @@ def test_every_target_passes_its_seeds_and_a_few_mutations(fuzz):
             target.check(data)
 
 
+def test_inputs_that_once_broke_a_parser_are_handled(fuzz):
+    start = b'{"kind": "start", "session": "s", "runner": "go", "prefix": "", "worker": false}\n'
+    result = start + b'{"kind": "result", "outcome": "passed", "seconds": %s}'
+    for name, data in [
+        ("runners", start + b'{"kind": "finish", "status": Infinity}'),
+        ("runners", result % b"NaN"),
+        ("runners", result % (b"9" * 400)),
+        ("tools", b"[include]\npath = a\0b\n[core]\nhookspath = /\0\n"),
+        ("agents", b"a: !!bool x"),
+        ("agents", b"a: !!timestamp x"),
+        ("agents", b'key = """k\\\n  \\u0031"""\n'),
+    ]:
+        fuzz[0][name].check(data)
+
+
 def test_export_with_a_truncated_pack_is_not_an_internal_error(fuzz, tmp_path):
     _, sample, run_command = fuzz
     with zipfile.ZipFile(sample.export) as whole, zipfile.ZipFile(tmp_path / "cut.zip", "w") as cut:

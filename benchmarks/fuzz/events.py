@@ -7,7 +7,6 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from records import scratch_folder
 from target import Target
 
 from supervisor.backends.sandbox import Event, split_events
@@ -19,15 +18,16 @@ from supervisor.journal.writer import Journal
 from supervisor.recording.output import OutputLog
 from supervisor.recording.recorder import Recorder
 from supervisor.recording.trace import TracingObserver
+from supervisor.replay.secrets import SecretNotingWriter
 from supervisor.runner.request import Request, prepare
 from supervisor.runner.submission import Submission
 from supervisor.settings import load_settings
-from supervisor.store.writer import StoreWriter
+from supervisor.state_dir import RunFolder
 
 # For each kind of event, the index of the first field that an agent controls.
-UNTRUSTED_FROM = {b"exec": 6, b"before": 4, b"opened": 2, b"creating": 3, b"read": 2, b"mapped": 2, b"denied": 3}
-UNTRUSTED_FROM |= {b"connect": 3}
-ARGV_FROM = 10
+UNTRUSTED_FROM = {b"exec": 7, b"before": 4, b"opened": 2, b"creating": 3, b"read": 2, b"mapped": 2, b"denied": 3}
+UNTRUSTED_FROM |= {b"connect": 3, b"touch": 3, b"ignored": 3}
+ARGV_FROM = 11
 
 
 def encode_frames(events: list[Event]) -> bytes:
@@ -76,13 +76,23 @@ class EventsTarget(Target):
         for event in events:
             for at in range(UNTRUSTED_FROM.get(event[0], len(event)), len(event)):
                 event[at] = self._normalize_field(event[0], at, next(fuzzed, event[at]))
-        with scratch_folder(self.sample.scratch) as scratch:
-            request, store = self._request, StoreWriter(scratch / "store", 1 << 30)
+        with self.scratch() as scratch:
+            request, folder = self._request, RunFolder(scratch)
+            store = SecretNotingWriter(scratch / "store", 1 << 30, request.environment.mask)
             with contextlib.closing(store), contextlib.closing(Journal(scratch / "journal", store.sync)) as journal:
                 journal.append(RunStart(format=1, run="fuzz", argv=[], workspace="/", host="", policy={}))
-                recorder = Recorder(request.confinement, request.policy, request.environment, journal, store, int)
-                channel = SimpleNamespace(answer=bool)
-                sandbox: Any = SimpleNamespace(channel=channel, confinement=request.confinement, processes=list)
+                recorder = Recorder(
+                    request.confinement, request.policy, request.environment, journal, store, folder, int
+                )
+                sandbox: Any = SimpleNamespace(
+                    channel=SimpleNamespace(answer=bool),
+                    confinement=request.confinement,
+                    processes=list,
+                    tracer=os.getpid(),
+                    watch="changes",
+                    why_untraced=None,
+                    finished=False,
+                )
                 output = OutputLog(scratch / "output", recorder.mask)
                 with contextlib.closing(TracingObserver(recorder, sandbox, output)) as tracing:
                     tracing.handle(split_in_chunks(encode_frames(events), 4096)[0])

@@ -7,7 +7,6 @@ import json
 import os
 import random
 import shutil
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -15,10 +14,9 @@ from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from target import ByteMutator, JsonTarget, Target, mutate_json, mutate_lines, run_command
+from target import ByteMutator, JsonTarget, Target, mutate_json, mutate_lines, run_command, scratch_folder
 
 from supervisor.errors import Altered, CannotDecide
 from supervisor.journal import chain
@@ -33,17 +31,6 @@ READERS = [
     *(["report", "-o", "-"], ["report", "--format", "markdown"], ["replay", "--at", "end", "--to", "TREE"]),
     *(["audit"], ["audit", "--json"], ["receipt", "-o", "TREE"], ["export", "-o", "TREE"]),
 ]
-
-
-@contextlib.contextmanager
-def scratch_folder(folder: Path) -> Iterator[Path]:
-    """Use a folder for temporary files, and empty it afterwards."""
-    try:
-        with mock.patch.object(tempfile, "tempdir", str(folder)):
-            yield folder
-    finally:
-        shutil.rmtree(folder)
-        folder.mkdir()
 
 
 def run_readers(record: Path, data: bytes, scratch: Path) -> None:
@@ -98,7 +85,7 @@ class ForgeryTarget(JsonTarget):
             journal, verdict = self._forge(json.loads(data))
         except (ValueError, TypeError, LookupError, RecursionError):
             return
-        with scratch_folder(self.sample.scratch) as scratch:
+        with self.scratch() as scratch:
             folder = Path(shutil.copytree(self.sample.run, scratch / "run"))
             (folder / JOURNAL).write_bytes(journal)
             (folder / VERDICT).write_bytes(verdict)
@@ -135,7 +122,7 @@ class ReceiptTarget(_SignedTarget, JsonTarget):
         return (path.read_bytes() for path in self.sample.receipts)
 
     def check(self, data: bytes) -> None:
-        with scratch_folder(self.sample.scratch) as scratch:
+        with self.scratch() as scratch:
             (path := scratch / "receipt.json").write_bytes(data)
             if self.verifies(path):
                 run_command("verify", path)
@@ -165,7 +152,7 @@ class ExportTarget(_SignedTarget):
         return data[:cut] + mutate_bytes(data[cut:])
 
     def check(self, data: bytes) -> None:
-        with scratch_folder(self.sample.scratch) as scratch:
+        with self.scratch() as scratch:
             (path := scratch / "run.zip").write_bytes(data)
             self.verifies(path)
             run_readers(path, data, scratch)

@@ -6,24 +6,31 @@ import json
 import os
 import random
 import re
+import shutil
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import typer
 from sample_run import SampleRun
 
 from supervisor.cli.app import build_app
 from supervisor.errors import SupervisorError
+from supervisor.journal.values import canonical, to_journal_value
 
+TESTS = Path(__file__).resolve().parents[2] / "tests"
 ByteMutator = Callable[[bytes], bytes]
 EDGE_VALUES = [
     *(None, True, False, 0, -1, 1, 2**31, 2**53 - 1, 1 - 2**53, [], {}, [None], [[]], [{}], {"": None}),
     *("", " ", "a", "nan", "1e999", "\x1b[2J", "\0", "é" * 300, "0" * 64, ".", "..", "../out", "/", "a/", "a//b"),
     *("0001-01-01T00:00:00.000000Z", "9999-12-31T23:59:59.999999Z", {"base64": "/w=="}, {"base64": "!"}),
+    *(float("inf"), float("nan"), 10**400, 0.5, "\ud800", "\udcff"),
 ]
 
 
@@ -40,6 +47,20 @@ class Target(ABC):
 
     def mutate(self, data: bytes, rng: random.Random, mutate_bytes: ByteMutator) -> bytes:
         return mutate_bytes(data)
+
+    def scratch(self) -> AbstractContextManager[Path]:
+        return scratch_folder(self.sample.scratch)
+
+
+@contextlib.contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """Use a folder for temporary files, and empty it afterwards."""
+    try:
+        with mock.patch.object(tempfile, "tempdir", str(folder)):
+            yield folder
+    finally:
+        shutil.rmtree(folder)
+        folder.mkdir()
 
 
 class JsonTarget(Target):
@@ -83,6 +104,15 @@ def mutate_lines(data: bytes, rng: random.Random, mutate_bytes: ByteMutator) -> 
     if rng.random() < 0.1:
         lines.insert(rng.randrange(len(lines)), lines.pop(at))
     return b"\n".join(lines)
+
+
+def json_lines(records: Iterable[object]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+def require_journal_value(value: object) -> None:
+    """Raise if a journal could not hold this value."""
+    canonical(to_journal_value(value))
 
 
 def _slots(value: Any) -> Iterator[tuple[Any, Any]]:

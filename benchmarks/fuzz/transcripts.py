@@ -1,4 +1,4 @@
-"""The fuzz target for agents' transcripts. Add real ones to the corpus: these seeds only cover each format."""
+"""Fuzz targets for agents' transcripts. Add real ones to the corpus: these seeds only cover each format."""
 
 import contextlib
 import io
@@ -8,11 +8,14 @@ import zlib
 from collections.abc import Iterator
 
 from sample_run import TRANSCRIPT
-from target import ByteMutator, Target, mutate_json, mutate_lines
+from target import ByteMutator, Target, json_lines, mutate_json, mutate_lines, require_journal_value
 
 from supervisor.audit import checks, rules
 from supervisor.audit.claims import compare
 from supervisor.audit.transcripts import reader
+from supervisor.cost.prices import PriceList
+from supervisor.cost.totals import dollars
+from supervisor.cost.transcripts import TranscriptUsage
 from supervisor.journal.entries import dump
 from supervisor.journal.values import canonical, to_journal_value
 from supervisor.runs.lookup import read_facts
@@ -44,19 +47,15 @@ TRAJECTORY = [
 ]
 
 
-def _json_lines(records: list[dict[str, object]]) -> bytes:
-    return "".join(json.dumps(record) + "\n" for record in records).encode()
-
-
 class TranscriptsTarget(Target):
     """Any log is refused, or audited alone and against a real run, with results that a journal can hold."""
 
     def seeds(self) -> Iterator[bytes]:
         yield (self.sample.work / TRANSCRIPT).read_bytes()
-        yield _json_lines(
+        yield json_lines(
             [{"type": "response_item", "timestamp": "2026-01-31T22:04:05Z", "payload": it} for it in ROLLOUT]
         )
-        yield _json_lines([{"type": "item.completed", "item": item} for item in STREAM])
+        yield json_lines([{"type": "item.completed", "item": item} for item in STREAM])
         yield json.dumps({"info": {}, "messages": TRAJECTORY, "trajectory_format": "mini-swe-agent-1"}).encode()
 
     def mutate(self, data: bytes, rng: random.Random, mutate_bytes: ByteMutator) -> bytes:
@@ -80,3 +79,26 @@ class TranscriptsTarget(Target):
                 [[*map(dump, map(compare.claim_entry, done.claims))], [it.message for it in done.findings]]
             )
         )
+
+
+class CostsTarget(TranscriptsTarget):
+    """The token counts in any log can be priced from the published table, and written to a journal."""
+
+    def seeds(self) -> Iterator[bytes]:
+        usage = {"input_tokens": 9, "output_tokens": 2, "cache_read_input_tokens": 4, "service_tier": "standard"}
+        reply = {"id": "a", "model": "claude-sonnet-4-5", "usage": usage | {"iterations": [usage], "speed": "fast"}}
+        total = {"type": "result", "total_cost_usd": 0.5, "modelUsage": {"claude-haiku-4-5": {"inputTokens": 20}}}
+        yield json_lines([{"type": "assistant", "timestamp": "2026-01-31T22:04:05Z", "message": reply}, total])
+        count = {"type": "token_count", "info": {"last_token_usage": usage}, "rate_limits": {"plan_type": "pro"}}
+        context = {"type": "turn_context", "payload": {"model": "openai/gpt-5"}}
+        yield json_lines([context, {"payload": count}, {"type": "turn.completed", "usage": usage}])
+        messages = [{"extra": {"response": reply, "timestamp": 1.5}}]
+        yield json.dumps({"info": {"model_stats": {"instance_cost": 0.5}}, "messages": messages}).encode()
+
+    def check(self, data: bytes) -> None:
+        (usage := TranscriptUsage(0, set())).read(io.BytesIO(data), existed_before=False)
+        calls, reported = usage.finish()
+        assert reported is None or reported.is_finite()
+        for cost in (cost for call in calls for cost in PriceList([]).charge(call.steps, call.names, None, "log")):
+            assert dollars(cost.items) >= 0
+            require_journal_value(cost.items)

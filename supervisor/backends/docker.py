@@ -88,7 +88,7 @@ def connect() -> Engine:
     # Docker writes 6.13-amd64 as 6.13.0-amd64.
     if len({re.sub(r"^(\d+\.\d+)\.0", r"\1", name) for name in (info["KernelVersion"], os.uname().release)}) > 1:
         raise UsageError(
-            f"the engine at {socket} runs on another kernel, as Docker Desktop does in its virtual machine. {LOCAL_ONLY}"
+            f"the engine at {socket} runs on another kernel, such as Docker Desktop's virtual machine. {LOCAL_ONLY}"
         )
     is_rootless = bool(info.get("Rootless")) or "name=rootless" in (info.get("SecurityOptions") or ())
     if is_rootless and (owner := os.stat(socket).st_uid) != os.geteuid():

@@ -83,7 +83,7 @@ class RootlessEngine:
 
     USER = 60004
     COMMANDS = {  # noqa: RUF012
-        "docker": "/usr/share/docker.io/contrib/dockerd-rootless.sh --bridge=none --iptables=false --storage-driver=vfs",
+        "docker": "/usr/share/docker.io/contrib/dockerd-rootless.sh -b none --iptables=false --storage-driver=vfs",
         # crun refuses a host with both versions of cgroups.
         "podman": "podman --runtime=runc --storage-driver=vfs --cgroup-manager=cgroupfs system service --time=0",
     }
