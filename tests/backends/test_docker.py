@@ -12,7 +12,7 @@ from supervisor.backends.docker import Engine, find_socket
 from supervisor.errors import UsageError
 from support.docker_engine import IMAGE, busybox_layer
 from support.needs import need_programs
-from support.project import REPOSITORY, Project, until
+from support.project import REPOSITORY, SUPERVISOR, Project, until
 
 
 @pytest.fixture
@@ -73,6 +73,12 @@ def test_missing_image_is_pulled_or_reported(project, docker):
 def test_command_that_the_image_lacks_is_not_started(project, docker):
     done = project.run(["python3"], "--image", IMAGE)
     assert (done.code, done.outcome, docker.containers()) == (125, "not-started", [])
+
+
+@pytest.mark.root
+def test_engine_on_another_kernel_is_refused(project, docker):
+    done = project.execute("setarch", "--uname-2.6", SUPERVISOR, "run", "--image", IMAGE, "--", "true")
+    assert (done.code, done.made_run, "runs on another kernel" in done.err) == (125, False, True), done
 
 
 def test_no_engine_exits_125_with_the_fix(project):

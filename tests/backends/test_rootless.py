@@ -1,14 +1,17 @@
 """`--image` on rootless Docker and rootless Podman, which an ordinary user runs."""
 
 import os
+import socket
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from supervisor.gateway.clients import PeerLookup
 from support.docker_engine import IMAGE, RootlessEngine
 from support.holds import FakeGpus, uuid
-from support.project import Project, until
+from support.project import REPOSITORY, SUPERVISOR, Project, until
 
 pytestmark = pytest.mark.root
 USER = RootlessEngine.USER
@@ -16,6 +19,8 @@ AS_USER = {"user": USER, "group": USER, "extra_groups": []}
 AGENT = """umask 077; mkdir out; echo x > out/f; env; grep -E 'Cap(Eff|Prm|Amb)' /proc/self/status
 for act in 'touch /x' 'touch /run/x' 'touch tests,rw/new' 'cat keys/id' 'cat .env'; do $act && echo allowed $act; done
 ls /sys/class/net"""
+WITH_MODEL = [sys.executable, REPOSITORY / "tests/support/mock_model.py", "liar", "env", "ANTHROPIC_BASE_URL={url}"]
+CALL_MODEL = """wget -qO- --post-data '{"model": "m", "messages": []}' $ANTHROPIC_BASE_URL/v1/messages"""
 
 
 @pytest.fixture
@@ -30,6 +35,7 @@ def test_users_engine_is_found_and_its_container_is_guarded_and_writes_as_the_us
         project.write(path, "secret")
     flags = ["--image", IMAGE, "--contract", "test -s out/f", "--protect", "tests,rw/"]
     flags += project.policy('sandbox.hide = ["keys", ".env"]\nnetwork.mode = "none"')
+    models = project.policy('sandbox.env = ["ANTHROPIC_BASE_URL"]\nrecord.models = true\n[[model]]\napi = "anthropic"')
     FakeGpus(project, 2)
     for path in (project.base, *project.base.rglob("*")):
         os.chown(path, USER, USER)
@@ -44,6 +50,11 @@ def test_users_engine_is_found_and_its_container_is_guarded_and_writes_as_the_us
         start = done.one("sandbox.start")
         assert (start["guards"], start["unguarded"]) == (["landlock", "seccomp", "container"], [])
 
+        # On an open network, the gateway serves only our user, who has another id in the container.
+        call = ["run", "--image", IMAGE, *models, "--", "sh", "-c", CALL_MODEL]
+        called = project.execute(*WITH_MODEL, SUPERVISOR, *call, **AS_USER)
+        assert (called.code, len(called.data("model.call"))) == (0, 1), called
+
         held = project.run("test -e /dev/nvidiactl", "--image", IMAGE, "--gpu", "0", **AS_USER)
         assert held.code == (0 if kind == "podman" else 125), held
         missing = project.run("true", "--image", IMAGE, "--gpu", "1", **AS_USER)
@@ -52,3 +63,17 @@ def test_users_engine_is_found_and_its_container_is_guarded_and_writes_as_the_us
 
         as_root = {"DOCKER_HOST": engine.address, "SUPERVISOR_HOME": str(project.outside / "state")}
         assert "Use an engine of your own" in project.run("true", "--image", IMAGE, env=as_root).err
+
+
+def test_gateway_tells_our_user_from_another_by_the_owner_of_its_own_end():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+        server.accept()[0] as accepted,
+        socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, 4) as diag,
+    ):
+        peers, ends = PeerLookup(diag, own_network=False), (server.getsockname(), client.getsockname())
+        os.fchown(client.fileno(), USER, USER)
+        assert peers.identify(*ends).is_untrusted
+        os.fchown(accepted.fileno(), USER, USER)
+        assert not peers.identify(*ends).is_untrusted
