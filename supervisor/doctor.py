@@ -14,7 +14,7 @@ from . import install, text
 from .backends import guards
 from .backends.access import plan_confinement
 from .backends.bubblewrap import find_bubblewrap
-from .backends.docker import docker_client, translate_docker_errors
+from .backends.docker import connect
 from .backends.launcher import Backend, SandboxCommand
 from .backends.sandbox import Sandbox
 from .errors import SupervisorError
@@ -63,7 +63,7 @@ def diagnose(settings: Settings) -> Iterator[Diagnosis]:
             yield from _diagnose_guards(backend)
         except SupervisorError as error:
             yield Diagnosis("sandbox", BROKEN, str(error))
-        docker = _run_probe("docker", MISSING, _docker_version)
+        docker = _run_probe("docker", MISSING, lambda: connect().describe())
         yield docker._replace(fix=docker.fix and f"needed only for --image. {docker.fix}")
         yield _diagnose_gpus(backend, settings)
     yield _run_probe("holds", BROKEN, lambda: _check_lock_folder(choose_lock_folder(settings.lock_dir)))
@@ -152,11 +152,6 @@ def _diagnose_missing_namespaces() -> Diagnosis:
         return Diagnosis("namespaces", MISSING, "bubblewrap is not installed", " && ".join([command, *fixes]))
     general_fix = f"inside a container, namespaces are usually not available. On Ubuntu 24.04: {UBUNTU_PROFILE}"
     return Diagnosis("namespaces", MISSING, problem, " && ".join(fixes) or general_fix)
-
-
-def _docker_version() -> str:
-    with translate_docker_errors("tell its version"):
-        return f"engine {docker_client().version()['Version']}"
 
 
 def _diagnose_gpus(backend: Backend | None, settings: Settings) -> Diagnosis:

@@ -37,10 +37,9 @@ def detect_guards(pid: int, abi: int, seccomp: bool, closed_gaps: list[str], con
 
     `pid` is its pid on the host. `closed_gaps` are the properties that the seccomp listener enforces.
     """
-    contained, own_network = (
-        _has_own_namespace(pid, "pid") and _has_own_namespace(pid, "mnt"),
-        _has_own_namespace(pid, "net"),
-    )
+    contained = _has_own_namespace(pid, "pid") and _has_own_namespace(pid, "mnt")
+    # Rootless Docker's open network is a namespace too, but one with a route out.
+    own_network = confinement.own_network and _has_own_namespace(pid, "net")
     image = isinstance(confinement.container, DockerImage)
     present = (abi > 0, seccomp, contained and not image, contained and image)
 

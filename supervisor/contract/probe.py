@@ -143,7 +143,7 @@ def read_report(folder: Path) -> tuple[TestResults | None, list[str]]:
                 results.prefixes.add(str(first["prefix"]))
                 for line in lines:
                     _apply_event(line, session, results, is_worker=first["worker"])
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise Unusable(f"the runner's report is damaged ({type(error).__name__})") from None
     for session in sessions.values():
         _finish_session(session, results)
@@ -179,7 +179,8 @@ def _apply_event(line: Any, session: _RunnerSession, results: TestResults, *, is
         case "test":
             session.tests[key] = Test(id, None, file, function, bool(line.get("inline")), mark)
         case "result" if line["outcome"] in (PASSED, SKIPPED, FAILED, "rerun"):
-            seconds = float(line.get("seconds", 0))
+            if not abs(seconds := float(line.get("seconds", 0))) <= limits.MAX_DURATION_SECONDS:
+                raise ValueError
             session.results.append(Test(key, line["outcome"], mark=mark, origin=origin, note=note, seconds=seconds))
         case "module" if line["outcome"] == FAILED:
             results.unloaded[file] = note

@@ -57,7 +57,12 @@ class PeerLookup(NamedTuple):
         owner = self._query_sock_diag(local, remote) or (None if self.own_network else _search_proc_net(local, remote))
         # A socket that its process has closed has inode 0, and no owner.
         uid, inode = owner if owner and owner[1] else (None, None)
-        return Peer(inode, not self.own_network and uid != os.geteuid())
+        return Peer(inode, not self.own_network and uid != self._our_uid(local, remote))
+
+    def _our_uid(self, local: Endpoint, remote: Endpoint) -> int:
+        """Return the owner of our own end of a connection. In a rootless container's numbering, that is user 0."""
+        ours = self._query_sock_diag(remote, local)
+        return ours[0] if ours and ours[1] else os.geteuid()
 
     def _query_sock_diag(self, local: Endpoint, remote: Endpoint) -> tuple[int, int] | None:
         """Ask the kernel for the user id and inode of the client's socket."""

@@ -91,7 +91,7 @@ class SettingsFile:
         if self._format in ("yml", "yaml"):
             import yaml
 
-            with contextlib.suppress(yaml.YAMLError):
+            with contextlib.suppress(yaml.YAMLError, LookupError, AttributeError):  # The others are for `!!bool x`.
                 return yaml.safe_load(text)
         if self._format in ("json", "jsonc"):
             with contextlib.suppress(ValueError):
@@ -123,7 +123,7 @@ class SettingsFile:
                 continue
             self._changed = True
             if self._format == "toml":
-                self._text = "".join(line for line in self._text.splitlines(keepends=True) if value not in line)
+                self._text = "".join(_toml_without(self._text, value))
             elif isinstance(table, list):
                 table[:] = [item for item in table if key not in _as_table([item])]
             else:
@@ -158,6 +158,18 @@ class SettingsFile:
 
             return yaml.safe_dump(self.data, sort_keys=False).encode()
         return json.dumps(self.data, indent=2).encode()
+
+
+def _toml_without(text: str, value: str) -> Iterator[str]:
+    """Yield a TOML file's statements and comments, except those that hold this string, however it is escaped."""
+    statement = ""
+    for line in io.StringIO(text.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"), newline="\n"):
+        statement += line
+        with contextlib.suppress(ValueError):  # It goes on in the next line.
+            parsed = json.dumps(tomllib.loads(statement), default=str)
+            if value not in statement and json.dumps(value)[1:-1] not in parsed:
+                yield statement
+            statement = ""
 
 
 def _as_table(value: Any) -> dict[str, Any]:

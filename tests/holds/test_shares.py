@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 from supervisor.api.hold import GpuHold
-from supervisor.backends import container
 from supervisor.errors import HoldBusy, UsageError
 from supervisor.holds import acquire, nvml
 from supervisor.holds.lockfile import HolderLabel
@@ -310,12 +309,3 @@ def test_desktop_programs_and_the_mps_server_are_not_jobs_but_simulators_and_mps
     rig.set("1.pids", app)
     with pytest.raises(HoldBusy, match="If sleep is not a job, add it to SUPERVISOR_GPU_IGNORE"):
         take(gpu=1)
-
-
-def test_podman_is_asked_through_cdi_and_a_container_without_gpus_is_refused():
-    podman, docker = ({"Components": [{"Name": name}]} for name in ("Podman Engine", "Engine"))
-    assert container.gpu_request(["GPU-1"], podman) == {"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=GPU-1"]}
-    assert container.gpu_request(["GPU-1"], docker)["Driver"] == "nvidia"
-    if not {"nvidiactl", "dxg"} & set(os.listdir("/dev")):
-        with pytest.raises(UsageError, match="without its GPUs"):
-            container.require_gpu_nodes(os.getpid())

@@ -34,7 +34,7 @@ _URL_SECRET = re.compile(r"""(?<=://)(?!git@)[^/\s"']+@|/t/[\w-]{8,}(?=/)""")  #
 _TOKEN_LIKE = re.compile(r"(?<![\w+-])(?=[\w+-]*?[A-Za-z]\d+[A-Za-z])(?=(?:[\w+-]*?\d){4})[\w+-]{20,}")
 _GIT_SECTION = re.compile(r"\s*\[\s*(\w+)")
 _GIT_PATH_KEYS = "path|excludesfile|attributesfile|template|templatedir|hookspath|sslcainfo"
-_GIT_PATH = re.compile(rf"""\s*({_GIT_PATH_KEYS})\s*=\s*"?([^"#;]+)""", re.IGNORECASE)
+_GIT_PATH = re.compile(rf"""\s*({_GIT_PATH_KEYS})\s*=\s*"?([^"#;\0]+)""", re.IGNORECASE)
 # A path, which may contain a hash that looks like a token.
 _PATH = re.compile(r"""(?:^|[\s="'])[~/][^/]\S*""")
 
