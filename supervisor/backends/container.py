@@ -99,7 +99,10 @@ def _find_python_files(code: Path) -> tuple[str, list[str], list[Path]]:
     loaded = set(re.findall(r" (/.*\.so[.\d]*)$", Path("/proc/self/maps").read_text(errors="replace"), re.MULTILINE))
     loader = next((path for path in loaded if os.path.basename(path).startswith("ld-")), None)
     if loader is None:
-        raise UsageError("this Python is linked statically, and cannot be lent to a container. Use another.")
+        raise UsageError(
+            "this Python is linked statically, so it cannot run in the container",
+            hint="Install supervisor with another Python",
+        )
     needed = [path for path in loaded if os.path.basename(path).startswith("lib") and "-packages/" not in path]
     libraries = sorted({os.path.dirname(path) for path in (loader, *needed)})
     stdlib = [Path(os.__file__).parent, sysconfig.get_config_var("DESTSHARED") or ""]

@@ -76,14 +76,17 @@ def connect() -> Engine:
 
     socket = find_socket(os.environ)
     if os.path.exists(socket) and not os.access(socket, os.W_OK):
-        raise UsageError(f"you may not use the Docker engine at {socket}. Have root run: usermod -aG docker YOUR_NAME")
+        raise UsageError(
+            f"you may not use the Docker engine at {socket}", hint="Have root run: usermod -aG docker YOUR_NAME"
+        )
     try:
         api = docker.APIClient(f"unix://{socket}", version="auto", timeout=TIMEOUT_SECONDS)
         info, version = api.info(), api.version()
     except (docker.errors.DockerException, OSError):
         raise UsageError(
-            f"no Docker engine answers at {socket}. Start it (systemctl start docker) or Podman's (systemctl --user "
-            "start podman.socket), set DOCKER_HOST, or leave out --image."
+            f"no Docker engine answers at {socket}",
+            hint="Start Docker (systemctl start docker) or Podman (systemctl --user start podman.socket), "
+            "set DOCKER_HOST, or leave out --image",
         ) from None
     # Docker writes 6.13-amd64 as 6.13.0-amd64.
     if len({re.sub(r"^(\d+\.\d+)\.0", r"\1", name) for name in (info["KernelVersion"], os.uname().release)}) > 1:
@@ -124,7 +127,7 @@ def _chosen_address(environ: Mapping[str, str]) -> tuple[str, str] | None:
         meta = folder / "contexts/meta" / sha256(os.fsencode(name)).hexdigest() / "meta.json"
         if address := _read_setting(meta, "Endpoints", "docker", "Host"):
             return source, address
-        raise UsageError(f"{source} is not in {folder}. Choose one of those that `docker context ls` shows.")
+        raise UsageError(f"{source} is not in {folder}", hint="Choose one that `docker context ls` shows")
     return None
 
 
@@ -139,14 +142,14 @@ def _read_setting(path: Path, *keys: str) -> str:
         return ""
     except (OSError, ValueError, TypeError, AttributeError, RecursionError):
         raise UsageError(
-            f"Docker's file {path} is damaged. Fix it, or set DOCKER_HOST to the engine's socket."
+            f"Docker's file {path} is damaged", hint="Fix it, or set DOCKER_HOST to the engine's socket"
         ) from None
 
 
 def find_image(name: str | None) -> DockerImage:
     """Return the image with this name, pulling it if the engine does not have it."""
     if name is None:
-        raise UsageError('sandbox.backend is "docker", but no image is named. Add --image IMAGE.')
+        raise UsageError('sandbox.backend is "docker", but no image is named', hint="Add --image IMAGE")
     engine = connect()
     api = engine.api
     from docker.errors import NotFound
