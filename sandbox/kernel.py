@@ -11,6 +11,10 @@ libc.syscall.restype = ctypes.c_long
 
 MACHINE = os.uname().machine
 AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+# The ranges of the system calls up to Linux 6.12, which the guards and the recorder were written for, and x86-64's
+# `uprobe`, which only the kernel's own code calls. Before raising a bound, check what each new call can change:
+# the next one, `setxattrat`, sets a file's mode through its ACL.
+KNOWN_SYSCALLS = {"x86_64": ((0, 336), (424, 462)), "aarch64": ((0, 243), (260, 294), (424, 462))}
 
 # name: (x86-64, aarch64); None where the machine has no such call.
 SYSCALLS = {
@@ -29,6 +33,7 @@ SYSCALLS = {
     "fchmodat": (268, 53),
     "fchmodat2": (452, 452),
     "fcntl": (72, 25),
+    "fsetxattr": (190, 7),
     "ftruncate": (77, 46),
     "io_uring_enter": (426, 426),
     "io_uring_register": (427, 427),
@@ -41,6 +46,7 @@ SYSCALLS = {
     "landlock_restrict_self": (446, 446),
     "link": (86, None),
     "linkat": (265, 37),
+    "lsetxattr": (189, 6),
     "mkdir": (83, None),
     "mkdirat": (258, 34),
     "mknod": (133, None),
@@ -68,6 +74,7 @@ SYSCALLS = {
     "sendmsg": (46, 211),
     "sendto": (44, 206),
     "setpgid": (109, 154),
+    "setxattr": (188, 5),
     "socket": (41, 198),
     "socketpair": (53, 199),
     "symlink": (88, None),

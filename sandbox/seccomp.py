@@ -6,7 +6,7 @@ import errno
 import os
 import struct
 
-from .kernel import AUDIT_ARCH, CLONE_NEWNS, CLONE_UNTRACED, MACHINE, NR, PR_SET_DUMPABLE, syscall
+from .kernel import AUDIT_ARCH, CLONE_NEWNS, CLONE_UNTRACED, KNOWN_SYSCALLS, MACHINE, NR, PR_SET_DUMPABLE, syscall
 from .wire import AF_INET, AF_INET6
 
 RET_KILL_PROCESS = 0x80000000
@@ -19,8 +19,7 @@ FILTER_FLAG_SPEC_ALLOW = 1 << 2
 FILTER_FLAG_NEW_LISTENER = 1 << 3
 FILTER_FLAG_WAIT_KILLABLE_RECV = 1 << 5
 
-BPF_LD, BPF_JEQ, BPF_JGE, BPF_JSET, BPF_RET = 0x20, 0x15, 0x35, 0x45, 0x06
-X32_SYSCALL_BIT = 0x40000000
+BPF_LD, BPF_JEQ, BPF_JGT, BPF_JGE, BPF_JSET, BPF_RET = 0x20, 0x15, 0x25, 0x35, 0x45, 0x06
 TIOCSTI, TIOCLINUX = 0x5412, 0x541C
 FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
 AF_UNIX, AF_SMC, SOCK_DGRAM, IPPROTO_SMC, IPPROTO_MPTCP = 1, 43, 2, 256, 262
@@ -68,6 +67,7 @@ BASE_RULES: list[Rule] = [
 WATCHED_CALLS = (
     *("creat", "openat2", "truncate", "unlink", "unlinkat", "rmdir", *RENAME_CALLS, "link", "linkat", "symlink"),
     *("symlinkat", "mkdir", "mkdirat", "mknod", "mknodat", "chmod", "fchmod", "fchmodat", "fchmodat2"),
+    *("setxattr", "lsetxattr", "fsetxattr"),
 )
 
 TRACE_RULES: list[Rule] = [
@@ -171,7 +171,10 @@ def _watch_rules(reads: bool) -> list[Rule]:
 
 
 def assemble(rules: list[Rule]) -> list[Instruction]:
-    """Compile rules into a BPF program. The first matching rule decides, and a call that matches none is allowed."""
+    """Compile rules into a BPF program. The first matching rule decides.
+
+    A known call that matches none is allowed. Any other fails with ENOSYS, as on an older kernel, so programs fall back.
+    """
     bodies: dict[int, list[Instruction]] = {}
     for name, conditions, action in rules:
         if name not in NR:
@@ -188,12 +191,12 @@ def assemble(rules: list[Rule]) -> list[Instruction]:
         (BPF_JEQ, 1, 0, AUDIT_ARCH[MACHINE]),
         (BPF_RET, 0, 0, RET_KILL_PROCESS),
         (BPF_LD, 0, 0, 0),
-        (BPF_JGE, 0, 1, X32_SYSCALL_BIT),
-        (BPF_RET, 0, 0, RET_ERRNO | errno.ENOSYS),
     ]
     for number, body in bodies.items():
         program += [(BPF_JEQ, 0, len(body) + 1, number), *body, (BPF_RET, 0, 0, RET_ALLOW)]
-    return [*program, (BPF_RET, 0, 0, RET_ALLOW)]
+    for first, last in KNOWN_SYSCALLS[MACHINE]:
+        program += [(BPF_JGE, 0, 2, first), (BPF_JGT, 1, 0, last), (BPF_RET, 0, 0, RET_ALLOW)]
+    return [*program, (BPF_RET, 0, 0, RET_ERRNO | errno.ENOSYS)]
 
 
 def install(*, traced: bool, reads: bool, gaps: list[str], keeper_pgid: int) -> int:

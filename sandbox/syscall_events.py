@@ -50,6 +50,10 @@ FILE_CALLS: dict[str, tuple[bytes, PathArgs]] = {
     "fchmod": (b"chmod", (1, None)),
     "fchmodat": (b"chmod", (1, 2)),
     "fchmodat2": (b"chmod", (1, 2)),
+    # Setting a file's ACL sets its mode too.
+    "setxattr": (b"chmod", (None, 1)),
+    "lsetxattr": (b"chmod", (None, 1)),
+    "fsetxattr": (b"chmod", (1, None)),
 }
 ENTRY_CALLS: dict[str, tuple[bytes, list[PathArgs]]] = {
     "unlink": (b"remove", [(None, 1)]),
