@@ -41,6 +41,7 @@ class Workspace:
         }
         self.flags: list[str] = []  # For `supervisor run`.
         self.around: list[str] = []  # In front of every command.
+        self.needs: list[Path] = []  # Folders outside that the command reads, for a container to mount.
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.base))
@@ -51,11 +52,21 @@ class Workspace:
 
     def time(self, *argv: str) -> Cost:
         began = time.perf_counter()
-        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen([*self.around, *argv], cwd=self.work, env=self.env, **quiet) as process:
+        with (
+            tempfile.TemporaryFile() as errors,
+            subprocess.Popen(
+                [*self.around, *argv],
+                cwd=self.work,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+            ) as process,
+        ):
             _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"{argv} ended with status {status}")
+            if status:
+                errors.seek(0)
+                sys.exit(f"{errors.read()[-2000:].decode(errors='replace')}{argv} ended with status {status}")
         return Cost(time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6)
 
 

@@ -1,14 +1,18 @@
 """Install the tools that supervisor is compared with, and build the command prefix for each."""
 
+import io
 import json
+import os
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+import tarfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from bench import SUPERVISOR, Workspace
+from bench import REPOSITORY, SUPERVISOR, Workspace
 
 FOLDER = Path(sys.prefix, "peers")
 FROM_PYPI = ("nono-py~=0.16", "in-toto~=3.1", "reprozip~=1.3")
@@ -49,6 +53,31 @@ def bare(_: Workspace, argv: list[str]) -> list[str]:
 
 def supervisor(place: Workspace, argv: list[str]) -> list[str]:
     return [SUPERVISOR, "run", *place.flags, "--", *argv]
+
+
+def with_listener(place: Workspace, argv: list[str]) -> list[str]:
+    return ["env", "SUPERVISOR_LANDLOCK_ABI=4", *supervisor(place, argv)]
+
+
+@contextmanager
+def in_docker() -> Iterator[Wrap]:
+    """Start an engine with an image of links into /usr. The host's is mounted, so the programs are those run bare."""
+    sys.path.insert(0, str(REPOSITORY / "tests"))
+    from support.docker_engine import Engine
+
+    layer = io.BytesIO()
+    with tarfile.open(fileobj=layer, mode="w") as tar:
+        for path in filter(os.path.islink, ("/bin", "/lib", "/lib64", "/sbin")):
+            tar.add(path)
+    with Engine() as engine:
+        engine.api.import_image_from_data(layer.getvalue(), "host-programs")
+
+        def wrap(place: Workspace, argv: list[str]) -> list[str]:
+            shown = sorted({"/usr", sys.prefix, sys.base_prefix, *map(str, place.needs)})
+            flags = ["--image", "host-programs", *(f"--allow-read={path}" for path in shown), *place.flags]
+            return ["env", f"DOCKER_HOST={engine.address}", SUPERVISOR, "run", *flags, "--", *argv]
+
+        yield wrap
 
 
 def sandbox_runtime(place: Workspace, argv: list[str]) -> list[str]:

@@ -1,14 +1,18 @@
 """Measure supervisor's overhead against its targets and its peers. Each workload runs in turn under every tool.
 
-python benchmarks/speed.py [--pairs N] [--alone] [LOAD]...
+python benchmarks/speed.py [--pairs N] [--alone] [--listener] [--docker] [LOAD]...
+
+The fine-tune and torchrun need FINETUNE_PYTHON, a Python with torch. --docker starts an engine, which needs root.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import peers
@@ -91,14 +95,15 @@ def later_runs(fresh: Iterator[Workspace], tools: dict[str, Wrap]) -> Iterator[R
     idle = {name: start_up(place, wrap) for name, wrap in tools.items()}
     workloads.fill(place, FILES)
     place.commit()
-    start_up(place, peers.supervisor)
+    for name in tools.keys() - peers.PEERS.keys():
+        start_up(place, tools[name])
     while True:
         found = {name: net(place, wrap, ["true"], idle[name]) for name, wrap in tools.items()}
         yield found | {"": net(place, peers.bare, ["git", "status"], 0)}
 
 
 def _snapshotting(tools: dict[str, Wrap]) -> dict[str, Wrap]:
-    return {name: wrap for name, wrap in tools.items() if name in ("supervisor", "nono-py", "in-toto")}
+    return {name: wrap for name, wrap in tools.items() if name not in peers.PEERS or name in ("nono-py", "in-toto")}
 
 
 def checkpoints(fresh: Iterator[Workspace], _: dict[str, Wrap]) -> Iterator[Round]:
@@ -124,20 +129,21 @@ def verifying(fresh: Iterator[Workspace], _: dict[str, Wrap]) -> Iterator[Round]
 
 
 LOADS = {
-    "start": Workload("start-up, run -- true", "sandbox-runtime", 1, starts, True),
-    "suite": Workload("a real test suite", "bare", 1.05, partial(commands, workloads.suite)),
-    "finetune": Workload("the fine-tune example", "bare", 1.05, partial(commands, workloads.fine_tune)),
+    "start": Workload("start-up, run -- true", "sandbox-runtime", 0.8, starts, True),
+    "suite": Workload("a real test suite", "bare", 1.03, partial(commands, workloads.suite)),
+    "finetune": Workload("the fine-tune example", "bare", 1.03, partial(commands, workloads.fine_tune)),
+    "torchrun": Workload("torchrun, two ranks on gloo", "bare", 1.05, partial(commands, workloads.torchrun)),
     "agent": Workload("Claude Code and a mock", "bare", 1.05, partial(commands, workloads.agent)),
-    "pip": Workload("pip install", "bare", 1.15, partial(commands, workloads.pip_install)),
+    "pip": Workload("pip install", "bare", 1.2, partial(commands, workloads.pip_install)),
     "npm": Workload("npm install", "bare", 1.15, partial(commands, workloads.npm_install)),
     "execs": Workload("1,000 execs", "bare", 1.3, partial(commands, workloads.execs), True),
-    "files": Workload("5,000 new files", "bare", 3, partial(commands, workloads.new_files), True),
+    "files": Workload("5,000 new files", "bare", 2.2, partial(commands, workloads.new_files), True),
     "first": Workload("snapshot, 20,000 files", "git add -A", 0.5, first_snapshots, True),
-    "later": Workload("that tree again", "git status", 8, later_runs, True),
+    "later": Workload("that tree again", "git status", 4, later_runs, True),
     "hash": Workload("a 4 GB checkpoint", "openssl dgst", 1.2, checkpoints),
     "verify": Workload("verify, a million entries", "json.loads", 3, verifying),
     "reads": Workload("the suite, with reads", "bare", None, partial(commands, workloads.suite_with_reads)),
-    "search": Workload("grep 5,000 files, with reads", "bare", None, partial(commands, workloads.search_with_reads)),
+    "search": Workload("grep 5,000 files, with reads", "bare", 3, partial(commands, workloads.search_with_reads)),
 }
 
 
@@ -145,12 +151,24 @@ def ratios(rounds: list[Round], tool: str) -> list[float]:
     return [found[tool].seconds / found[""].seconds for found in rounds]
 
 
-def row(load: Workload, rounds: list[Round]) -> str:
-    other, ours = (statistics.median(found[tool].seconds for found in rounds) for tool in ("", "supervisor"))
-    peak, times = max(found["supervisor"].peak_mb for found in rounds), ratios(rounds, "supervisor")
-    figures = f"{other:6.2f}s{ours:7.2f}s  {spread(times):22}{load.target or '':6}{f'{peak:.0f}' if peak else '':>5}"
-    met = "" if load.target is None else "met" if statistics.median(times) <= load.target else "MISSED"
-    return f"{load.title:30}{load.against:16}{figures}  {met}"
+def row(load: Workload, rounds: list[Round], tool: str) -> str:
+    other, ours = (statistics.median(found[name].seconds for found in rounds) for name in ("", tool))
+    peak, times = max(found[tool].peak_mb for found in rounds), ratios(rounds, tool)
+    target = None if tool in peers.PEERS else load.target
+    figures = f"{other:6.2f}s{ours:7.2f}s  {spread(times):25}{target or '':6}{f'{peak:.0f}' if peak else '':>5}"
+    met = "" if target is None else "met" if statistics.median(times) <= target else "MISSED"
+    return f"{load.title:30}{tool:19}{load.against:16}{figures}  {met}"
+
+
+def measure(load: Workload, tools: dict[str, Wrap], pairs: int) -> None:
+    try:
+        with scratch_workspaces() as fresh:
+            rounds = list(islice(load.rounds(fresh, tools), pairs))
+    except Unavailable as why:
+        print(f"{load.title:30}not run: {why}")
+        return
+    for tool in filter(rounds[0].__contains__, tools):
+        print(row(load, rounds, tool), flush=True)
 
 
 def main() -> None:
@@ -158,23 +176,24 @@ def main() -> None:
     parser.add_argument("loads", nargs="*", default=list(LOADS), metavar="LOAD", help=", ".join(LOADS))
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--listener", action="store_true", help="also as on Linux 6.8, where the listener guards")
+    parser.add_argument("--docker", action="store_true", help="also in a container, with the host's programs")
     options = parser.parse_args()
-    peers.install()
+    if unknown := [name for name in options.loads if name not in LOADS]:
+        parser.error(f"there is no load {unknown[0]}. Choose from: {', '.join(LOADS)}")
+    loads = [LOADS[name] for name in options.loads]
+    if LOADS["start"] in loads or (not options.alone and any(load.with_peers for load in loads)):
+        peers.install()
     print(f"{machine()}; medians of {options.pairs} pairs\n")
-    print(f"{'load':30}{'against':16}{'other':>7}{'ours':>8}  {'ratio':22}{'target':>6}{'MB':>5}")
-    beside = []
-    for load in map(LOADS.__getitem__, options.loads):
-        tools = {"supervisor": peers.supervisor} | (peers.PEERS if load.with_peers and not options.alone else {})
-        try:
-            with scratch_workspaces() as fresh:
-                rounds = [found for _, found in zip(range(options.pairs), load.rounds(fresh, tools), strict=False)]
-        except Unavailable as why:
-            print(f"{load.title:30}not run: {why}")
-            continue
-        print(row(load, rounds), flush=True)
-        beside += [(load, name, ratios(rounds, name)) for name in peers.PEERS if name in rounds[0]]
-    for load, name, times in beside:
-        print(f"{load.title:30}{load.against:16}{name:17}{spread(times)}")
+    print(f"{'load':30}{'under':19}{'against':16}{'other':>7}{'its':>8}  {'ratio':25}{'target':>6}{'MB':>5}")
+    ours: dict[str, Wrap] = {"supervisor": peers.supervisor}
+    with contextlib.ExitStack() as stack:
+        if options.listener:
+            ours["with the listener"] = peers.with_listener
+        if options.docker:
+            ours["in Docker"] = stack.enter_context(peers.in_docker())
+        for load in loads:
+            measure(load, ours | (peers.PEERS if load.with_peers and not options.alone else {}), options.pairs)
 
 
 if __name__ == "__main__":

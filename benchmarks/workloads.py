@@ -72,6 +72,7 @@ def search_with_reads(place: Workspace) -> list[str]:
 
 def pip_install(place: Workspace) -> list[str]:
     wheels = _downloaded("wheels", *PIP, "download", *PIP_PACKAGES)
+    place.needs.append(wheels)
     place.time(sys.executable, "-m", "venv", "--without-pip", ".venv")
     return [*PIP, "--python", ".venv/bin/python", "install", "--no-index", "--find-links", str(wheels), *PIP_PACKAGES]
 
@@ -89,12 +90,25 @@ def npm_install(place: Workspace) -> list[str]:
     return ["npm", "ci", "--offline", *quiet[:-1], str(kept)]
 
 
-def fine_tune(place: Workspace) -> list[str]:
+def _copy_fine_tune(place: Workspace) -> str:
+    """Copy the example without its contract, and return the Python that runs it."""
     if not (python := os.environ.get("FINETUNE_PYTHON")):
         raise Unavailable("set FINETUNE_PYTHON to a Python with torch")
     for path in (REPOSITORY / "examples/finetune").glob("*.py"):
         shutil.copy(path, place.work)
-    return [python, "train.py", "--steps", "2000"]
+    place.needs.append(Path(python).parents[1])
+    return python
+
+
+def fine_tune(place: Workspace) -> list[str]:
+    return [_copy_fine_tune(place), "train.py", "--steps", "1000"]
+
+
+def torchrun(place: Workspace) -> list[str]:
+    """The same on two ranks, which exchange their gradients over loopback TCP at every step."""
+    place.around = ["bwrap", "--unshare-net", "--dev-bind", "/", "/"]
+    launcher = ["env", "GLOO_SOCKET_IFNAME=lo", _copy_fine_tune(place), "-m", "torch.distributed.run"]
+    return [*launcher, "--nproc-per-node=2", "--master-addr=127.0.0.1", "train.py", "--steps", "500"]
 
 
 def agent(place: Workspace) -> list[str]:
