@@ -21,7 +21,7 @@ from .landlock_fallback import read_path
 from .paths import is_within
 from .seccomp import BROKER_MARK, BROKERED_CALLS
 from .seccomp_notify import Emulation, PendingSyscall, SyscallHandler
-from .syscall_events import ENTRY_CALLS, OPEN_CALLS
+from .syscall_events import ENTRY_CALLS, OPEN_CALLS, PathArgs, read_path_argument
 from .wire import LaunchPlan
 
 RENAME_NOREPLACE = 1
@@ -35,16 +35,26 @@ class Broker:
         self._state_file = re.compile(plan.git_state_files)
         self._marked: dict[int, int] = {}  # By task, the argument that the mark has replaced.
 
-    def mark(self, tid: int) -> bool:
+    def mark(self, tid: int, entry: tuple[int, ...]) -> bool:
         """Pass the call at which a tracee is stopped on to the listener, if it is one of ours. Return whether it is."""
-        number, *args = ptrace.call_entry(tid)
-        if (name := SYSCALL_NAMES.get(number, "")) not in self._calls:
+        if (name := SYSCALL_NAMES.get(entry[0], "")) not in self._calls or not self._may_be_ours(tid, name, entry):
             return False
-        with contextlib.closing(PendingSyscall(tid, name, tuple(args))) as call:
+        with contextlib.closing(PendingSyscall(tid, name, entry[1:])) as call:
             if self._prepare(call) is None:
                 return False
         self._marked[tid] = ptrace.swap_last_argument(tid, BROKER_MARK)
         return True
+
+    def _may_be_ours(self, tid: int, name: str, entry: tuple[int, ...]) -> bool:
+        """Rule out most calls by the text of their paths, such as a rename within one folder."""
+        try:
+            entries = [_split(read_path_argument(tid, entry, args)) for args in _path_args(name)]
+        except OSError:
+            return False
+        return self._names_git_state(entries) or entries[0][0] != entries[-1][0]
+
+    def _names_git_state(self, entries: list[tuple[bytes, bytes]]) -> bool:
+        return bool(self._plan.git_state) and all(self._state_file.fullmatch(name) for _, name in entries)
 
     def unmark(self, tid: int) -> None:
         """Restore the argument when a call returns, since the caller may still need that register."""
@@ -68,10 +78,9 @@ class Broker:
 
     def _prepare(self, call: PendingSyscall) -> Callable[[], int] | None:
         """Return a function that makes the call, or None if it is left to the kernel."""
-        path_args = [OPEN_CALLS[call.name]] if call.name in OPEN_CALLS else ENTRY_CALLS[call.name][1]
         with contextlib.suppress(OSError):
-            entries = [_split(read_path(call, args)) for args in path_args]
-            if self._plan.git_state and all(self._state_file.fullmatch(name) for _, name in entries):
+            entries = [_split(read_path(call, args)) for args in _path_args(call.name)]
+            if self._names_git_state(entries):
                 return self._change_git_state(call, entries)
             if self._plan.host_folders and len(entries) == 2:
                 return self._move_from_temp(call, *entries)
@@ -123,6 +132,10 @@ class Broker:
         if not os.path.samestat(os.fstat(fd), os.fstat(inside)):
             raise OSError(errno.EXDEV, "")
         return fd
+
+
+def _path_args(name: str) -> list[PathArgs]:
+    return [OPEN_CALLS[name]] if name in OPEN_CALLS else ENTRY_CALLS[name][1]
 
 
 def _split(proc_path: bytes) -> tuple[bytes, bytes]:

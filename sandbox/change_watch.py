@@ -77,8 +77,8 @@ class ChangeWatch:
         else:
             action, all_path_args = ENTRY_CALLS[call.name]
             targets = [_path(call, path_args) for path_args in all_path_args]
-            self._granted.report_entries(action, targets)
             entries = [lookup_entry(target) for target in targets]
+            self._granted.report_entries(action, entries)
             paths = [self._paths.from_entry(entry) for entry in entries]
             if call.name == "linkat" and call.args[4] & (AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
                 paths[0] = self._paths.from_proc_path(targets[0]) or b""

@@ -8,7 +8,7 @@ The call waits, so that the host can watch the file from its first write.
 
 import os
 
-from .paths import WorkspacePaths, is_within, lookup_entry, resolve_existing
+from .paths import FolderEntry, WorkspacePaths, is_within, resolve_existing
 from .wire import EventSender, LaunchPlan
 
 MAX_EXPECTED = 2000  # As many as the host follows.
@@ -32,13 +32,14 @@ class GrantedWrites:
             self._expected += 1
             self._events.send_and_wait(b"granted", b"expect", path)
 
-    def report_entries(self, action: bytes, proc_paths: list[bytes]) -> None:
+    def report_entries(self, action: bytes, entries: list[FolderEntry | None]) -> None:
         """Report a call that links, removes or renames."""
         if self._folders and action in (b"link", b"remove", b"rename"):
-            entries = map(lookup_entry, proc_paths)
             self.report(action, [os.path.join(*entry[:2]) if entry else b"" for entry in entries])
 
     def report(self, action: bytes, real: list[bytes]) -> None:
+        if not self._folders:
+            return
         paths = [
             path if is_within(path, self._folders) and not self._workspace.relative(path) else b"" for path in real
         ]

@@ -7,7 +7,9 @@ import stat
 import struct
 
 libc = ctypes.CDLL(None, use_errno=True)
-libc.syscall.restype = ctypes.c_long
+_syscall = libc.syscall
+_syscall.restype = ctypes.c_long
+_syscall.argtypes = [ctypes.c_void_p] * 7  # Each takes a number, bytes or a buffer, and fills a whole register.
 
 MACHINE = os.uname().machine
 AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
@@ -112,8 +114,7 @@ MS_REMOUNT, MS_BIND, MS_REC, MS_SLAVE = 32, 1 << 12, 1 << 14, 1 << 19
 
 def syscall(name: str, *args: object) -> int:
     """Make a system call by name, and raise OSError if it fails. Unused arguments are zero, as prctl requires."""
-    registers = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in (*args, *[0] * (6 - len(args)))]
-    result: int = libc.syscall(ctypes.c_long(NR[name]), *registers)
+    result: int = _syscall(NR[name], *args, *(0, 0, 0, 0, 0, 0)[len(args) :])
     if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, f"{name}: {os.strerror(code)}")

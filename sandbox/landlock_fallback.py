@@ -175,8 +175,10 @@ class SocketFallback:
         socket or the address after this check gains nothing: Landlock refuses every TCP connection of the task's own.
         """
         try:
-            fd = call.copy_descriptor(call.int32(0))
             address = self._checked_address(call, call.args[1], call.int32(2))
+            if (is_unix := int.from_bytes(address[:2], "little") == AF_UNIX) and not self._guards_unix:
+                return None
+            fd = call.copy_descriptor(call.int32(0))
         except OSError as error:
             if self._guards_unix or isinstance(error, AddressRefused):
                 raise
@@ -184,7 +186,9 @@ class SocketFallback:
         self._report_connect(call.tid, fd, address)
         if not self._guards_unix and not (self._address_rules.rules and _is_tcp(fd, address)):
             return None
-        return lambda: syscall("connect", fd, address, len(address)), _may_block(fd, 0)
+        if (may_block := _may_block(fd, 0)) and is_unix:
+            return lambda: _connect_without_waiting(fd, address), False
+        return lambda: syscall("connect", fd, address, len(address)), may_block
 
     def _checked_address(self, call: PendingSyscall, pointer: int, length: int) -> bytes:
         """Copy a socket address from the task, pinned to the socket that was checked. Raise OSError if forbidden."""
@@ -298,6 +302,17 @@ class SocketFallback:
             data += call.read(pointer, min(length, MAX_SEND_BYTES - len(data)))
         name = self._checked_address(call, name_ptr, name_length) if name_ptr else b""
         return name, data, _copy_control_messages(call, call.read(control_ptr, control_length))
+
+
+def _connect_without_waiting(fd: int, address: bytes) -> int:
+    """Connect a blocking Unix socket. That waits only if the peer's queue is full, so it seldom needs a thread."""
+    os.set_blocking(fd, False)
+    try:
+        return syscall("connect", fd, address, len(address))
+    except BlockingIOError:
+        raise WouldBlock(lambda: syscall("connect", fd, address, len(address))) from None
+    finally:
+        os.set_blocking(fd, True)
 
 
 def _is_tcp(fd: int, address: bytes) -> bool:

@@ -37,7 +37,7 @@ def tracee_path(tid: int, dirfd: int, path: bytes) -> bytes:
 
 
 def is_within(path: bytes, folders: list[bytes]) -> bool:
-    return any(path == folder or path.startswith(folder + b"/") for folder in folders)
+    return (path + b"/").startswith(tuple([folder + b"/" for folder in folders]))
 
 
 def may_be_ref(path: bytes) -> bool:
@@ -116,10 +116,10 @@ def lookup_entry(proc_path: bytes) -> FolderEntry | None:
         os.close(fd)
 
 
-def open_path(path: bytes) -> int | None:
+def open_path(path: bytes, flags: int = 0) -> int | None:
     """Open a path with O_PATH, or return None if the tracee's own lookup of it would fail too."""
     try:
-        return os.open(path, os.O_PATH)
+        return os.open(path, os.O_PATH | flags)
     except OSError as error:
         if error.errno in NOT_FOUND_ERRORS:
             return None

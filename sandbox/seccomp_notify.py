@@ -15,6 +15,7 @@ import select
 import struct
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from .kernel import SYSCALL_NAMES, process_status, syscall
 from .ptrace import ERESTARTSYS
@@ -39,6 +40,7 @@ class PendingSyscall:
         self.inputs: list[bytes] = []  # Everything read from the task, to recognise a restarted call.
         self._open_fds: list[int] = []
         self._memory: int | None = None
+        self._pidfd: int | None = None
 
     def int32(self, arg: int) -> int:
         """Return the argument at this index as a signed 32-bit integer."""
@@ -71,10 +73,9 @@ class PendingSyscall:
         os.pwrite(self._memory_fd(), data, address)
 
     def copy_descriptor(self, fd: int) -> int:
-        try:
-            copy = self.close_later(copy_descriptor(self.tid, fd, PIDFD_THREAD))
-        except OSError:  # Before Linux 6.9, only a process has a pidfd. It is of no use once the main thread has ended.
-            copy = self.close_later(copy_descriptor(int(process_status(self.tid)[b"Tgid"]), fd))
+        if self._pidfd is None:
+            self._pidfd = self.close_later(_open_pidfd(self.tid))
+        copy = self.close_later(syscall("pidfd_getfd", self._pidfd, fd, 0))
         self.inputs.append(b"%d" % os.fstat(copy).st_ino)
         return copy
 
@@ -87,8 +88,18 @@ class PendingSyscall:
             os.close(self._open_fds.pop())
 
 
-def copy_descriptor(pid: int, fd: int, flags: int = 0) -> int:
-    process = syscall("pidfd_open", pid, flags)
+def _open_pidfd(tid: int) -> int:
+    """Before Linux 6.9, only a process has a pidfd. It is of no use once the main thread has ended."""
+    for flags in (PIDFD_THREAD, 0):  # The second works for a main thread, and costs far less than reading its status.
+        try:
+            return syscall("pidfd_open", tid, flags)
+        except OSError:
+            continue
+    return syscall("pidfd_open", int(process_status(tid)[b"Tgid"]), 0)
+
+
+def copy_descriptor(pid: int, fd: int) -> int:
+    process = syscall("pidfd_open", pid, 0)
     try:
         return syscall("pidfd_getfd", process, fd, 0)
     finally:
@@ -171,40 +182,46 @@ class SeccompListener:
                     self._interrupt_signalled_calls()
                     with contextlib.suppress(queue.Empty):  # The spare thread may be blocked too.
                         self._start_in_thread(self._backlog.get_nowait())
-                    continue
-                if not ready[0][1] & select.POLLIN:
+                elif ready[0][1] & select.POLLIN:
+                    self._serve_until_one_blocks()
+                else:
                     return
-                notification = bytearray(NOTIFICATION.size)
-                with contextlib.suppress(FileNotFoundError):  # The task was interrupted first.
-                    fcntl.ioctl(self._fd, NOTIF_RECV, notification)
-                    id, tid, _, number, _, _, *args = NOTIFICATION.unpack(notification)
-                    self._handle(id, PendingSyscall(tid, SYSCALL_NAMES[number], tuple(args), self._fd, id))
         finally:
             os.close(self._fd)  # If this thread fails, later calls get ENOSYS and do not hang.
 
+    def _serve_until_one_blocks(self) -> None:
+        """Answer calls without polling between them, for as long as no emulated call needs watching."""
+        # ENOENT: the task was interrupted first, or all tasks have ended. EINTR: we were suspended.
+        with contextlib.suppress(FileNotFoundError, InterruptedError):
+            while True:
+                notification = fcntl.ioctl(self._fd, NOTIF_RECV, bytes(NOTIFICATION.size))
+                id, tid, _, number, _, _, *args = NOTIFICATION.unpack(notification)
+                self._handle(id, PendingSyscall(tid, SYSCALL_NAMES[number], tuple(args), self._fd, id))
+                if self._unanswered or not self._backlog.empty():
+                    return
+
     def _handle(self, id: int, call: PendingSyscall) -> None:
         """Run a call's handler, then refuse the call, let it continue, or emulate it."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(call.close)
-            try:
-                emulation = self._handlers[call.name](call)
-                # Check that the task still waits. If it died, its tid may now belong to another process.
-                fcntl.ioctl(self._fd, NOTIF_ID_VALID, struct.pack("Q", id))
-            except (OSError, ValueError, OverflowError, struct.error) as error:
-                self._answer(id, -(getattr(error, "errno", None) or errno.EINVAL))
-                return
-            if emulation is None:
+        try:
+            if (emulation := self._handlers[call.name](call)) is None:
                 self._answer(id, 0, USER_NOTIF_FLAG_CONTINUE)
+                call.close()
                 return
-            job = _EmulatedCall(id, call, emulation[1])
-            with self._lock:
-                earlier = self._unanswered.get(call.tid)
-                if earlier is not None and earlier.key == job.key:
-                    earlier.id = id
-                    self._deliver_result(call.tid, earlier)
-                    return
-                self._unanswered[call.tid] = job
-            stack.pop_all()
+            # Check that the task still waits. If it died, its tid may now belong to another process.
+            fcntl.ioctl(self._fd, NOTIF_ID_VALID, struct.pack("Q", id))
+        except (OSError, ValueError, OverflowError, struct.error) as error:
+            self._answer(id, -(getattr(error, "errno", None) or errno.EINVAL))
+            call.close()
+            return
+        job = _EmulatedCall(id, call, emulation[1])
+        with self._lock:
+            earlier = self._unanswered.get(call.tid)
+            if earlier is not None and earlier.key == job.key:
+                call.close()
+                earlier.id = id
+                self._deliver_result(call.tid, earlier)
+                return
+            self._unanswered[call.tid] = job
         if emulation[1]:
             self._start_in_thread(lambda: self._emulate(job, call, emulation[0]))
         else:
@@ -215,7 +232,7 @@ class SeccompListener:
             result = emulate()
         except WouldBlock as rest:
             job.may_block = True
-            threading.Thread(target=self._emulate, args=(job, call, rest.finish), daemon=True).start()
+            self._start_in_thread(partial(self._emulate, job, call, rest.finish))
             return
         except OSError as error:
             result = -(error.errno or errno.EIO)

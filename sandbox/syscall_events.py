@@ -13,7 +13,7 @@
                                         `connect`, `address` (PATH is a `sockaddr` in hex) or `mount` (the program)
     debugger COMMAND                    it tried to use ptrace, which only the tracer may do
     folder PATH                         a question; the host answers 1 if it records nothing in or below this folder
-    read COMMAND PATH                   a workspace file is open for reading; sent once for each version of the file
+    read COMMAND PATH                   a workspace file is opened for reading; sent once for each version of the file
     unread COMMAND                      it opens files whose paths we cannot read
     connect COMMAND INODE ADDRESS       a TCP connection, or a DNS lookup (INODE 0), with its `sockaddr` in hex
 
@@ -152,21 +152,30 @@ class ReadReporter:
         self._paths = paths
         self._events = events
         self._reported: dict[bytes, tuple[int, int]] = {}
+        # A command has opened a file of our user with this mode in this folder, so no guard will refuse the next one.
+        self._readable: set[tuple[bytes, bytes, int]] = set()
+        self._user = os.geteuid()
         self._last_unreadable_command = b""
 
-    def is_unreported(self, proc_path: bytes) -> bool:
-        """Return whether this is a workspace file whose current version was not reported. Raise OSError if unsure."""
-        fd = open_path(proc_path)
+    def enter(self, command: bytes, proc_path: bytes, flags: int, *, is_predictable: bool) -> int:
+        """Handle the start of an open. Return SEND_READ if only its result can tell. Raise OSError if unsure."""
+        fd = open_path(proc_path, flags & os.O_NOFOLLOW)
         if fd is None:
-            return False
+            return 0
         try:
             path = self._paths.relative(os.readlink(b"/proc/self/fd/%d" % fd))
             if not path:
-                return False
+                return 0
             status = os.fstat(fd)
         finally:
             os.close(fd)
-        return stat.S_ISREG(status.st_mode) and self._reported.get(path) != (status.st_ino, status.st_ctime_ns)
+        if not stat.S_ISREG(status.st_mode) or self._reported.get(path) == (status.st_ino, status.st_ctime_ns):
+            return 0
+        kind = command, path.rpartition(b"/")[0], status.st_mode
+        if not (is_predictable and status.st_uid == self._user and kind in self._readable):
+            return SEND_READ
+        self._report(command, path, status)
+        return 0
 
     def report_open(self, tid: int, command: bytes, fd: int) -> None:
         try:
@@ -177,6 +186,13 @@ class ReadReporter:
         except OSError:
             self.report_unreadable(command)
             return
+        if len(self._readable) >= MAX_CACHED_FOLDERS:
+            self._readable.clear()
+        if status.st_uid == self._user:
+            self._readable.add((command, path.rpartition(b"/")[0], status.st_mode))
+        self._report(command, path, status)
+
+    def _report(self, command: bytes, path: bytes, status: os.stat_result) -> None:
         if len(self._reported) >= MAX_CACHED_READS:
             self._reported.clear()
         if status.st_ctime_ns + CTIME_MARGIN_NS < time.time_ns():
@@ -206,9 +222,8 @@ class SyscallReporter:
         self.creating: dict[int, bytes] = {}
         self.dirty = False  # Whether the workspace may differ from what the host has recorded.
 
-    def enter(self, tid: int, command: bytes) -> int:
+    def enter(self, tid: int, command: bytes, call: tuple[int, ...]) -> int:
         """Handle the start of a system call. Return flags that say what to do when it returns, or 0 for nothing."""
-        call = ptrace.call_entry(tid)
         name = SYSCALL_NAMES.get(call[0], "")
         try:
             if name in OPEN_CALLS:
@@ -220,7 +235,9 @@ class SyscallReporter:
                 target = read_path_argument(tid, call, path_args)
                 self._granted.report_write(action, target)
                 path = self._paths.from_proc_path(target, folders=action == b"chmod")
-                return self._save_targets(tid, target) | (self._send_before(tid, command, action, path) if path else 0)
+                # The guards have judged a descriptor when it was opened for writing.
+                on_return = 0 if name in ("ftruncate", "fallocate") else self._save_targets(tid, target)
+                return on_return | (self._send_before(tid, command, action, path) if path else 0)
             if name == "mmap" and (path := self._paths.from_proc_path(read_path_argument(tid, call, (5, None)))):
                 self._send_change(b"mapped", command, path)
         except ProcessLookupError:
@@ -270,24 +287,40 @@ class SyscallReporter:
             flags = call[2] if name == "open" else os.O_CREAT | os.O_TRUNC
         reads = self._reads if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_PATH) else None
         if not flags & WRITE_FLAGS:
-            return _enter_read(reads, tid, command, call, OPEN_CALLS[name]) if reads else 0
+            return self._enter_read(reads, tid, command, name, call, flags) if reads else 0
         proc_path = read_path_argument(tid, call, OPEN_CALLS[name])
         if proc_path == b"/proc/%d/root/dev/null" % tid:
             return 0
-        self._granted.report_write(b"replace" if flags & os.O_TRUNC else b"open", proc_path)
         if flags & os.O_CREAT and (entry := lookup_entry(proc_path)) and not entry[2]:
-            return self._enter_create(tid, command, proc_path, *entry[:2])
+            return self._enter_create(tid, command, proc_path, entry[0], entry[1])
+        action = b"replace" if flags & os.O_TRUNC else b"open"
+        self._granted.report_write(action, proc_path)
         # With O_EXCL, an existing file is not changed.
         path = b"" if flags & O_CREAT_EXCL == O_CREAT_EXCL else self._paths.from_proc_path(proc_path)
         self._save_targets(tid, proc_path)
         if not path:
             return SEND_OPENED
-        action = b"replace" if flags & os.O_TRUNC else b"open"
         return SEND_OPENED | (SEND_READ if reads else 0) | self._send_before(tid, command, action, path)
 
+    def _enter_read(
+        self, reads: ReadReporter, tid: int, command: bytes, name: str, call: tuple[int, ...], flags: int
+    ) -> int:
+        # Another call in progress may replace the file, and openat2 has its own rules for resolving a path.
+        is_predictable = not self._changing and name != "openat2"
+        try:
+            proc_path = read_path_argument(tid, call, OPEN_CALLS[name])
+            return reads.enter(command, proc_path, flags, is_predictable=is_predictable)
+        except OSError as error:
+            if error.errno not in (errno.ESRCH, errno.EFAULT, errno.ENAMETOOLONG):
+                reads.report_unreadable(command)
+            return 0
+
     def _enter_create(self, tid: int, command: bytes, proc_path: bytes, folder: bytes, name: bytes) -> int:
-        path = self._paths.relative(folder + b"/" + name)
-        self._granted.report_create(path)
+        path = self._paths.relative(real := folder + b"/" + name)
+        if path:
+            self._granted.report_create(path)
+        else:
+            self._granted.report(b"create", [real])
         if path and (path in self.creating.values() or may_be_ref(path)):
             # If two tasks create the same file, the host must not guess which did. A new ref may hide a packed one.
             return self._save_targets(tid, proc_path) | SEND_OPENED | self._send_before(tid, command, b"open", path)
@@ -311,17 +344,14 @@ class SyscallReporter:
     def _enter_entry_change(self, tid: int, command: bytes, name: str, call: tuple[int, ...]) -> int:
         """Handle the start of a call that adds, removes or renames a folder entry."""
         action, all_path_args = ENTRY_CALLS[name]
-        proc_paths = [read_path_argument(tid, call, path_args) for path_args in all_path_args]
-        if action == b"mkdir" and os.access(proc_paths[0], os.F_OK):
-            return 0  # Most mkdir calls are for a folder that already exists.
-        self._granted.report_entries(action, proc_paths)
-        found = [lookup_entry(path) for path in proc_paths]
-        entries = [entry for entry in found if entry]
         if action == b"mkdir":
-            return self._enter_mkdir(tid, proc_paths[0], *entries[0]) if entries else 0
+            return self._enter_mkdir(tid, read_path_argument(tid, call, all_path_args[0]))
+        proc_paths = [read_path_argument(tid, call, path_args) for path_args in all_path_args]
+        found = [lookup_entry(path) for path in proc_paths]
+        self._granted.report_entries(action, found)
         paths = [self._paths.from_entry(entry) for entry in found]
         if action != b"link" and all(entry and entry[0] in self._folders.expendable for entry in found):
-            if entries[0][2] != (action == b"create") and any(paths):
+            if found[0] and found[0][2] != (action == b"create") and any(paths):
                 self._events.send_later(b"ignored", command, action, *paths)
             return 0
         self._save_targets(tid, *proc_paths)
@@ -329,10 +359,13 @@ class SyscallReporter:
             paths[0] = self._paths.from_proc_path(proc_paths[0]) or b""
         return self._send_before(tid, command, action, *paths) if any(paths) else SEND_DENIED
 
-    def _enter_mkdir(self, tid: int, proc_path: bytes, folder: bytes, name: bytes, exists: bool) -> int:
+    def _enter_mkdir(self, tid: int, proc_path: bytes) -> int:
         """Handle the start of mkdir. It destroys nothing, so the tracee does not wait."""
-        if exists:
+        # Most mkdir calls are for a folder that already exists.
+        entry = None if os.access(proc_path, os.F_OK) else lookup_entry(proc_path)
+        if entry is None or entry[2]:
             return 0
+        folder, name, _ = entry
         if path := self._paths.relative(folder + b"/" + name):
             self._events.send_later(b"touch", b"0", b"mkdir", path)
         if folder in self._folders.writable:
@@ -369,15 +402,6 @@ class SyscallReporter:
     def _send_change(self, *fields: bytes) -> None:
         self.dirty = True
         self._events.send(*fields)
-
-
-def _enter_read(reads: ReadReporter, tid: int, command: bytes, call: tuple[int, ...], path_args: PathArgs) -> int:
-    try:
-        return SEND_READ if reads.is_unreported(read_path_argument(tid, call, path_args)) else 0
-    except OSError as error:
-        if error.errno not in (errno.ESRCH, errno.EFAULT, errno.ENAMETOOLONG):
-            reads.report_unreadable(command)
-        return 0
 
 
 def _refuse_or_kill(tid: int) -> None:

@@ -86,7 +86,7 @@ class TraceLoop:
         self._in_call: dict[int, int] = {}
         self.is_blocked: Callable[[int], bool] | None = None  # Set when there is a seccomp listener.
         # Set when there is a broker. The first returns whether it wants the call, and the second runs at its return.
-        self.broker: tuple[Callable[[int], bool], Callable[[int], None]] | None = None
+        self.broker: tuple[Callable[[int, tuple[int, ...]], bool], Callable[[int], None]] | None = None
         self._command_count = 0
         self._in_burst = self._after_syscall = False
         self._main_status: int | None = None
@@ -150,10 +150,11 @@ class TraceLoop:
             self._check_process_limit(tid)
         event, resume, deliver = status >> 8, ptrace.CONT, 0
         if event == ptrace.EVENT_SECCOMP:
-            if on_return := self._calls.enter(tid, process.command):
+            call = ptrace.call_entry(tid)
+            if on_return := self._calls.enter(tid, process.command, call):
                 self._in_call[tid] = on_return
                 resume = ptrace.SYSCALL
-            if self.broker and self.broker[0](tid):
+            if self.broker and self.broker[0](tid, call):
                 resume = ptrace.SYSCALL
         elif status == ptrace.SYSCALL_STOP:
             result = ptrace.call_result(tid)

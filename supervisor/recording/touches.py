@@ -29,6 +29,7 @@ from .hard_links import HardLinks
 from .open_files import OpenFiles
 from .originals import Originals
 from .place import WorkspacePlace
+from .statuses import read_statuses
 from .writers import Writers
 
 IN_PLACE_ACTIONS = (b"open", b"replace", b"truncate")
@@ -301,22 +302,25 @@ class Touches:
 
     def settle(self, paths: Iterable[bytes]) -> None:
         """Take the present state of these paths as the one that the run left."""
-        for path in paths:
-            if path in self._active:
-                self._active.remove(path)
-                touch = self._touches[path]
-                touch.stamp, touch.active_since = Stamp.of(self._disk.status_or_none(path)), None
-                if git := split_git_path(path):
-                    self.git.after_change(*git)
+        for path, status in self._statuses(self._active.intersection(paths)).items():
+            self._active.remove(path)
+            touch = self._touches[path]
+            touch.stamp, touch.active_since = Stamp.of(status), None
+            if git := split_git_path(path):
+                self.git.after_change(*git)
+
+    def _statuses(self, paths: Iterable[bytes]) -> dict[bytes, os.stat_result | None]:
+        if self._copy and self._copy.shown:
+            return {path: self._disk.status_or_none(path) for path in sorted(paths)}
+        return read_statuses(self._disk, paths)
 
     def _settle_closed(self, sandbox: Sandbox) -> None:
         now, done = time.monotonic(), {}
         # The stamps come first: a file that has changed and is not open afterwards has no call in progress.
-        for path in self._active:
-            if (age := now - (self._touches[path].active_since or now)) >= SETTLE_SECONDS:
-                status = self._disk.status_or_none(path)
-                if age > MAX_CALL_SECONDS or Stamp.of(status) != self._touches[path].stamp:
-                    done[path] = status and status.st_ino
+        ages = {path: now - (self._touches[path].active_since or now) for path in self._active}
+        for path, status in self._statuses(path for path, age in ages.items() if age >= SETTLE_SECONDS).items():
+            if ages[path] > MAX_CALL_SECONDS or Stamp.of(status) != self._touches[path].stamp:
+                done[path] = status and status.st_ino
         open_files = OpenFiles(sandbox.tracer)
         if done and open_files.scan(mappings=True):
             self.settle(path for path, inode in done.items() if inode not in open_files.inodes)

@@ -49,11 +49,26 @@ pid = start_reader(b"".join(parts))
 threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
 print(all(client.sendmsg([part[:1], part[1:]]) == len(part) for part in parts), os.waitpid(pid, 0)[1])
 """
+FULL_QUEUE = """import os, signal, socket, threading
+server, *clients = (socket.socket(socket.AF_UNIX) for _ in range(3))
+server.bind("s"), server.listen(0), clients[0].connect("s")
+(second := threading.Thread(target=clients[1].connect, args=("s",))).start()
+second.join(0.2), os.kill(os.getpid(), signal.SIGCONT)
+print("waiting", second.is_alive())
+first = server.accept()
+second.join()
+print("connected", [client.getpeername() == "s" and os.get_blocking(client.fileno()) for client in clients])
+"""
 
 
 def test_lone_thread_sends_on_tcp_by_itself_and_other_sends_arrive_whole(project):
     done = project.run(python(SENDS), env=OLD_KERNEL)
     assert done.out == "True 0\nTrue 0\n", done
+
+
+def test_unix_connect_waits_for_a_full_queue_without_delaying_other_calls(project):
+    done = project.run(python(FULL_QUEUE), env=OLD_KERNEL)
+    assert done.out == "waiting True\nconnected [True, True]\n", done
 
 
 @pytest.mark.parametrize("swapper", ["thread", "process"])
