@@ -1,4 +1,4 @@
-"""Time `sendmsg` on loopback TCP, outside and under the seccomp listener of a kernel with Landlock ABI 4."""
+"""Time a Unix `connect`, and `sendmsg` on loopback TCP, outside and under the seccomp listener of a kernel with Landlock ABI 4."""
 
 import os
 import subprocess
@@ -17,8 +17,18 @@ def send():
     began = time.perf_counter()
     client.sendmsg([bytes(24), bytes(1000)])
     return time.perf_counter() - began
-def measure(title): print(f"  {title:28}{statistics.median(send() for _ in range(1500)) * 1e6:5.0f} us")
-measure("TCP alone")
+unix = socket.create_server("s", family=socket.AF_UNIX)
+def connect():
+    with socket.socket(socket.AF_UNIX) as caller:
+        began = time.perf_counter()
+        caller.connect("s")
+        took = time.perf_counter() - began
+    unix.accept()[0].close()
+    return took
+def measure(title, call=send): print(f"  {title:28}{statistics.median(call() for _ in range(1500)) * 1e6:5.0f} us")
+measure("connect, as a data loader", connect)
+os.unlink("s")
+measure("sendmsg, TCP alone")
 datagram = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 measure("and a Unix datagram socket")
 threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
