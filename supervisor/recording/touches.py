@@ -10,6 +10,7 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ..backends.copy_view import CopyView
@@ -21,7 +22,7 @@ from ..journal.writer import Journal
 from ..store.writer import StoreWriter
 from ..tree.disk import is_file_or_link
 from ..tree.git_folder import LIST_FILES, PACKED_REFS, split_git_path, state_name
-from ..tree.index import Change, TreeIndex, parent_folders
+from ..tree.index import Change, TreeIndex
 from ..tree.kept import LeftPath, describe, encode_left_paths
 from ..tree.workspace import OUTER_GIT, Stamp, WorkspaceDisk, is_cache
 from .git_changes import GitChanges
@@ -57,6 +58,7 @@ class Touch:
     is_kept: bool = False  # Whether there is nothing more to keep of it.
     is_mixed: bool = False  # Whether someone else changed it between two of the run's calls.
     is_journalled: bool = False  # For a recorded path: whether the journal has the run's latest change.
+    is_new_file: bool = False  # Whether the run's latest call made it, as anything but a folder.
 
 
 class Touches:
@@ -238,11 +240,13 @@ class Touches:
         """Note a call that did not wait, since it only made a path or changed one that the run had made."""
         if paths:
             self._writers.note(action, paths)
+        source = self._touches.get(paths[0]) if action == b"rename" else None
+        moves_new_file = source is not None and source.is_new_file
         for path in filter(None, paths):
             self._touch(path, None, action, is_late=True)
         if action == b"create":
             self._written.add(paths[0])
-        elif action == b"rename" and paths[1]:
+        elif action == b"rename" and paths[1] and not moves_new_file:
             for child, _ in self._disk.below(paths[1]):
                 self._touch(child, None, action, is_late=True)
 
@@ -266,6 +270,7 @@ class Touches:
             touch.is_mixed = is_recorded and not is_late and not self._index.looks_unchanged(path, status)
         elif touch.active_since is None and not is_late and stamp != touch.stamp:
             touch.is_mixed = not (is_recorded and self._index.looks_unchanged(path, status))
+        touch.is_new_file = is_late and action == b"create"
         git = None if is_recorded or is_folder else split_git_path(path)
         if git and state_name(git[1]):
             self.git.before_change(*git)
@@ -358,6 +363,12 @@ class Touches:
         self._originals.drop_unneeded()
         rules = self._index.ignore_rules
         left, counts = {}, dict[bytes, ChangeCounts]()
+
+        @cache
+        def ignored_top(folder: bytes) -> bytes:
+            """Return the outermost ignored folder that holds this one or is this one, or b"" if there is none."""
+            return folder and (ignored_top(folder.rpartition(b"/")[0]) or folder * rules.ignores_folder(folder))
+
         for path, touch in self._touches.items():
             stamps = [stamp for stamp in (touch.first, touch.stamp) if stamp]
             is_ignored = rules.ignores_file(path)
@@ -365,9 +376,9 @@ class Touches:
                 continue
             left[path] = LeftPath(touch.step, touch.first is not None, touch.stamp, touch.is_mixed)
             if touch.first != touch.stamp and not stamps[-1].is_folder and is_ignored and not is_cache(path):
-                top = next((top for top in reversed([*parent_folders(path)]) if rules.ignores_folder(top)), path)
+                top = ignored_top(path.rpartition(b"/")[0]) or path
                 if top in counts or len(counts) < MAX_COUNTED_FOLDERS:
-                    count = counts.setdefault(top, ChangeCounts(to_name(top)))
+                    count = counts[top] = counts.get(top) or ChangeCounts(to_name(top))
                     count.added += touch.first is None
                     count.removed += touch.stamp is None
                     count.changed += len(stamps) == 2
