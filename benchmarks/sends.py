@@ -1,4 +1,4 @@
-"""Time a Unix `connect`, and `sendmsg` on loopback TCP, outside and under the seccomp listener of a kernel with Landlock ABI 4."""
+"""Time a Unix `connect` and a TCP `sendmsg`, outside and under the seccomp listener of Landlock ABI 4."""
 
 import os
 import subprocess

@@ -173,7 +173,7 @@ def _watch_rules(reads: bool) -> list[Rule]:
 def assemble(rules: list[Rule]) -> list[Instruction]:
     """Compile rules into a BPF program. The first matching rule decides.
 
-    A known call that matches none is allowed. Any other fails with ENOSYS, as on an older kernel, so programs fall back.
+    A known call that matches none is allowed. Any other fails with ENOSYS, as it does on an older kernel.
     """
     bodies: dict[int, list[Instruction]] = {}
     for name, conditions, action in rules:
