@@ -205,6 +205,9 @@ def plan_confinement(
             exposed.add("hide")
 
     hooks = [real_path(workspace / path) for path in sandbox.hooks]
+    # An image has none of the host's paths, so each granted one is mounted, unless it would cover the whole image.
+    mounted = [path for path in map(real_path, read) if sandbox.image and path.name and not is_within(path, writable)]
+    linked = [link for link in worktree_links(workspace) if not is_within(link, writable)]
     return Confinement(
         workspace,
         writable,
@@ -214,7 +217,7 @@ def plan_confinement(
         scratch_root,
         frozenset(exposed),
         tuple(notices),
-        readable=(*home.readable, *(link for link in worktree_links(workspace) if not is_within(link, writable))),
+        readable=(*home.readable, *(path for path in mounted if not is_within(path, [*listed, *ours])), *linked),
         links=tuple(home.symlinks.items()),
         protected=(*git.protected, *(path for path in hooks if not is_within(path, [workspace]))),
         git_state_folder=git.state_folder,

@@ -38,6 +38,14 @@ def test_container_is_locked_down_named_in_the_journal_and_removed(project, dock
 
 
 @pytest.mark.root
+def test_folder_outside_the_home_is_shown_read_only_if_granted(project, docker):
+    data = project.write(project.outside / "data", "rows")
+    script = f"cat {data}; echo more >> {data}"
+    assert project.run(script, "--image", IMAGE, "--allow-read", str(project.outside)).out == data.read_text() == "rows"
+    assert project.run(script, "--image", IMAGE).out == ""
+
+
+@pytest.mark.root
 def test_killed_supervisor_leaves_no_container(project, docker):
     process = project.start("echo up > up; sleep 600", "--image", IMAGE)
     project.wait_for("up")
