@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from .. import install
@@ -24,6 +25,7 @@ from .home.plan import HomePlan, UserHome, plan_home, show_typed_paths
 from .scratch import choose_scratch_root
 
 GPU_NODES = ("/dev/nvidia", "/dev/dxg")
+ETC = Path("/etc")
 SHARED_MEMORY = real_path("/dev/shm")
 
 
@@ -243,7 +245,8 @@ def _check_code_exposure(reachable: tuple[Path, ...], waived: tuple[str, ...]) -
     return {"code"} if code or is_within(real_path(config_folder()), reachable) else set()
 
 
-def supervisor_code_paths() -> list[Path]:
+@cache
+def supervisor_code_paths() -> Sequence[Path]:
     """Return the real paths that supervisor runs from: its packages, its Python and its virtual environment."""
     libraries = Path(os.__file__).parent, Path(sys.executable).parent, real_path(sys.executable)
     venv = [Path(sys.prefix)] if sys.prefix != sys.base_prefix else []
@@ -255,11 +258,11 @@ def _expand_hide_entry(entry: str, workspace: Path, user_home: UserHome) -> Iter
     pattern = os.path.expanduser(entry)
     matches = glob.glob(pattern, root_dir=workspace, recursive=True) if glob.has_magic(pattern) else []
     literal = [pattern] if not glob.has_magic(pattern) or os.path.lexists(workspace / pattern) else []
-    moved = [user_home.locate(entry[2:])] if entry.startswith("~/") and literal else []
-    home = real_path(user_home.path)
-    for path in (real_path(workspace / name) for name in dict.fromkeys((*matches, *literal, *map(str, moved)))):
+    moved = [str(user_home.locate(entry[2:]))] if entry.startswith("~/") and literal else []
+    home = user_home.real
+    for path in (real_path(os.path.join(workspace, name)) for name in dict.fromkeys((*matches, *literal, *moved))):
         # Hiding a path makes files created beside it later unreadable, so skip what is unreadable in /etc anyway.
-        if path == Path("/") or (path.is_relative_to("/etc") and not os.access(path, os.R_OK)):
+        if not path.name or (is_within(path, [ETC]) and not os.access(path, os.R_OK)):
             continue
         yield path
         # A dotfile manager puts symlinks here and keeps the secrets elsewhere in the home folder. Hide those too.

@@ -86,7 +86,7 @@ class SandboxLayout:
         paths = () if self.read_only else self.confinement.writable
         return [self.temp, *(path for path in paths if real_path(path) == path and path.exists())]
 
-    @property
+    @cached_property
     def readable(self) -> list[Path]:
         """Return the paths that stay readable inside hidden folders. This includes our code, which starts inside."""
         confinement = self.confinement
@@ -179,7 +179,7 @@ class SandboxLayout:
             str,
             (*supervisor_code_paths(), sys.executable, sys.base_prefix, *confinement.writable, *confinement.readable),
         )
-        for path in {to_path(word) for word in words for to_path in (Path, real_path) if len(word) < 4096}:
+        for path in {to_path(word) for word in set(words) for to_path in (Path, real_path) if len(word) < 4096}:
             if path != TMP and is_within(path, [TMP]):
                 top = TMP / path.parts[len(TMP.parts)]
                 if not is_within(top, confinement.hidden) and top.name != "..":
@@ -205,10 +205,10 @@ def _is_device(path: Path) -> bool:
 
 def _paths_excluding(path: Path, hidden: Iterable[Path]) -> Iterator[Path]:
     """Yield paths that together cover all of `path` except `hidden`. Landlock can only grant, never deny."""
-    depth, by_child = len(path.parts), dict[str, list[Path]]()
+    parts, depth, by_child = path.parts, len(path.parts), dict[str, list[Path]]()
     for hidden_path in hidden:
-        if hidden_path != path and is_within(hidden_path, [path]):
-            by_child.setdefault(hidden_path.parts[depth], []).append(hidden_path)
+        if (theirs := hidden_path.parts)[:depth] == parts and len(theirs) > depth:
+            by_child.setdefault(theirs[depth], []).append(hidden_path)
     if not by_child or not os.path.isdir(path):
         yield path
         return

@@ -90,6 +90,7 @@ _IN_URL = (
 )
 _KEYWORDS = (b"key", b"token", b"secret", b"pass", b"pw", b"auth", b"credential", b"bearer", b"cookie", b"sig")
 _SEPARATOR = rb"(?:\\*[\"'])?(?:[ \t]{0,8}(?:=>|:=|:(?!:)|=)[ \t]{0,8}|[ \0])"
+_SEPARATOR_MARKS = (b" ", b"=", b":", b"\0")  # Every separator has one.
 _SCHEME = rb"(?:(?:bearer|basic|token) )?"
 _VALUE = rb"(?(quote)[^\0\r\n\"'\\]|[^\s\0\"'`\\&;,<>()\[\]{}\x1b]){3,4096}|(?<=\0)[^\0]"
 _ASSIGNMENT = rb"\w{0,30}(?P<separator>%s)(?P<quote>\\*[\"'])?(?P<scheme>%s)(?P<value>%s)" % (
@@ -202,6 +203,8 @@ def find_shapes(data: bytes, *, is_command: bool = False) -> Iterator[Span]:
 
 def _find_assignments(data: bytes, is_command: bool) -> Iterator[Span]:
     """Yield the values that follow a secret's name, as in `TOKEN=...`, `--password ...` and `"apiKey": "..."`."""
+    if not any(mark in data for mark in _SEPARATOR_MARKS):
+        return  # A bare name, of which a policy has many. Each keyword's pattern is slow to compile.
     lowered = data.lower()
     for keyword in _KEYWORDS:
         for match in (

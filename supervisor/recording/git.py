@@ -5,8 +5,11 @@ import os
 import re
 import shlex
 import shutil
+import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from .. import limits
@@ -15,6 +18,7 @@ from ..errors import UsageError
 from ..fs import is_within, real_path
 from ..journal.entries import GitHistory, GitSummary
 from ..journal.values import to_name
+from ..tree.disk import CLOCK_REALTIME_COARSE, is_settled, stat_signature
 from ..tree.workspace import WorkspaceDisk
 from .git_changes import MovedRefs
 from .output import run_shell
@@ -22,7 +26,8 @@ from .output import run_shell
 PRELUDE = r"""
 exec 2>/dev/null
 part() { printf '\0%s\0' "$MARK"; }
-tips() { git rev-parse -q --verify HEAD; git for-each-ref --count=1000 --format='%(objectname)'; }
+refs() { git for-each-ref --count=1000 --format='%(objectname)'; }
+tips() { git rev-parse -q --verify HEAD; refs; }
 in_history() (
     cd "$1" && blob=$(git hash-object --no-filters -- "$2") || exit
     git --literal-pathspecs rev-list --full-history --ignore-missing $3 -- "$2" |
@@ -34,13 +39,16 @@ in_history() (
 STATE_SCRIPT = r"""
 git rev-parse --git-dir >/dev/null || exit
 git rev-parse -q --verify HEAD; part
-tips; part
+refs; part
 git --literal-pathspecs -c core.fsmonitor=false ls-files -z -- "$@"; part
 git -c core.fsmonitor=false ls-files -z -t --cached --others --ignored --exclude-standard --directory; part
 git -c core.fsmonitor=false status --porcelain -z --no-renames --ignore-submodules=dirty -- .
 """
 MAX_COUNTED_BRANCHES = 20
 MAX_SCRIPT_CHARACTERS = 60_000  # The kernel's limit for one argument is 128 KiB.
+MAX_COMPARED_PATHS = 2000  # With more refs than this, asking git again is as quick.
+
+FolderSignature = dict[bytes, bytes]
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,33 @@ def read_git(backend: Backend, check_cancelled: Callable[[], None]) -> GitState 
         return None
     head = parts[0].strip().decode("ascii", "replace") or None
     tracked, ignored, status = ([item for item in part.split(b"\0") if item] for part in parts[2:5])
-    return GitState(head, status, _commits(parts[1]), [workspace / os.fsdecode(path) for path in tracked], ignored)
+    tips = _commits(parts[0] + parts[1])
+    return GitState(head, status, tips, [workspace / os.fsdecode(path) for path in tracked], ignored)
+
+
+def folder_signature(disk: WorkspaceDisk) -> FolderSignature | None:
+    """Return what changes with the settings, index or refs of the workspace's own repository.
+
+    While it stays the same, git can still read the repository. Return None if that cannot be told from `.git` alone.
+    """
+    tick = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
+    try:
+        statuses = disk.list_folder(b".git")
+        with open(disk.open(b".git/config"), "rb") as file:
+            config = file.read(limits.MAX_GIT_SETTINGS_BYTES) or b""
+    except OSError:
+        return None
+    below = (entry for name in (b"refs", b"reftable", b"info") for entry in disk.below(b".git/" + name))
+    statuses |= islice(below, MAX_COMPARED_PATHS)
+    if (
+        len(statuses) >= MAX_COMPARED_PATHS
+        or len(config) == limits.MAX_GIT_SETTINGS_BYTES
+        or b"commondir" in statuses
+        or any(word in config.lower() for word in (b"include", b"worktree"))
+        or any(stat.S_ISLNK(status.st_mode) or not is_settled(status, tick) for status in statuses.values())
+    ):
+        return None
+    return {path: stat_signature(status) for path, status in statuses.items()}
 
 
 def read_tips(backend: Backend, roots: Sequence[Path]) -> dict[Path, list[str]]:

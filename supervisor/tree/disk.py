@@ -156,7 +156,7 @@ def read_version(
             target = disk.readlink(path)
             digest, stored = store.put(target) if store else (sha256(target).hexdigest(), False)
             version = Version(digest, len(target), "link", 0o777, stored)
-            return ReadResult(version, expected, _is_settled(expected, tick))
+            return ReadResult(version, expected, is_settled(expected, tick))
         fd = disk.open(path)
     except OSError as error:
         if error.errno in (*NOT_FOUND_ERRNOS, errno.EINVAL, errno.ENXIO):
@@ -175,10 +175,10 @@ def read_version(
 
 def _file_result(digest: str, size: int, stored: bool, status: os.stat_result, tick: int) -> ReadResult:
     kind = "exec" if status.st_mode & stat.S_IXUSR else "file"
-    return ReadResult(Version(digest, size, kind, status.st_mode & 0o7777, stored), status, _is_settled(status, tick))
+    return ReadResult(Version(digest, size, kind, status.st_mode & 0o7777, stored), status, is_settled(status, tick))
 
 
-def _is_settled(status: os.stat_result, tick: int) -> bool:
+def is_settled(status: os.stat_result, tick: int) -> bool:
     """Whether the file last changed before this clock tick, so that any further change gives it a new ctime."""
     whole_seconds = status.st_ctime_ns % 1_000_000_000 == 0
     return status.st_ctime_ns + (COARSEST_FILE_TIMES_NS if whole_seconds else 0) < tick

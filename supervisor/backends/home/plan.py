@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from ... import shell
@@ -35,10 +36,12 @@ class UserHome:
 
     def __init__(self, environ: Mapping[str, str], writable: Sequence[Path]) -> None:
         self.path = Path(os.path.abspath(environ.get("HOME") or os.path.expanduser("~")))
+        self.real = real_path(self.path)
         self.variables = dict(environ)
         self.moved: dict[str, Path] = {}  # By variable.
         for name in allowed.FOLDER_VARIABLES:
-            value = re.sub(r"^~(?=/)", lambda _: str(self.path), environ.get(name, ""))
+            value = environ.get(name, "")
+            value = f"{self.path}{value[1:]}" if value.startswith("~/") else value
             # A folder that the sandbox may write to is used where it is.
             if value.startswith("/") and ":" not in value and not is_within(real_path(value), writable):
                 self.moved[name] = Path(os.path.normpath(value))
@@ -48,7 +51,12 @@ class UserHome:
         usable = (item for item in roots if item[1] not in SYSTEM_FOLDERS)
         self._roots = sorted(usable, key=lambda item: (-len(item[1].parts), item[0]))
 
-    @property
+    @cached_property
+    def shared_folders(self) -> list[Path]:
+        """The real paths of the home itself, and of the folders in it that all programs share."""
+        return [self.real, *(real_path(self.locate(name)) for name in allowed.SHARED_FOLDERS)]
+
+    @cached_property
     def hf_token(self) -> Path:
         return UserHome(self.variables, ()).locate(".cache/huggingface/token")
 
@@ -96,11 +104,11 @@ class HomePlan:
 
     def is_hidden(self, path: Path) -> bool:
         """Return whether the sandbox cannot read a real path."""
-        shown = (*self.readable, *self.writable)
+        shown, hidden = {*self.readable, *self.writable}, {*self.hidden, *self.denied}
         for folder in (path, *path.parents):
             if folder in shown:
                 return False
-            if folder in self.hidden or folder in self.denied:
+            if folder in hidden:
                 return True
         return False
 
@@ -150,7 +158,8 @@ class HomePlan:
             return False
         if not granted:
             untrusted = any(is_within(link, self.writable) for link in symlinks)
-            if untrusted or is_within(real, self.denied) or any(is_within(home, [real]) for home in self._homes()):
+            is_whole = any(is_within(folder, [real]) for folder in self.user.shared_folders)
+            if untrusted or is_whole or is_within(real, self.denied):
                 return False
         self.symlinks |= symlinks
         if self.is_hidden(real):
@@ -175,7 +184,7 @@ class HomePlan:
         """Make a folder of libraries readable. Of a project, leave out the dot files, such as its `.env`."""
         if not _is_project(folder):
             self.show(folder)
-        elif self.is_hidden(real := real_path(folder)) and real not in self._homes():
+        elif self.is_hidden(real := real_path(folder)) and real not in self.user.shared_folders:
             for entry in scan_folder(folder):
                 if entry.name[0] != "." and not entry.is_symlink():
                     self.show(Path(entry.path))
@@ -209,10 +218,6 @@ class HomePlan:
             if base and self.is_hidden(real_path(python := Path(os.fsdecode(base[1].strip())))):
                 self._show_installation(python)
         return True
-
-    def _homes(self) -> Iterator[Path]:
-        yield real_path(self.user.path)
-        yield from (real_path(self.user.locate(name)) for name in allowed.SHARED_FOLDERS)
 
 
 def resolve(path: Path) -> tuple[Path, dict[Path, Path]]:
