@@ -122,7 +122,7 @@ def junit_nesting(place: Workspace) -> tuple[list[object], str]:
 @case
 def transcript_record(place: Workspace) -> tuple[list[object], str]:
     first = b'{"type":"user","uuid":"1","message":{"role":"user","content":"Go."}}\n{"type":"user","message":"'
-    return ["audit", huge(place.base / "log.jsonl", first)], "could not be read"
+    return ["audit", huge(place.base / "log.jsonl", first)], "has a line of more than"
 
 
 @case

@@ -1,11 +1,14 @@
 """Measure time, memory and store size at the usual size and at ten times it, less the cost of start-up.
 
-python benchmarks/scale.py [files] [entries] [commands]
+python benchmarks/scale.py [files] [entries] [commands] [--rows N]
+
+With --rows, only the first N rows of each kind are measured: `files --rows 2` leaves out `replay --to`.
 """
 
+import argparse
 import os
-import sys
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import workloads
@@ -66,11 +69,18 @@ def column(idle: float, usual: float, large: float, unit: str, noise: float) -> 
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("kinds", nargs="*", default=list(WORK))
+    parser.add_argument("--rows", type=int)
+    options = parser.parse_args()
+    if unknown := set(options.kinds) - WORK.keys():
+        parser.error(f"{unknown.pop()} is not one of {', '.join(WORK)}")
     print(f"{machine()}\n\n{'':35}{'time':>15}{'memory':>25}{'stored':>25}")
-    for name in sys.argv[1:] or WORK:
+    for name in options.kinds:
         work, count = WORK[name]
         with scratch_workspaces() as fresh:
-            for idle, usual, large in zip(*(list(work(next(fresh), n)) for n in (1, count, 10 * count)), strict=True):
+            sizes = (list(islice(work(next(fresh), n), options.rows)) for n in (1, count, 10 * count))
+            for idle, usual, large in zip(*sizes, strict=True):
                 time = column(idle.seconds, usual.seconds, large.seconds, "s", 0.1)
                 memory = column(idle.peak_mb, usual.peak_mb, large.peak_mb, "MB", NOISE_MB)
                 stored = column(idle.stored_mb, usual.stored_mb, large.stored_mb, "MB", 0.1)

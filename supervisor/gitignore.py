@@ -25,6 +25,10 @@ class Patterns:
     def __init__(self, lines: Iterable[str]) -> None:
         self.lines = tuple(lines)
         self._rules = [rule for line in reversed(self.lines) if (rule := _compile(line))]
+        # Literal paths, such as those of the policy files, rule out most paths by their start.
+        names = [line.removesuffix("/") for line in self.lines]
+        is_literal = all(map(_LITERAL_PATH.fullmatch, names))
+        self._starts = tuple(name[1:].encode() for name in names) if is_literal else (b"",)
         self._match_folder = lru_cache(maxsize=4096)(partial(self._match, folder=True))
 
     def __bool__(self) -> bool:
@@ -32,7 +36,7 @@ class Patterns:
 
     def match(self, path: bytes, *, folder: bool = False) -> bool:
         """Whether the path, or a folder above it, matches. As in git, `!` cannot undo a folder's match."""
-        if not self._rules:
+        if not (self._rules and path.startswith(self._starts)):
             return False
         return self._match_folder(path) if folder else self._match(path, folder=False)
 

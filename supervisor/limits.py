@@ -85,6 +85,7 @@ MAX_DAEMON_LOG_BYTES = 8 * MIB
 
 # Transcripts
 MAX_TRANSCRIPT_RECORD_BYTES = 64 * MIB
+MAX_TRANSCRIPT_LINE_BYTES = 256 * MIB  # In a file that the user names. Skipping a line means reading it.
 MAX_TRANSCRIPT_BYTES = 1 * GIB  # All the transcripts of one attempt together.
 MAX_TRANSCRIPT_FILES = 1000
 MAX_COST_MODELS = 100  # Those that a cost lists by name.

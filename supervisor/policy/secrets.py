@@ -72,7 +72,8 @@ def _looks_like_path(value: str) -> bool:
 
 def is_dotenv(path: bytes) -> bool:
     """Whether a file of this name sets variables, as `.env`, `.env.local` and `prod.env` do."""
-    return bool(_DOTENV_NAME.search(path)) and not path.endswith(_EXAMPLE_SUFFIXES)
+    has_word = b"env" in (lowered := path.lower()) or b"vars" in lowered  # Every path of a tree is tested.
+    return has_word and bool(_DOTENV_NAME.search(path)) and not path.endswith(_EXAMPLE_SUFFIXES)
 
 
 def dotenv_secrets(content: bytes) -> Iterator[tuple[str, str]]:

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import stat
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ from pathlib import Path
 
 from .. import limits
 from ..backends.launcher import Backend
-from ..errors import UsageError
+from ..errors import Stopped, UsageError
 from ..fs import is_within, real_path
 from ..journal.entries import GitHistory, GitSummary
 from ..journal.values import to_name
+from ..threads import start_thread
 from ..tree.disk import CLOCK_REALTIME_COARSE, is_settled, stat_signature
 from ..tree.workspace import WorkspaceDisk
 from .git_changes import MovedRefs
@@ -83,6 +85,34 @@ def read_git(backend: Backend, check_cancelled: Callable[[], None]) -> GitState 
     tracked, ignored, status = ([item for item in part.split(b"\0") if item] for part in parts[2:5])
     tips = _commits(parts[0] + parts[1])
     return GitState(head, status, tips, [workspace / os.fsdecode(path) for path in tracked], ignored)
+
+
+def read_git_during(work: Callable[[], None], backend: Backend, check_cancelled: Callable[[], None]) -> GitState | None:
+    """Do `work` while git runs, and then return what `read_git` does. If `work` raises, git is ended first."""
+    states, errors, abandoned = list[GitState | None](), list[BaseException](), threading.Event()
+
+    def check_wanted() -> None:
+        check_cancelled()
+        if abandoned.is_set():
+            raise Stopped("git's answer is no longer needed")
+
+    def read() -> None:
+        try:
+            states.append(read_git(backend, check_wanted))
+        except BaseException as error:
+            errors.append(error)
+
+    thread = start_thread("git", read)
+    try:
+        work()
+    except BaseException:
+        abandoned.set()
+        raise
+    finally:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return states[0]
 
 
 def folder_signature(disk: WorkspaceDisk) -> FolderSignature | None:

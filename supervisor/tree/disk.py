@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Callable, Container, Iterator
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -116,6 +117,34 @@ class SafeDisk:
                         yield path, status
                 elif is_file_or_link(status) and not ignoring.ignores_file(path):
                     yield path, status
+
+    def count(self, ignoring: IgnoreRules) -> Iterator[tuple[bytes, int]]:
+        """Yield each folder with the number of its entries that are not ignored at the start. It needs no `lstat`."""
+        folders = [b""]
+        while folders:
+            folder = folders.pop()
+            try:
+                fd = self.open(folder or b".", os.O_DIRECTORY)
+                try:
+                    with os.scandir(fd) as listing:
+                        entries = list(islice(listing, limits.MAX_FILES_IN_TREE + 1))
+                    names = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
+                    others = [] if len(names) == len(entries) else entries
+                    subfolders = [entry.name for entry in others if entry.is_dir(follow_symlinks=False)]
+                finally:
+                    os.close(fd)
+            except OSError:
+                continue
+            if len(entries) > limits.MAX_FILES_IN_TREE:
+                continue  # The walk lists it as unreadable.
+            if folder and "pyvenv.cfg" in names:
+                ignoring.add_virtualenv(folder)
+            prefix = folder + b"/" if folder else b""
+            if not ignoring.records_all_files_in(folder):
+                names = [name for name in names if not ignoring.ignores_file(prefix + os.fsencode(name))]
+            below = [path for name in subfolders if not ignoring.ignores_folder(path := prefix + os.fsencode(name))]
+            folders += below
+            yield folder, len(names) + len(below)
 
     def _list_folder(self, folder: bytes) -> dict[bytes, os.stat_result]:
         if folder.count(b"/") >= limits.MAX_FOLDER_DEPTH:

@@ -1,17 +1,30 @@
 """The index of a workspace's file versions. It is cached between runs, so an unchanged file is hashed only once."""
 
+import contextlib
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 
 from .. import limits
 from ..errors import UsageError
 from ..gitignore import IgnoreRules, Patterns
+from ..store.pack import CHUNK_BYTES
 from ..store.writer import StoreWriter
-from .disk import FileReplaced, OnProgress, ReadResult, SafeDisk, is_file_or_link, read_version, stat_signature
+from .disk import (
+    FileReplaced,
+    OnProgress,
+    ReadResult,
+    SafeDisk,
+    WalkEntry,
+    is_file_or_link,
+    read_small_file,
+    read_version,
+    stat_signature,
+)
 from .priority import Priorities
-from .scan_cache import ScanCache
+from .scan_cache import CachedFiles, ScanCache
 from .tree import Tree, Version, same
 
 READ_ATTEMPTS = 3
@@ -42,7 +55,8 @@ class TreeIndex:
         self._is_copy = disk.origin != disk.host_root
         self._in_origin: dict[bytes, tuple[bytes, bytes]] = {}  # Of a copy's files: each signature here, and there.
         self._cache_outdated = False
-        self._to_read_back: dict[bytes, Version] = {}  # Cached as stored, but the store has yet to vouch for them.
+        # Cached as stored, but the store has yet to vouch for them: each signature and version.
+        self._to_read_back: dict[bytes, tuple[bytes, Version]] = {}
 
     def looks_unchanged(self, path: bytes, status: os.stat_result | None) -> bool:
         """Whether the status matches the indexed signature. Unlike `is_unchanged`, this trusts an unverified path."""
@@ -107,7 +121,9 @@ class TreeIndex:
         """Put a version that was just read into the index, and return the changes that this makes to the tree."""
         version, status, is_settled = result
         self._cache_outdated = True
-        self._set_signature(path, status, stat_signature(status))
+        self._signatures[path] = stat_signature(status)
+        self.unreadable.pop(path, None)
+        self.add_hard_link(path, status)
         (self._unverified.discard if is_settled else self._unverified.add)(path)
         before = self.tree.files.get(path)
         if same(before, version):
@@ -119,11 +135,6 @@ class TreeIndex:
         changes = [] if before else [change for old in self._conflicting_files(path) for change in self._remove(old)]
         self.tree.set(path, version)
         return [*changes, (path, before, version)]
-
-    def _set_signature(self, path: bytes, status: os.stat_result, current: bytes) -> None:
-        self._signatures[path] = current
-        self.unreadable.pop(path, None)
-        self.add_hard_link(path, status)
 
     def add_hard_link(self, path: bytes, status: os.stat_result) -> None:
         if status.st_nlink > 1:
@@ -148,11 +159,27 @@ class TreeIndex:
 
     def find_changed_paths(self, *, at_start: bool = False) -> tuple[list[bytes], list[Candidate]]:
         """Walk the whole workspace. Return the paths that were removed, and those that may have changed."""
-        first_scan = at_start and not self.tree.files
+        removed, changed = self._compare_with_disk(at_start)
+        candidates = []
+        for path in sorted(changed):
+            with contextlib.suppress(OSError):
+                if status := self.stat_file(path):
+                    candidates.append((path, status))
+                elif path in self.tree.files:
+                    removed.append(path)
+        return removed, candidates
+
+    def _compare_with_disk(self, at_start: bool) -> tuple[list[bytes], dict[bytes, int]]:
+        """Return the paths that were removed, and the size of each that may have changed.
+
+        The first scan compares with the cache. No status is kept, since it takes more memory than all else of a file.
+        """
+        is_first = at_start and not self.tree.files
+        known, vouched = self._cache.load() if is_first else (CachedFiles(self._signatures, self.tree.files), False)
         self.unreadable, self.folders = {}, {b""}
-        file_count = 0
-        unseen, candidates, known = set(self.tree.files), [], self._signatures
-        for path, status in self.disk.walk(self.ignore_rules, at_start=at_start):
+        signatures, unverified, unseen, changed = known.signatures, self._unverified, set(known.versions), {}
+        walk = self.disk.walk(self.ignore_rules, at_start=at_start)
+        for path, status in self._first_walk(walk, signatures) if is_first else walk:
             if isinstance(status, OSError):
                 self.mark_unreadable(path, status)
                 unseen.difference_update(self.tree.below(path))
@@ -160,83 +187,114 @@ class TreeIndex:
                 self.folders.add(path)
             else:
                 unseen.discard(path)
-                if first_scan and (file_count := file_count + 1) == limits.MAX_FILES_IN_TREE // 10:
-                    self._check_file_count()
-                if path not in known or known[path] != stat_signature(status) or path in self._unverified:
-                    candidates.append((path, status))
-        if first_scan:
-            candidates = self._plan_first_scan(candidates)
-        return sorted(unseen), sorted(candidates, key=lambda entry: entry[0])
+                if signatures.get(path) != stat_signature(status) or path in unverified:
+                    changed[path] = status.st_size
+        if not is_first:
+            return sorted(unseen), changed
+        self._start_from_cache(known, vouched, unseen, changed)
+        return [], changed
 
-    def _check_file_count(self) -> None:
-        """Raise UsageError if the workspace has too many files. Count them before a list of them fills memory."""
-        counts = Counter[bytes]()
-        for number, (path, _) in enumerate(self.disk.walk(self.ignore_rules, at_start=True), start=1):
-            counts[path.partition(b"/")[0] if b"/" in path else b"."] += 1
-            if number > limits.MAX_FILES_IN_TREE:
+    def _first_walk(self, walk: Iterator[WalkEntry], cached: dict[bytes, bytes]) -> Iterator[WalkEntry]:
+        """Count the entries and note their hard links. In a copy, change the `cached` signatures into its own."""
+        count_at, too_many = limits.MAX_FILES_IN_TREE // 40 + 1, limits.MAX_FILES_IN_TREE + 1
+        for number, (path, status) in enumerate(walk, start=1):
+            if number == count_at:  # Before a list of too many files fills memory.
+                self._check_file_count(self.disk.count(self.ignore_rules))
+            elif number == too_many:  # That count misses what a copy shows from its original.
+                self._check_file_count([(b"", number)])
+            if isinstance(status, OSError):
+                pass
+            elif self._is_copy and is_file_or_link(status):
+                self.add_hard_link(path, status)
+                there = cached.pop(path, None)
+                if in_origin := self.disk.origin_signature(path, status):
+                    self._in_origin[path] = (here := stat_signature(status)), in_origin
+                    cached |= {path: here} if there == in_origin else {}
+            elif status.st_nlink > 1 and is_file_or_link(status):
+                self.add_hard_link(path, status)
+            yield path, status
+
+    def _check_file_count(self, folders: Iterable[tuple[bytes, int]]) -> None:
+        """Raise UsageError if the workspace has too many files, given the number of entries in each folder."""
+        counts, total = Counter[bytes](), 0
+        for folder, entries in folders:
+            counts[folder.partition(b"/")[0] or b"."] += entries
+            if (total := total + entries) > limits.MAX_FILES_IN_TREE:
                 largest = os.fsdecode(max(counts, key=counts.__getitem__))
                 raise UsageError(
                     f"the workspace has more than {limits.MAX_FILES_IN_TREE:,} files and folders, most of them in "
                     f"{largest}/. List what the agent will not change under record.ignore, or work in a smaller folder."
                 )
 
-    def _plan_first_scan(self, files: list[Candidate]) -> list[Candidate]:
-        """Share out the budget, and index what the cache can answer for. Return the files that are left to read."""
-        sizes = {path: status.st_size for path, status in files if self.should_store(path, status.st_size)}
-        self._excess = self._priorities.find_excess(sizes, self._store.budget)
-        (cache, vouched), unread = self._cache.load(), []
-        if not vouched and (cache or self._excess):
+    def _start_from_cache(self, cache: CachedFiles, vouched: bool, gone: set[bytes], unread: dict[bytes, int]) -> None:
+        """Share out the budget, and index what the cache can answer for. Add the other files to `unread`."""
+        signatures, versions = cache
+        had_cache = bool(versions)
+        for path in chain(gone, unread) if had_cache else ():
+            signatures.pop(path, None)
+            versions.pop(path, None)
+        total = sum(unread.values()) + sum([version.size for version in versions.values()])
+        if not self._priorities.has_room(total, self._store.budget):
+            sizes = chain(unread.items(), ((path, version.size) for path, version in versions.items()))
+            wanted = {path: size for path, size in sizes if self.should_store(path, size)}
+            self._excess = self._priorities.find_excess(wanted, self._store.budget)
+        if not vouched and (had_cache or self._excess):
             self._store.catch_up()
-        for path, status in files:
-            (cached, version), signature = cache.get(path, (b"", None)), stat_signature(status)
-            in_origin = self.disk.origin_signature(path, status) if self._is_copy else signature
-            if self._is_copy and in_origin:
-                self._in_origin[path] = signature, in_origin
-            if version is None or cached != in_origin:
-                unread.append((path, status))
-            elif path not in sizes or (not version.stored and path in self._excess):
-                self._use_cached(path, status, signature, version._replace(stored=False))
-                self._store.over_budget |= path in sizes
-            elif version.stored and vouched:
-                self._use_cached(path, status, signature, version)
-            else:
-                unread.append((path, status))
+        keep = self.max_stored_bytes if vouched and not self._inputs else -1
+        for path in [path for path, version in versions.items() if not (version.stored and version.size <= keep)]:
+            version = versions[path]
+            is_wanted = self.should_store(path, version.size)
+            if not is_wanted or (not version.stored and path in self._excess):
+                versions[path] = version._replace(stored=False)
+                self._store.over_budget |= is_wanted
+            elif not (version.stored and vouched):
+                unread[path], signature = versions.pop(path).size, signatures.pop(path)
                 if version.stored:
-                    self._to_read_back[path] = version
-        return unread
-
-    def _use_cached(self, path: bytes, status: os.stat_result, signature: bytes, version: Version) -> None:
-        self._set_signature(path, status, signature)
-        self.tree.set(path, version)
+                    self._to_read_back[path] = signature, version
+        self._signatures = signatures
+        self.tree.add_all(versions)
 
     def scan(self, progress: ProgressCallback, *, at_start: bool = False) -> Iterator[Change]:
         """Bring the whole tree up to date with the disk, and yield each change."""
-        removed, candidates = self.find_changed_paths(at_start=at_start)
+        removed, sizes = self._compare_with_disk(at_start)
         for path in removed:
             yield from self._remove(path)
-        total, done, files = sum(status.st_size for _, status in candidates), 0, 0
+        all_files, total, done, files = len(sizes), sum(sizes.values()), 0, 0
 
         def on_progress(count: int) -> None:
             nonlocal done
             done += count
-            progress(files, len(candidates), done, total)
+            progress(files, all_files, done, total)
 
         is_large = at_start and total > LARGE_SCAN_BYTES
         if is_large:
             self._store.wait_for_prune(lambda: on_progress(0))
-        for path, status in candidates:
-            before = done
-            if (cached := self._to_read_back.pop(path, None)) and self._store.reuse(cached.sha256):
-                self._use_cached(path, status, stat_signature(status), cached)
+        for path in sorted(sizes):
+            size, before = sizes.pop(path), done
+            if (cached := self._to_read_back.pop(path, None)) and self._store.reuse(cached[1].sha256):
+                self._signatures[path], version = cached
+                self.tree.set(path, version)
                 self._cache_outdated = True
             else:
-                yield from self.update(path, status, on_progress)
+                yield from self._read(path, size, on_progress)
             files += 1
-            on_progress(before + status.st_size - done)
+            on_progress(before + size - done)
+        sizes.clear()
         if is_large:
             # Now, so that a run which starts beside this one, or after it was killed, does not repeat the work.
             self._store.finish_pack()
             self.save_cache()
+
+    def _read(self, path: bytes, size: int, on_progress: OnProgress) -> list[Change]:
+        """Read a path that had this size a while ago, and return the changes that this makes to the tree."""
+        is_plain = size <= CHUNK_BYTES and path not in self._excess
+        if is_plain and (result := read_small_file(self.disk, path, self.store_for, unless=())):
+            return self.apply_read(path, result)
+        try:
+            status = self.stat_file(path)
+        except OSError:
+            return []
+        return self.update(path, status, on_progress)
 
     def reset_to(self, files: Mapping[bytes, Version]) -> None:
         """Make `files` the last known state, whatever is on the disk."""
@@ -250,11 +308,10 @@ class TreeIndex:
     def save_cache(self) -> None:
         """Save the index for later runs. Call this only after the store has been synced to disk."""
         if self._cache_outdated:
-            verified = self._signatures.keys() - self._unverified
-            signatures = {path: self._signatures[path] for path in verified}
+            signatures = {path: it for path, it in self._signatures.items() if path not in self._unverified}
             if self._is_copy:
                 signatures = {p: there for p, (here, there) in self._in_origin.items() if signatures.get(p) == here}
-            self._cache.save({path: (signature, self.tree.files[path]) for path, signature in signatures.items()})
+            self._cache.save(CachedFiles(signatures, self.tree.files))
             self._cache_outdated = False
 
 

@@ -36,6 +36,10 @@ class Priorities:
         """Whether a file may be stored when this much of the budget is left."""
         return size <= left - self._reserve or size <= left - self._reserve * self.rank(path, size) // DATA
 
+    def has_room(self, size: int, left: int) -> bool:
+        """Whether this many bytes may be stored, whatever their rank."""
+        return size <= left - self._reserve
+
     def rank(self, path: bytes, size: int) -> int:
         if _SOURCE_NAME.search(path) and size <= limits.MAX_PATCHED_FILE_BYTES:
             return OTHER if self._is_git_ignored(path) else SOURCE
@@ -47,7 +51,7 @@ class Priorities:
 
         The answer does not depend on what is stored already. If it did, each run would store more of a large dataset.
         """
-        if sum(sizes.values()) <= budget - self._reserve:
+        if self.has_room(sum(sizes.values()), budget):
             return set()
         # Within a rank, small folders come first: a dataset is many files in one place, whatever their names.
         ranks, totals = {path: self.rank(path, size) for path, size in sizes.items()}, Counter[tuple[int, bytes]]()

@@ -5,49 +5,70 @@ import os
 import time
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
-import orjson
 import zstandard
+from msgspec import MsgspecError, msgpack
 
 from .. import limits
 from ..fs import read_file, write_file
-from ..journal.values import from_name, to_name
 from ..store.writer import StoreWriter
 from .tree import Version
 
-CachedFiles = dict[bytes, tuple[bytes, Version]]  # The signature and the version of each path.
+FILES_PER_BLOCK = 10_000  # Only one block at a time is uncompressed.
+Header = tuple[float, dict[str, str]]  # When the contents were last read back, and the signatures of their packs.
+Block = tuple[list[bytes], list[bytes], list[Version]]  # Paths, with their signatures and versions.
+
+
+class CachedFiles(NamedTuple):
+    signatures: dict[bytes, bytes]
+    versions: dict[bytes, Version]
 
 
 class ScanCache:
-    """One workspace's cache file. With the files, it holds the signatures of the packs that their contents are in."""
+    """One workspace's cache file: a list of compressed MessagePack values, first a `Header` and then each `Block`."""
 
     def __init__(self, store: StoreWriter, workspace: Path) -> None:
         # The key includes the host, because inode numbers and clocks differ between hosts.
         key = sha256(os.fsencode(f"{os.uname().nodename}\0{workspace}")).hexdigest()[:32]
-        self._path = store.folder / "scans" / f"{key}.1.zst"
+        self._path = store.folder / "scans" / f"{key}.2"
         self._store = store
         self._read_back_at = time.time()
 
     def load(self) -> tuple[CachedFiles, bool]:
         """Return the cached files, and whether the store vouches for their `stored` flags without reading anything."""
+        files = CachedFiles({}, {})
         try:
-            data = zstandard.ZstdDecompressor().decompressobj()
-            read_back_at, packs, rows = orjson.loads(data.decompress(read_file(self._path, limits.GIB)))
-            if not data.eof:
-                raise ValueError  # It was cut short before its checksum.
-            files = {from_name(name): (signature.encode(), Version(*rest)) for name, signature, *rest in rows}
-            stored = (version.sha256 for _, version in files.values() if version.stored)
-            recent = abs(time.time() - read_back_at) < limits.MAX_UNREAD_SECONDS
-            if vouched := recent and self._store.reuse_unread(stored, packs):
+            header, *blocks = msgpack.decode(read_file(self._path, limits.GIB), type=list[bytes])
+            read_back_at, packs = msgpack.decode(_decompress(header), type=Header)
+            vouched = abs(time.time() - read_back_at) < limits.MAX_UNREAD_SECONDS
+            for block in blocks:
+                paths, signatures, versions = msgpack.decode(_decompress(block), type=Block)
+                files.signatures.update(zip(paths, signatures, strict=True))
+                files.versions.update(zip(paths, versions, strict=True))
+            stored = [version.sha256 for version in files.versions.values() if version.stored]
+            if vouched := vouched and self._store.reuse_unread(stored, packs):
                 self._read_back_at = read_back_at
-        except (OSError, ValueError, TypeError, AttributeError, zstandard.ZstdError):
-            return {}, False
+        except (OSError, ValueError, MsgspecError, zstandard.ZstdError):
+            return CachedFiles({}, {}), False
         return files, vouched
 
     def save(self, files: CachedFiles) -> None:
-        """Save the files for later runs. Call this only after the store has been synced to disk."""
-        rows = [(to_name(path), signature.decode(), *version) for path, (signature, version) in files.items()]
+        """Save the files that have a signature. Call this only after the store has been synced to disk."""
+        compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+        parts, paths = [compress(msgpack.encode((self._read_back_at, self._store.relied_on)))], list(files.signatures)
+        for start in range(0, len(paths), FILES_PER_BLOCK):
+            some = paths[start : start + FILES_PER_BLOCK]
+            block = some, [files.signatures[path] for path in some], [files.versions[path] for path in some]
+            parts.append(compress(msgpack.encode(block)))
         with contextlib.suppress(OSError):  # The cache only saves time, so a failure is harmless.
             self._path.parent.mkdir(exist_ok=True)
-            data = orjson.dumps([self._read_back_at, self._store.relied_on, rows])
-            write_file(self._path, zstandard.ZstdCompressor(level=1, write_checksum=True).compress(data))
+            write_file(self._path, msgpack.encode(parts))
+
+
+def _decompress(data: bytes) -> bytes:
+    stream = zstandard.ZstdDecompressor().decompressobj()
+    content = stream.decompress(data)
+    if not stream.eof:
+        raise ValueError("it was cut short before its checksum")
+    return content

@@ -1,15 +1,18 @@
 """A tree of file versions, whose digest is kept up to date as paths change, and its manifest in the store."""
 
+import io
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ..journal.entries import FileChange, FileState
 from ..journal.values import canonical, to_name
 
 MANIFEST_FORMAT = 1
+ROWS_PER_BATCH = 1000  # A manifest's rows take three times the memory of their JSON.
 
 
 class Version(NamedTuple):
@@ -42,11 +45,11 @@ def same_content(one: Version | None, other: Version | None) -> bool:
     return one is not None and other is not None and one.sha256 == other.sha256
 
 
-@dataclass(slots=True)
-class _Folder:
-    names: list[bytes] = field(default_factory=list)
-    lines: list[bytes] = field(default_factory=list)
-    stale: set[bytes] = field(default_factory=set)  # Names whose lines are out of date, or not there yet.
+class _Folder(Struct):
+    names: list[bytes] = []  # Sorted.
+    stale: set[bytes] = set()  # Names whose lines are out of date, or not there yet.
+    digest: str = ""
+    lines: list[bytes] | None = None  # Kept only from its second digest on, since most folders never change.
 
 
 class Tree:
@@ -62,6 +65,20 @@ class Tree:
             self.files.pop(path, None)
         else:
             self.files[path] = version
+        self._mark_stale(path)
+
+    def add_all(self, files: Mapping[bytes, Version]) -> None:
+        """Do the same as `set` for many files. It is quickest if those of one folder follow each other."""
+        self.files.update(files)
+        last, stale = None, set[bytes]()
+        for path in files:
+            folder, _, name = path.rpartition(b"/")
+            if folder != last:
+                self._mark_stale(path)
+                last, stale = folder, self._folders[folder].stale
+            stale.add(name)
+
+    def _mark_stale(self, path: bytes) -> None:
         self._digest = None
         self.edits += 1
         while path:
@@ -89,19 +106,23 @@ class Tree:
         return self._digest
 
     def _rehash_folder(self, path: bytes) -> str:
-        folder = self._folders[path]
+        folder, prefix = self._folders[path], path + b"/" if path else b""
+        if folder.digest and not folder.stale:
+            return folder.digest
         names, lines = folder.names, folder.lines
-        for name in sorted(folder.stale):
-            line = self._listing_line(path + b"/" + name if path else name, name)
-            if line and (not names or names[-1] < name):
-                names.append(name)
-                lines.append(line)
-                continue
-            at = bisect_left(names, name)
-            end = at + (at < len(names) and names[at] == name)
-            names[at:end], lines[at:end] = ([name], [line]) if line else ([], [])
+        if lines is None:
+            listed = sorted(folder.stale.union(names))
+            found = {name: line for name in listed if (line := self._listing_line(prefix + name, name))}
+            folder.names, lines = list(found), list(found.values())
+            folder.lines = lines if folder.digest else None
+        else:
+            for name in sorted(folder.stale):
+                line, at = self._listing_line(prefix + name, name), bisect_left(names, name)
+                end = at + (at < len(names) and names[at] == name)
+                names[at:end], lines[at:end] = ([name], [line]) if line else ([], [])
         folder.stale.clear()
-        return sha256(b"".join(lines)).hexdigest()
+        folder.digest = sha256(b"".join(lines)).hexdigest()
+        return folder.digest
 
     def _listing_line(self, path: bytes, name: bytes) -> bytes | None:
         if path in self._folders:
@@ -115,4 +136,11 @@ class Tree:
 
 def encode(files: Mapping[bytes, Version]) -> bytes:
     """Return the manifest of a tree's files as canonical JSON."""
-    return canonical({"format": MANIFEST_FORMAT, "files": [(to_name(path), *files[path]) for path in sorted(files)]})
+    paths = sorted(files)
+    batches = (paths[start : start + ROWS_PER_BATCH] for start in range(0, len(paths), ROWS_PER_BATCH))
+    manifest = io.BytesIO()
+    manifest.write(b'{"files":[')
+    for number, batch in enumerate(batches):
+        manifest.write(b"," * bool(number) + canonical([(to_name(path), *files[path]) for path in batch])[1:-1])
+    manifest.write(b'],"format":%d}' % MANIFEST_FORMAT)
+    return manifest.getvalue()

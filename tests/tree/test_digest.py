@@ -1,12 +1,13 @@
 import random
 
-from supervisor.journal.values import from_name, loads
+from supervisor.journal.values import canonical, from_name, loads
 from supervisor.tree import tree as manifest
 from supervisor.tree.tree import Tree, Version
 from support import independent
 
 
-def test_incremental_digest_equals_one_computed_from_scratch():
+def test_incremental_digest_equals_one_computed_from_scratch(monkeypatch):
+    monkeypatch.setattr(manifest, "ROWS_PER_BATCH", 1)
     rng, tree, files = random.Random(1), Tree(), {}
     assert tree.digest() == independent.sha(b"")
     for step in range(3000):
@@ -21,6 +22,7 @@ def test_incremental_digest_equals_one_computed_from_scratch():
         if step % 3 == 0:
             assert tree.digest() == independent.digest(files)
     decoded = manifest.Tree()
-    for name, *fields in loads(manifest.encode(tree.files))["files"]:
-        decoded.set(from_name(name), manifest.Version(*fields))
+    encoded = manifest.encode(tree.files)
+    assert encoded == canonical(loads(encoded)) and len(tree.files) > 1
+    decoded.add_all({from_name(name): Version(*fields) for name, *fields in loads(encoded)["files"]})
     assert decoded.digest() == independent.digest(files)

@@ -15,6 +15,7 @@ from supervisor.store.index import PackIndex
 from supervisor.store.pack import signature
 from supervisor.store.reader import ContentMissing, Store
 from supervisor.store.writer import StoreWriter
+from supervisor.tree import scan_cache
 from supervisor.tree.disk import SafeDisk
 from supervisor.tree.index import TreeIndex
 from supervisor.tree.scan_cache import ScanCache
@@ -51,11 +52,32 @@ def scanned(project, budget=1 << 30):
 
 def stored_paths(project, budget=1 << 30):
     with scanned(project, budget) as index:
-        stored = {path.decode(): version for path, version in index.tree.files.items() if version.stored}
+        stored = {os.fsdecode(path): version for path, version in index.tree.files.items() if version.stored}
     with closing(Store(project.state)) as store:
         for path, version in stored.items():
             assert store.read(version.sha256) == (project.root / path).read_bytes()
     return set(stored)
+
+
+def test_cache_gives_the_same_tree_as_reading_every_file(project, monkeypatch):
+    monkeypatch.setattr(scan_cache, "FILES_PER_BLOCK", 2)
+    for name in ("same", "edited", "gone", "deep/same", "deep/gone", "emptied/gone", "\udcff"):
+        project.write(name, "old")
+    os.link(project.root / "same", project.root / "deep/twin")
+    stored_paths(project)
+    project.execute("sh", "-c", "rm gone */gone; printf new > edited; ln -s same link")
+
+    def read():
+        with mock.patch.object(StoreWriter, "put", autospec=True, side_effect=StoreWriter.put) as put:
+            with scanned(project) as index:
+                twins = index.hard_links((project.root / "same").stat().st_ino)
+            return put.call_count, index.tree.files, index.tree.digest(), twins
+
+    cached, (file,) = read(), (project.state / "scans").iterdir()
+    file.write_bytes(file.read_bytes()[:-4] + b"torn")
+    fresh = read()
+    assert (cached[0], fresh[0], len(fresh[3])) == (2, 6, 2)
+    assert cached[1:] == fresh[1:]
 
 
 def pack_bytes(project):

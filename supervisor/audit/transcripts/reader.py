@@ -1,8 +1,10 @@
 """Detect a transcript's format from its content, and read it as a stream."""
 
 import codecs
+import errno
 import io
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from typing import IO, Any, cast
 
 import orjson
 
-from ... import limits
+from ... import limits, text
 from ...fs import open_regular
 from ..rules import AuditRules, default_rules
 from . import claude, codex, mini
@@ -39,7 +41,8 @@ def read_path(path: Path, rules: AuditRules | None = None, *, for_run: bool = Tr
     folder = path.parent / path.stem / "subagents"  # Where Claude Code keeps them.
     subagent_logs = {found.name: partial(_open, found) for found in sorted(folder.rglob("agent-*.jsonl"))}
     with open(path, "rb", buffering=0) as file:
-        return read(file, path.name, rules or default_rules(), subagent_logs, partial(_sibling_opener, path), for_run)
+        find_log, max_line = partial(_sibling_opener, path), limits.MAX_TRANSCRIPT_LINE_BYTES
+        return read(file, path.name, rules or default_rules(), subagent_logs, find_log, for_run, max_line)
 
 
 def _open(path: Path) -> IO[bytes]:
@@ -58,10 +61,12 @@ def read(
     subagent_logs: Mapping[str, Opener],
     find_log: Callable[[str], Opener | None] = lambda _: None,
     for_run: bool = True,
+    max_line: float = math.inf,
 ) -> Transcript:
     """Read a transcript in any known format, and close the file. Raise NotATranscript if it is none.
 
     The logs in `subagent_logs` are always read. `find_log` finds other logs that the transcript refers to.
+    A line that is longer than `max_line` raises OSError.
     """
     log = Transcript(name, rules, for_run)
     with _text_stream(file) as (head, stream):
@@ -71,7 +76,7 @@ def read(
             records = (entry for _, entry in _document_entries(log, stream) if type(entry) is dict)
             _read_records(log, records, subagent_logs, find_log)
         else:
-            _read_records(log, _json_lines(log, stream), subagent_logs, find_log)
+            _read_records(log, _json_lines(log, stream, max_line), subagent_logs, find_log)
     if not log.agent:
         raise NotATranscript(f"it is not a transcript of {FORMATS}")
     return log
@@ -146,13 +151,16 @@ def _add_records(log: Transcript, add_record: Callable[[Any], None], records: It
             log.lines_skipped += 1
 
 
-def _json_lines(log: Transcript, stream: IO[str]) -> Iterator[dict[str, Any]]:
+def _json_lines(log: Transcript, stream: IO[str], max_line: float = math.inf) -> Iterator[dict[str, Any]]:
     """Yield the objects of a JSON Lines stream, and count the lines that are too long or cannot be read."""
     limit, loads = limits.MAX_TRANSCRIPT_RECORD_BYTES, orjson.loads
     while line := stream.readline(limit):
         if len(line) == limit:
+            length = limit
             while line and not line.endswith("\n"):
                 line = stream.readline(BUFFER_BYTES)
+                if (length := length + len(line)) > max_line:
+                    raise OSError(errno.EFBIG, f"it has a line of more than {text.size(int(max_line))}")
             log.lines_skipped += 1
             continue
         try:
