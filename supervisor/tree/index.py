@@ -196,7 +196,7 @@ class TreeIndex:
 
     def _first_walk(self, walk: Iterator[WalkEntry], cached: dict[bytes, bytes]) -> Iterator[WalkEntry]:
         """Count the entries and note their hard links. In a copy, change the `cached` signatures into its own."""
-        count_at, too_many = limits.MAX_FILES_IN_TREE // 40 + 1, limits.MAX_FILES_IN_TREE + 1
+        count_at, too_many = limits.MAX_FILES_IN_TREE // 80 + 1, limits.MAX_FILES_IN_TREE + 1
         for number, (path, status) in enumerate(walk, start=1):
             if number == count_at:  # Before a list of too many files fills memory.
                 self._check_file_count(self.disk.count(self.ignore_rules))
