@@ -15,7 +15,6 @@ import fcntl
 import os
 import select
 import signal
-import socket
 import termios
 
 from . import tracer
@@ -103,6 +102,8 @@ def _control_job(request: bytes, group: int, number: int, terminal: int | None) 
 
 def receive_descriptors(path: str) -> int:
     """Receive the descriptors that a container cannot inherit, under the host's numbers. Return the control one."""
+    import socket
+
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as host:
         host.connect(path)
         message, received, _, _ = socket.recv_fds(host, 4096, MAX_DESCRIPTORS)
@@ -118,6 +119,8 @@ def receive_descriptors(path: str) -> int:
 
 def _send_socket(control: int, request: list[bytes]) -> None:
     """Make the socket for a `listen` or `diag` request. Reply with an errno, and with the socket if the errno is 0."""
+    import socket  # Most sandboxes never need it.
+
     with socket.socket(fileno=os.dup(control)) as host:
         try:
             if request[0] == b"listen":

@@ -8,7 +8,12 @@ import contextlib
 import os
 import select
 from collections.abc import Collection
-from typing import Protocol
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Protocol
+else:
+    Protocol = object  # Importing typing would take a quarter of a sandbox's start.
 
 MAX_PROCESSES = 128  # With more, asking each one would take too long, and the writers stay unknown.
 

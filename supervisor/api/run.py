@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Any, Literal, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 from .. import console, text
 from ..contract.contract import validate
@@ -38,8 +38,10 @@ from ..state_dir import RunFolder, StateDir
 from ..store.reader import CHUNK_BYTES
 from ..tree.index import parent_folders
 from ..tree.tree import Version
-from ..verdict.commit import Commit
 from ..verdict.report import run_json
+
+if TYPE_CHECKING:
+    from ..verdict.commit import Commit
 
 GIT_MODES = {"file": 0o644, "exec": 0o755, "link": 0o777}
 
@@ -338,7 +340,7 @@ def check(
         return judge_working_tree(request, lambda run: _starting_tree(commit, head, run))
 
 
-def _starting_tree(base: Commit, head: Commit, run: Run) -> dict[bytes, Version]:
+def _starting_tree(base: "Commit", head: "Commit", run: Run) -> dict[bytes, Version]:
     """Return the base's files, stored, and with them what git does not track: build output and submodules."""
     index, submodules = run.recorder.index, {*base.submodules, *head.submodules}
     # Use the base's ignore rules, so that a change cannot hide a new file by ignoring it.
@@ -361,7 +363,7 @@ def _starting_tree(base: Commit, head: Commit, run: Run) -> dict[bytes, Version]
     return files
 
 
-def _store_file(commit: Commit, path: bytes, run: Run) -> bool:
+def _store_file(commit: "Commit", path: bytes, run: Run) -> bool:
     """Copy a file from a commit into the run's store, and return whether it was stored."""
     chunks = commit.chunks(path, CHUNK_BYTES)
     is_small = commit.tree.files[path].size <= CHUNK_BYTES

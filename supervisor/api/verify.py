@@ -12,19 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import limits, text
-from ..contract.contract import contract_record
 from ..errors import Altered, CannotDecide, UsageError
 from ..fs import real_path, write_file
 from ..journal.values import Json, format_timestamp, from_name, to_journal_value
 from ..outcome.facts import MALFORMED
 from ..outcome.rules import OUTCOMES
-from ..policy.load import read_layer
-from ..policy.schema import Policy
-from ..policy.types import parse_duration
 from ..procfs import user_name
-from ..recording.output import run_shell
 from ..replay.history import History, RecordingSettings, check_objects, open_store
-from ..rerun.environment import read_only_backend
 from ..runs.liveness import has_dead_runs
 from ..runs.lookup import find, find_run, read_facts, read_if_queued
 from ..settings import Settings, load_settings
@@ -129,6 +123,8 @@ def _parse_outcome(given: str) -> str:
 
 
 def _parse_max_delay(options: VerifyOptions) -> float | None:
+    from ..policy.types import parse_duration
+
     if options.anchored_within is None:
         return None
     if options.tsa_root is None:
@@ -144,6 +140,10 @@ def _parse_max_delay(options: VerifyOptions) -> float | None:
 
 def _read_contract(path: Path) -> Json:
     """Return the contract that a run would declare under this policy file alone."""
+    from ..contract.contract import contract_record
+    from ..policy.load import read_layer
+    from ..policy.schema import Policy
+
     values = read_layer(path, str(path), trusted=True)
     if not values.get("contract"):
         raise UsageError(f"--contract: {path} declares no contract", hint="Give a policy file with a [contract] table.")
@@ -156,6 +156,9 @@ def _read_contract(path: Path) -> Json:
 @contextmanager
 def open_commit(rev: str, folder: Path, settings: Settings, flag: str) -> Iterator[git.Commit]:
     """Read a commit's files in `folder`. Git runs in a sandbox, since a repository's settings can run commands."""
+    from ..recording.output import run_shell
+    from ..rerun.environment import read_only_backend
+
     backend = read_only_backend(folder, settings)
     path = (backend.trusted_search_path("PATH") + ":/usr/bin:/bin").lstrip(":")
     env = {"PATH": path, "REV": rev.strip(), "GIT_NO_REPLACE_OBJECTS": "1", "GIT_NO_LAZY_FETCH": "1"}

@@ -13,7 +13,7 @@ import subprocess
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .. import limits
 from ..console import notice
@@ -23,13 +23,13 @@ from ..holds.detached import DETACHED_VARIABLE, starting_variables
 from ..install import python_command
 from ..journal.values import Json
 from ..locking import is_locked
-from ..policy.secrets import find_secret
 from ..procfs import is_peer_our_user
-from ..runner.job import HOST_VARIABLES, create_job, register_job
 from ..runner.process_limits import ProcessLimits
-from ..runner.request import Request, missing_gpu_notices, preflight
 from ..runs.lookup import read_if_queued
 from ..state_dir import StateDir
+
+if TYPE_CHECKING:
+    from ..runner.request import Request
 
 LOCK_FILE, DAEMON_LOG, JOBS_LOG = "daemon.lock", "daemon.log", "jobs.log"
 INFO_BYTES = 4096
@@ -38,8 +38,11 @@ TIMEOUT_SECONDS, POLL_SECONDS = 60, 0.02
 MAX_START_FAILURES = 3
 
 
-def submit(request: Request) -> str:
+def submit(request: "Request") -> str:
     """Queue a job, starting the daemon if there is none. Return the run's id once the job is on disk."""
+    from ..runner.job import create_job, register_job
+    from ..runner.request import missing_gpu_notices, preflight
+
     home = request.home
     preflight(request)
     create_queue_folder(home)
@@ -163,6 +166,9 @@ def poll_daemon(home: StateDir, consequence: str, environ: Mapping[str, str] | N
 
 def _start_daemon(home: StateDir, environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
     """Start a daemon in the background. It lives long, so it gets none of this process's secrets."""
+    from ..policy.secrets import find_secret
+    from ..runner.job import HOST_VARIABLES
+
     ours = {name: value for name, value in environ.items() if HOST_VARIABLES.fullmatch(name)}
     env = {key: value for key, value in ours.items() if key.startswith("SUPERVISOR_") or not find_secret(key, value)}
     try:

@@ -16,9 +16,6 @@ from ..outcome.improvement import describe_figure
 from ..outcome.rules import agent_exit_code
 from ..procfs import boot_id, start_ticks
 from ..recording.output import part_offsets
-from ..runner.recovery import seal_dead_runs, seal_unstarted
-from ..runner.terminal import SAME_REQUEST_SECONDS
-from ..runner.wait import POLL_SECONDS
 from ..runs import lookup, pending
 from ..runs.costs import read_costs
 from ..runs.liveness import has_ended
@@ -27,7 +24,6 @@ from ..state_dir import RunFolder, StateDir
 from ..summary import requested_holds
 from ..verdict.acceptance import load_acceptance, to_json
 from .client import terminate
-from .queue import try_delete_job
 from .waiting import PENDING_STATES, WaitExplainer
 
 READ_BYTES = 256 * limits.KIB
@@ -39,6 +35,8 @@ def follow_output(path: Path, has_ended: Callable[[], bool]) -> Iterator[tuple[i
 
     Before each pause it yields an empty chunk, so that the caller can flush. A slow caller does not delay the run.
     """
+    from ..runner.wait import POLL_SECONDS
+
     position = 0
     while True:
         ended = has_ended()
@@ -213,6 +211,8 @@ def list_stoppable(home: StateDir, group: str | None) -> list[RunFolder]:
 
 def stop_runs(folders: Iterable[RunFolder], home: StateDir, *, now: bool = False) -> None:
     """Stop runs and wait until they are sealed. They share one grace period. `now` skips it and the closing scan."""
+    from ..runner.wait import POLL_SECONDS
+
     # Stop the waiting jobs first, so that none of them starts in a slot that another frees.
     in_order = sorted(folders, key=lambda folder: (not lookup.read_if_queued(folder), not folder.pending.exists()))
     stopping = [_stop_run(folder, home, now) for folder in in_order]
@@ -222,6 +222,10 @@ def stop_runs(folders: Iterable[RunFolder], home: StateDir, *, now: bool = False
 
 def _stop_run(folder: RunFolder, home: StateDir, now: bool) -> Iterator[bool]:
     """Stop one run. This yields wherever it has to wait, so that several runs can be stopped at once."""
+    from ..runner.recovery import seal_dead_runs, seal_unstarted
+    from ..runner.terminal import SAME_REQUEST_SECONDS
+    from .queue import try_delete_job
+
     if folder.path.name in home.slurm_run_ids():
         from ..runner.slurm.jobs import stop_job
 

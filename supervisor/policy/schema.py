@@ -218,6 +218,11 @@ _TRACED = RepoMaySet(ranked("trace", "sample", bounded_by=("contract.check", "co
 _EXCUSES_CALLS = RepoMaySet(lambda value, user: None if user.declares("callsites.calls") else value)
 
 
+def _empty_table() -> Any:
+    """Declare a table's default. Calling its class would make pydantic build that table's validator a second time."""
+    return Field(default_factory=dict, validate_default=True)
+
+
 # The tables. They are laid out by hand, because the formatter would give each argument of a Flag its own line.
 # fmt: off
 class CheckSpec(PolicyTable):
@@ -529,20 +534,20 @@ class Policy(PolicyTable):
     world: Annotated[Label | None, RepoMaySet(unless()), Flag(
         "world", "NAME", "A label for the environment, such as staging. It is saved in the verdict.", order=230,
     )] = None
-    sandbox: Annotated[SandboxPolicy, RepoMaySet(always)] = Field(default_factory=SandboxPolicy)
-    network: Annotated[NetworkPolicy, RepoMaySet(always)] = Field(default_factory=NetworkPolicy)
+    sandbox: Annotated[SandboxPolicy, RepoMaySet(always)] = _empty_table()
+    network: Annotated[NetworkPolicy, RepoMaySet(always)] = _empty_table()
     model: Many[ModelSpec] = ()
     price: Many[PriceSpec] = ()
-    agent: AgentPolicy = Field(default_factory=AgentPolicy)
-    hold: Annotated[HoldPolicy, RepoMaySet(always)] = Field(default_factory=HoldPolicy)
-    limits: Annotated[LimitsPolicy, RepoMaySet(always)] = Field(default_factory=LimitsPolicy)
-    record: Annotated[RecordPolicy, RepoMaySet(always)] = Field(default_factory=RecordPolicy)
-    contract: Annotated[ContractPolicy, RepoMaySet(always)] = Field(default_factory=ContractPolicy)
-    notify: NotifyPolicy = Field(default_factory=NotifyPolicy)
-    slurm: SlurmPolicy = Field(default_factory=SlurmPolicy)
-    anchor: Annotated[AnchorPolicy, RepoMaySet(always)] = Field(default_factory=AnchorPolicy)
+    agent: AgentPolicy = _empty_table()
+    hold: Annotated[HoldPolicy, RepoMaySet(always)] = _empty_table()
+    limits: Annotated[LimitsPolicy, RepoMaySet(always)] = _empty_table()
+    record: Annotated[RecordPolicy, RepoMaySet(always)] = _empty_table()
+    contract: Annotated[ContractPolicy, RepoMaySet(always)] = _empty_table()
+    notify: NotifyPolicy = _empty_table()
+    slurm: SlurmPolicy = _empty_table()
+    anchor: Annotated[AnchorPolicy, RepoMaySet(always)] = _empty_table()
     lane: Annotated[Lanes, RepoMaySet(unless())] = ()
-    callsites: Annotated[CallsitesPolicy, RepoMaySet(always)] = Field(default_factory=CallsitesPolicy)
+    callsites: Annotated[CallsitesPolicy, RepoMaySet(always)] = _empty_table()
 # fmt: on
 
 

@@ -10,14 +10,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import limits
-from ..backends.launcher import Backend, SandboxCommand
-from ..backends.sandbox import Sandbox
 from ..errors import RecordingFailed
 from ..fs import open_regular, read_file, write_all
 from ..journal.entries import OutputDigest, OutputPart
-from ..policy.secrets import SecretMask
+
+if TYPE_CHECKING:  # The commands that only read a run's output need no sandbox.
+    from ..backends.launcher import Backend
+    from ..backends.sandbox import Sandbox
+    from ..policy.secrets import SecretMask
 
 AGENT_OUTPUT = "output.log"
 TAIL_PARTS = 2
@@ -47,7 +50,7 @@ class OutputLog:
     Output that is added after `close` starts a new part, so the digests that were returned stay valid.
     """
 
-    def __init__(self, path: Path, mask: SecretMask) -> None:
+    def __init__(self, path: Path, mask: "SecretMask") -> None:
         self.size = 0
         self.path = path
         self._mask = mask
@@ -312,7 +315,7 @@ class OutputForwarder:
 
 
 def run_shell(
-    backend: Backend,
+    backend: "Backend",
     script: str,
     env: Mapping[str, str],
     timeout: float,
@@ -321,8 +324,10 @@ def run_shell(
     *,
     read_only: bool = False,
     keep_errors: OnOutput | None = None,
-) -> Sandbox:
+) -> "Sandbox":
     """Run a shell script in an untraced sandbox with no input, as for a check or git. Return the finished sandbox."""
+    from ..backends.launcher import SandboxCommand
+
     with ExitStack() as stack:
 
         def pipe_to(sink: OnOutput) -> int:

@@ -124,6 +124,8 @@ class Recorder:
         self.hooks = HookWatch(on_host, policy.sandbox.hooks, self.index.tree)
         self._store, self._disk = store, disk
         self._git: git.GitState | None = None
+        self._git_signature: git.FolderSignature | None = None  # From just before git was last asked.
+        self._edits_at_start: int | None = None  # The tree's edit count, until the first `after` snapshot.
         self._git_readable = self._has_agent = True
         self._manifest = (-1, "")  # The tree's edit count when its manifest was last stored, and the digest.
         self._may_wait_for_holds = bool(policy.hold.gpus or policy.hold.gpu or policy.hold.resources)
@@ -165,15 +167,20 @@ class Recorder:
         self, backend: Backend, starting_tree: Callable[[], Mapping[bytes, Version]] | None = None
     ) -> None:
         """Write the `before` snapshot. With `starting_tree`, of that tree: the next scan finds how the disk differs."""
-        self._read_workspace()
-        self._has_agent = not starting_tree
-        if starting_tree:
-            self.index.reset_to(starting_tree())
+        self.place.require_unmoved()
         if git.in_repository(backend):
-            self._git = git.read_git(backend, self.check_cancelled)
+            self._git_signature = git.folder_signature(self._disk)
+            self._git = git.read_git_during(self._read_workspace, backend, self.check_cancelled)
             if self._git is None:
                 self._git_readable = False
                 self.record_gap("git", "git is missing or cannot read this repository")
+        else:
+            self._read_workspace()
+        self._has_agent = not starting_tree
+        if starting_tree:
+            self.index.reset_to(starting_tree())
+        else:
+            self._edits_at_start = self.index.tree.edits
         environments = [to_name(path) for path in sorted(self.index.ignore_rules.virtualenvs)]
         snapshot = structs.replace(self._snapshot("before"), environments=environments)
         root = backend.confinement.workspace
@@ -207,6 +214,9 @@ class Recorder:
         for path, base in self.outside.bases():
             self.journal.append(FileBase(to_name(path), FileState(*base)))
         self.place.require_unmoved()
+        if self._edits_at_start != self.index.tree.edits or self.touches.may_have_changed(bool):
+            self._git_signature = None  # The snapshot needs git's new status.
+        self._edits_at_start = None
         self.compare_git(backend)
         for history in git.count_commits(backend, self._disk, self.touches.git.moved):
             self.journal.append(history)
@@ -339,10 +349,13 @@ class Recorder:
         self.journal.append(AuditFinding(id=id, severity=severity, message=self.mask.mask_nested(message), steps=steps))
 
     def compare_git(self, backend: Backend) -> None:
-        """Read git's state again, and record a finding for each new hook or setting that runs a command."""
+        """Read git's state again if its folder has changed. Record a finding for each new hook or setting."""
         self.record_new_hooks()
         if not self._git_readable or not git.in_repository(backend):
             self._git = None
+            return
+        known, self._git_signature = self._git_signature, git.folder_signature(self._disk)
+        if self._git and known and known == self._git_signature:
             return
         before, self._git = self._git, git.read_git(backend, self.check_cancelled)
         if self._git is None and before is not None:

@@ -82,6 +82,7 @@ def _late_imports(request: Request) -> Iterator[str]:
     """Yield the modules that a run imports only when it first needs them, and whose libraries the copy lacks."""
     policy = request.policy
     yield from ("psutil", "watchfiles", "pathspec.patterns.gitignore.basic", "tree_sitter", "tree_sitter_bash")
+    yield "dotenv.parser"
     if any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
         yield "pynvml"
     if policy.contract.check or policy.contract.metric:

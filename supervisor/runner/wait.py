@@ -10,7 +10,6 @@ from ..outcome.rules import judge
 from ..runs.liveness import has_ended
 from ..runs.lookup import read_facts
 from ..state_dir import RunFolder, StateDir
-from ..verdict.verify import trusted_key, verify_run
 from .recovery import seal_dead_runs
 from .session import Run
 
@@ -28,6 +27,8 @@ def wait_for_predecessor(run: Run) -> None:
 
 
 def _require_success(folder: RunFolder, home: StateDir) -> None:
+    from ..verdict.verify import trusted_key, verify_run
+
     earlier = folder.path.name
     try:
         judgement = judge(read_facts(folder))

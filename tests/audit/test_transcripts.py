@@ -160,10 +160,15 @@ def test_untidy_log_reads_as_a_clean_one_and_skipped_lines_are_counted(saved, sk
     assert log.lines_skipped == skipped
 
 
-def test_record_past_the_limit_is_skipped(monkeypatch):
+def test_record_past_the_limit_is_skipped(monkeypatch, tmp_path):
     monkeypatch.setattr(limits, "MAX_TRANSCRIPT_RECORD_BYTES", 1000)
-    log = parse_log(jsonl(say("x" * 5000), *SESSION))
+    log = parse_log(data := jsonl(say("x" * 5000), *SESSION))
     assert (log.lines_skipped, log.lines_read) == (1, 6)
+    monkeypatch.setattr(limits, "MAX_TRANSCRIPT_LINE_BYTES", 4096)
+    (tmp_path / "log").write_bytes(data)
+    assert parse_log(data).lines_read == 6  # A run's own transcript is never given up.
+    with pytest.raises(OSError, match="a line of more than 4"):
+        read_path(tmp_path / "log")
 
 
 @pytest.mark.parametrize(

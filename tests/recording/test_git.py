@@ -18,6 +18,16 @@ def test_snapshots_pin_head_and_status_and_leave_git_out_of_the_tree(project):
     assert not done.data("finding")
 
 
+def test_git_is_asked_again_only_if_its_answer_may_differ(project):
+    project.write("a", "1")
+    project.git_init()
+    idle = project.run("true", "--contract", "true", env={"SUPERVISOR_LOG": "debug"})
+    assert idle.err.count('"sandbox.ready"') == 3  # Git, the agent and the check.
+    assert idle.snapshot("after")["git"] == idle.snapshot("before")["git"]
+    done = project.run("mkdir node_modules; touch node_modules/x", "--contract", "echo broken > .git/HEAD")
+    assert (done.snapshot("after")["git"]["status"], len(done.findings("git-unreadable"))) == (["?? node_modules/"], 1)
+
+
 def messages(done, severity="high"):
     return [finding["message"] for finding in done.data("finding") if finding["severity"] == severity]
 
