@@ -3,14 +3,13 @@
 import os
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from .errors import UsageError
 
 PREFIX = "SUPERVISOR_"
-FOLDER_SETTINGS = {"home", "lock_dir"}
 DESKTOP_PROGRAMS = (
     "Xorg,X,Xwayland,gnome-*,kwin*,plasmashell,mutter*,sway,Hyprland,cosmic-*,xdg-desktop-portal*,"
     "snapd-desktop-integration,nautilus,ptyxis,firefox,firefox-bin,chrome,chromium,nxnode.bin,rustdesk,sunshine"
@@ -53,13 +52,10 @@ def _settings_from_environment() -> type[Settings]:
 
 def load_settings() -> Settings:
     """Read the settings from the environment. An empty variable counts as unset."""
-    variables = {name.upper(): value for name, value in os.environ.items()}
-    given: dict[str, Any] = {
-        name: value for name in Settings.model_fields if (value := variables.get(PREFIX + name.upper()))
-    }
+    if not any(name.upper().startswith(PREFIX) for name in os.environ):
+        return Settings()
     try:
-        # A folder's variable is in every shell of those who have moved it, and its text needs no parsing.
-        return Settings(**given) if given.keys() <= FOLDER_SETTINGS else _settings_from_environment()()
+        return _settings_from_environment()()
     except ValidationError as error:
         first = error.errors()[0]
         name = PREFIX + str(first["loc"][0]).upper()

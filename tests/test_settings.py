@@ -34,10 +34,7 @@ def test_error_names_the_variable_and_its_value(monkeypatch, name, value, proble
     assert str(raised.value) == f"{name}={value}: {problem}. Correct it or unset it."
 
 
-def test_pydantic_settings_is_not_imported_if_only_folders_are_set(monkeypatch):
-    for name, value in {"supervisor_home": "/state/../moved", "SUPERVISOR_LOG": "", "SUPERVISOR_RUN": "1"}.items():
-        monkeypatch.setenv(name, value)
+def test_pydantic_settings_is_not_imported_if_no_variable_is_set(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic_settings", None)
     monkeypatch.delitem(sys.modules, "supervisor.settings")
-    settings = runpy.run_module("supervisor.settings")["load_settings"]()
-    assert (str(settings.home), settings.dashboard) == ("/moved", True)
+    assert runpy.run_module("supervisor.settings")["load_settings"]().dashboard is True

@@ -91,6 +91,8 @@ def _late_imports(request: Request) -> Iterator[str]:
         yield "supervisor.gateway.proxy"
     if request.environment.upstreams:
         yield from ("supervisor.gateway.models", "supervisor.replay.model_calls")
+    if request.environment.upstreams or policy.agent.transcript:
+        yield from (f"genai_prices.{part}" for part in ("data", "data_snapshot", "data_units", "decompose", "units"))
     if request.submission.tty:
         yield "supervisor.attach.server"
     if policy.anchor.url:

@@ -43,6 +43,7 @@ class Test(unittest.TestCase):
 
 # Loaded with the policy or the settings that call for them, or done without, or only where there is a driver.
 NOT_LOADED_AHEAD = ("docker", "yaml", "structlog", "toml", "apprise", "rich", "pynvml", "pydantic_settings")
+NOT_LOADED_AHEAD += ("pyghostty",)  # Only with --tty.
 LOADED = """
 import sys
 from supervisor.runner import request, run, self_copy

@@ -85,6 +85,8 @@ def _read_all(pipes, timeout):
 
 
 def _serve():
+    import pydantic_settings  # noqa: F401
+
     import supervisor
 
     for module in pkgutil.walk_packages(supervisor.__path__, "supervisor."):
