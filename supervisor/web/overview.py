@@ -10,9 +10,11 @@ from .. import limits, text
 from ..console import log
 from ..errors import Altered, CannotDecide, SupervisorError, UsageError
 from ..journal.entries import (
+    AgentExit,
     AnyEntry,
     CheckResult,
     Entry,
+    ImproveEnd,
     MalformedEntry,
     MetricResult,
     MetricSample,
@@ -23,7 +25,7 @@ from ..journal.reader import JournalReader
 from ..journal.values import Json, Name, from_name, name_text
 from ..outcome.ending import command_noun
 from ..outcome.facts import MALFORMED, Facts, gather_facts
-from ..outcome.improvement import improvement_rows
+from ..outcome.improvement import improvement_rows, reason_for_giving_up
 from ..outcome.rules import AGENT_REASONS, Judgement, judge
 from ..replay.timeline import Timeline
 from ..runs.lookup import read_if_queued, state_of
@@ -38,6 +40,7 @@ PATH_REASON_SENTENCES = {
     "artifact-changed-by-check": "A check changed an artifact",
     "artifact-missing": "An artifact is missing",
     "artifact-stale": "An artifact is there, but this run did not write it",
+    "artifact-shared": "Someone else also wrote to an artifact",
     "out-of-scope": "A file outside the allowed scope was changed",
 }
 ENDING_CONSEQUENCES = {  # Each follows the sentence that says how the agent ended.
@@ -51,7 +54,8 @@ STATE_SENTENCES = {
     "waiting": "It has not started. It waits for a GPU, a resource or another run, or is reading the workspace.",
     "unknown": "It has no verdict: supervisor was killed during the run, or the run is on another host.",
 }
-MAX_WHY_CHARACTERS = 400
+MAX_WHY_CHARACTERS = 600
+MAX_QUOTED_CHARACTERS = 250
 
 
 def one_line(name: Name, limit: int = limits.MAX_PAGE_LINE_CHARACTERS) -> str:
@@ -96,21 +100,36 @@ def _explain_outcome(facts: Facts, state: str, judgement: Judgement | None) -> s
     if facts.stop:
         return _as_sentence(name_text(facts.stop.data.message))
     ending = describe_agent_ending(facts)
+    if facts.agent and facts.agent.data.gave_up:
+        ending = _describe_giving_up(facts)
     if judgement is None:
         at_work = "The checks are running." if facts.agent else f"The {command_noun(facts)} is running."
         reason = STATE_SENTENCES.get(state, at_work)
     elif judgement.outcome == "passed":
-        reason = _explain_pass(facts)
+        reason = _improvement_sentence(facts, "improve") or _explain_pass(facts)
     elif judgement.outcome == "unchecked":
         ending = ending or f"the {command_noun(facts)} exited with status 0"
         reason = "The run has no check, metric or artifact, so its result was not checked."
     else:
         reason = _explain_first_reason(facts, judgement)
+    if reason_for_giving_up(facts) and not (facts.agent and facts.agent.data.gave_up):  # After the judged attempt.
+        reason += f" {_describe_giving_up(facts)}"
     return f"{_as_sentence(ending)} {reason}".strip() if ending else reason
 
 
+def _describe_giving_up(facts: Facts) -> str:
+    return f"The agent gave up: “{text.shorten(reason_for_giving_up(facts) or '', MAX_QUOTED_CHARACTERS)}”"
+
+
+def _improvement_sentence(facts: Facts, label: str) -> str:
+    """Return the summary's first row with this label as a sentence, or nothing."""
+    says = next((says for name, says in improvement_rows(facts) if name == label), "")
+    # The other rows begin with the name of a figure or a file, whose case matters.
+    return _as_sentence(says) if says.startswith("nothing improved") else says and f"{says}."
+
+
 def _as_sentence(phrase: str) -> str:
-    return phrase[:1].upper() + phrase[1:] + ("" if phrase.endswith((".", "?", "!")) else ".")
+    return phrase[:1].upper() + phrase[1:] + ("" if phrase.endswith((".", "?", "!", "”")) else ".")
 
 
 def _explain_pass(facts: Facts) -> str:
@@ -124,9 +143,10 @@ def _explain_pass(facts: Facts) -> str:
 
 def _explain_first_reason(facts: Facts, judgement: Judgement) -> str:
     code, seq, _ = judgement.reasons[0]
-    if label := {"gave-up": "gave up", "not-improved": "improve", "not-rolled-back": "rollback"}.get(code):
-        says = next((says for name, says in improvement_rows(facts) if name == label), code)
-        return f"The agent gave up: {says}" if code == "gave-up" else _as_sentence(says)
+    if code == "gave-up":
+        return ""  # The sentence on how the agent ended has said it.
+    if label := {"not-improved": "improve", "not-rolled-back": "rollback"}.get(code):
+        return _improvement_sentence(facts, label)
     if code in PATH_REASON_SENTENCES:
         paths = [text.printable(reason.about or b".") for reason in judgement.reasons if reason.code == code]
         return f"{PATH_REASON_SENTENCES[code]}: {text.join_first(paths)}"
@@ -186,6 +206,8 @@ class RunReader:
         self.samples: list[Entry[UsageSample]] = []
         self.metric_samples: list[tuple[int, MetricSample]] = []  # Each after the number of its attempt.
         self.timeline = Timeline()
+        # At the end of `--improve`, the facts forget the last attempt and describe the best one.
+        self.last_attempt: tuple[Entry[AgentExit] | None, list[Entry[CheckResult]]] | None = None
         self._journal = JournalReader(folder.journal)
         self._facts: Facts | None = None
         self._damage: str | None = None
@@ -209,6 +231,8 @@ class RunReader:
 
     def _add(self, entry: AnyEntry, in_full: bool) -> None:
         if self._facts:
+            if isinstance(entry.data, ImproveEnd):
+                self.last_attempt = self._facts.agent, [*self._facts.checks]
             self._facts.add(entry)
         else:
             self._facts = gather_facts([entry])

@@ -33,7 +33,7 @@ MAX_TEXT_CHARACTERS = 300
 HERE = Path(__file__).parent
 STEP_KEYS = ("seq", "after", "kind", "depth", "failed", "minor", "text", "note", "range")
 TONES = {  # The CSS class that colours each status word.
-    "good": ("passed", "confirmed", "accepted", "authentic", "added", "free", "fixed", "written"),
+    "good": ("passed", "confirmed", "accepted", "authentic", "added", "free", "fixed", "written", "kept"),
     "bad": (
         "failed",
         "high",
@@ -44,6 +44,7 @@ TONES = {  # The CSS class that colours each status word.
         "newly_broken",
         "new_failing",
         "missing",
+        "also written by others",
     ),
     "warn": (
         *("review", "in use", "interrupted", "not-started", "unknown", "med", "changed", "cannot-decide"),
@@ -108,12 +109,14 @@ def _heading(report: Json) -> Iterator[str]:
         look, accept = (_code(f"supervisor {command} {report['run']}") for command in ("diff", "accept"))
         yield f"A person has to decide: {look}, then {accept}."
     if report["outcome"] and not altered and report["copy"] and report["copy"]["exists"]:
-        yield f"The work is in a private copy. To take it: {_code('supervisor apply ' + report['run'])}."
+        force = " --force" * (report["outcome"] not in ("passed", "review"))
+        yield f"The work is in a private copy. To take it: {_code('supervisor apply ' + report['run'] + force)}."
     if report["state"] in PENDING_STATES or report["outcome"] == "not-started":
         yield f"{_code(report['command'])} {'never ran' if report['outcome'] else 'has not started'}."
     else:
         took = f"took {text.duration(report['seconds'])}" + ("" if report["outcome"] else " so far")
-        yield f"{_code(report['command'])} {took}, with {text.count(report['commands'], 'command')}."
+        cost = f" Model calls: {report['cost']['says']}." if report["cost"] else ""
+        yield f"{_code(report['command'])} {took}, with {text.count(report['commands'], 'command')}.{cost}"
 
 
 def _findings(report: Json) -> Iterator[str]:
@@ -190,14 +193,16 @@ def _test_groups(check: Json) -> Iterator[str]:
 
 
 def _attempts(report: Json) -> Iterator[str]:
-    if len(attempts := report["attempts"]) > 1:
+    if len(attempts := report["attempts"]) > (0 if report["improve"] else 1):
         yield "### Attempts"
         rows = []
         for attempt in attempts:
             ending = "" if attempt["ended"] == "exit" else f" ({attempt['ended']})"
             checks = (f"{_cell(check['name'])} {_status(check['status'])}" for check in attempt["checks"][:MAX_ROWS])
-            rows.append((str(attempt["attempt"]), _cell(attempt["status"] + ending), ", ".join(checks)))
-        yield from _table(("attempt", "agent", "checks"), rows, len(attempts))
+            found = attempt["improve"]
+            result = f"{found['decision']}: {_cell(found['says'])}" if found else ", ".join(checks)
+            rows.append((str(attempt["attempt"]), _cell(attempt["status"] + ending), result))
+        yield from _table(("attempt", "agent", "result" if report["improve"] else "checks"), rows, len(attempts))
 
 
 def _artifacts(report: Json) -> Iterator[str]:

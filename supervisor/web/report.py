@@ -1,6 +1,5 @@
 """Build a run's report as JSON. The HTML page, the Markdown and the API are made from this alone."""
 
-import os
 import re
 import signal
 from collections import Counter
@@ -10,11 +9,13 @@ from dataclasses import replace
 from itertools import dropwhile
 
 from .. import limits, text
+from ..cost import wording as cost_wording
 from ..gitignore import Patterns
-from ..journal.entries import CheckProblem, Entry, MetricResult, NewTests, TestGroup, dump
+from ..journal.entries import AttemptResult, CheckProblem, Entry, MetricResult, NewTests, TestGroup, dump
 from ..journal.values import Json, Name, from_name, name_text, parse_timestamp
 from ..outcome.ending import error_lines
 from ..outcome.facts import Changes, Facts, NetChange, group_changes_by_kind
+from ..outcome.improvement import describe_figure, describe_result, reason_for_giving_up
 from ..outcome.rules import judge
 from ..policy.secrets import SecretMask
 from ..recording.output import AGENT_OUTPUT, check_output_name
@@ -23,6 +24,7 @@ from ..replay.history import open_store
 from ..replay.patch import Patch
 from ..replay.secrets import recover_mask
 from ..replay.timeline import Step, describe_exit, flatten, fold, merge_repeated_writes
+from ..runs.copy_state import CopyState, has_copy
 from ..runs.lookup import read_if_queued
 from ..state_dir import RunFolder, StateDir
 from ..store.reader import Store
@@ -47,13 +49,15 @@ TEST_GROUP_LABELS = {  # The worst first.
     "fixed": "fixed",
 }
 ARTIFACT_STATUSES = {True: "written", False: "not from this run"}
-LOG_NAME = re.compile(r"(check|baseline|reruns|feedback)-([0-9]+)(?:-attempt-([0-9]+))?\.log")
+LOG_NAME = re.compile(r"(check|baseline|reruns|feedback|evaluator)-([0-9]+)(?:-attempt-([0-9]+))?\.log")
 LOG_TITLES = {
     "check": "Output of {}",
     "baseline": "Output of {} before the run",
     "reruns": "Output of {} when tests were run again",
     "feedback": "Feedback that attempt {} was given",
+    "evaluator": "Output of the evaluator after attempt {}",
 }
+FIXED_LOG_TITLES = {AGENT_OUTPUT: "The run's output", "evaluator-start.log": "Output of the evaluator before the run"}
 HUNK_HEADER = re.compile(rb"@@ -(\d+)\S* \+(\d+)")
 
 
@@ -81,12 +85,15 @@ def build_report(folder: RunFolder, home: StateDir, *, embed_output: bool = Fals
         "held": describe_holds(facts),
         "signature": reader.verify(facts, home),
         "accepted": one_line(str(accepted), 2 * limits.MAX_NOTE_CHARACTERS) if accepted else None,
-        "copy": _describe_copy(facts),
+        "copy": _describe_copy(facts, folder, home),
+        "gave_up": (reason := reason_for_giving_up(facts)) and one_line(reason, limits.MAX_GIVE_UP_CHARACTERS),
+        "improve": _describe_improvement(facts),
+        "cost": _describe_cost(facts),
         "summary": list(_summary(facts, state, folder)),
         "checks": [*checks, *map(_metric, facts.metrics)],
         "metrics": metric_series(reader.metric_samples, facts),
         "artifacts": _artifacts(facts),
-        "attempts": list(_attempts(facts)),
+        "attempts": list(_attempts(facts, reader)),
         "findings": _findings(facts),
         "claims": _claims(facts),
         "changes": {kind: len(paths) for kind, paths in group_changes_by_kind(facts.changes).items()},
@@ -123,9 +130,9 @@ def _describe_log(log: PagedLog, checks: list[Json]) -> Json:
 def _log_title(name: str, checks: list[Json]) -> str:
     found = LOG_NAME.fullmatch(name)
     if not found:
-        return "The run's output" if name == AGENT_OUTPUT else name
+        return FIXED_LOG_TITLES.get(name, name)
     kind, number, attempt = found[1], int(found[2]), found[3]
-    about = checks[number - 1]["name"] if kind != "feedback" and 0 < number <= len(checks) else number
+    about = checks[number - 1]["name"] if kind not in ("feedback", "evaluator") and 0 < number <= len(checks) else number
     return LOG_TITLES[kind].format(about) + (f", attempt {attempt}" if attempt else "")
 
 
@@ -137,16 +144,39 @@ def _error_lines(facts: Facts, output: PagedLog) -> list[str]:
     return error_lines("\n".join(output.last_lines(1000)[0]), exited_by_itself=by_itself)
 
 
-def _describe_copy(facts: Facts) -> Json | None:
+def _describe_copy(facts: Facts, folder: RunFolder, home: StateDir) -> Json | None:
     if not (copy := facts.start.data.copy):
         return None
-    return {"path": one_line(copy), "exists": os.path.isdir(from_name(copy))}
+    ended = CopyState.read(folder).describe_end(home)
+    return {"path": one_line(copy), "exists": has_copy(facts.start.data), "ended": ended and one_line(ended)}
+
+
+def _describe_improvement(facts: Facts) -> Json | None:
+    if not (found := facts.improvement):
+        return None
+    start, best = found.start.data, found.best
+    return {
+        "key": one_line(start.key),
+        "better": "lower" if start.better == "min" else "higher",
+        "start": describe_figure(start.values),
+        "best": best and describe_figure(best.data.values),
+        "attempt": best and best.data.attempt,
+    }
+
+
+def _describe_cost(facts: Facts) -> Json | None:
+    if not (costs := facts.costs.total()):
+        return None
+    amount = cost_wording.amount(costs.known, is_complete=costs.is_complete)
+    return {"amount": amount, "says": cost_wording.headline(costs) or "cost unknown"}
 
 
 def _artifacts(facts: Facts) -> list[Json]:
     """List each artifact's digest, and each declared one that is missing."""
     reasons = judge(facts).reasons if facts.end else []
     changed = {reason.about for reason in reasons if reason.code == "artifact-changed-by-check"}
+    shared = {reason.about for reason in reasons if reason.code == "artifact-shared"}
+    doubts = dict.fromkeys(shared, "also written by others") | dict.fromkeys(changed, "changed by a check")
     missing = [
         {"path": text.printable(reason.about), "status": "missing", "size": None, "sha256": None}
         for reason in reasons
@@ -155,7 +185,7 @@ def _artifacts(facts: Facts) -> list[Json]:
     found = [
         {
             "path": one_line(file.path),
-            "status": "changed by a check" if from_name(file.path) in changed else ARTIFACT_STATUSES[file.written],
+            "status": doubts.get(from_name(file.path), ARTIFACT_STATUSES[file.written]),
             "size": file.size,
             "sha256": one_line(file.sha256),
         }
@@ -309,6 +339,8 @@ def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
     for row in rows:
         if in_checks_section[row] > 0:
             in_checks_section[row] -= 1
+        elif facts.improvement and re.fullmatch("attempt [0-9]+", row[0]):
+            continue
         elif row[0] not in ("command", "started", "claims", "accepted", "result") and (
             row[0] or not row[1].startswith("| ")
         ):
@@ -400,9 +432,10 @@ def _metric(entry: Entry[MetricResult]) -> Json:
     }
 
 
-def _attempts(facts: Facts) -> Iterator[Json]:
-    attempts = [*((attempt.agent, attempt.checks) for attempt in facts.earlier), (facts.agent, facts.checks)]
-    for number, (agent, checks) in enumerate(attempts, start=1):
+def _attempts(facts: Facts, reader: RunReader) -> Iterator[Json]:
+    earlier = ((attempt.agent, attempt.checks) for attempt in facts.earlier)
+    results = {entry.data.attempt: entry.data for entry in facts.improvement.results} if facts.improvement else {}
+    for number, (agent, checks) in enumerate([*earlier, reader.last_attempt or (facts.agent, facts.checks)], start=1):
         if agent:
             yield {
                 "attempt": number,
@@ -414,7 +447,13 @@ def _attempts(facts: Facts) -> Iterator[Json]:
                     {"name": one_line(data.name), "status": one_line(data.status), "tests": dump(data.tests)}
                     for data in (check.data for check in checks)
                 ],
+                "improve": _describe_attempt_result(results[number]) if number in results else None,
             }
+
+
+def _describe_attempt_result(result: AttemptResult) -> Json:
+    decision, _, says = describe_result(result).partition(", ")
+    return {"decision": decision, "says": one_line(says)}
 
 
 def _findings(facts: Facts) -> list[Json]:

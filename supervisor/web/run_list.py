@@ -9,10 +9,15 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 
 from .. import limits, text
+from ..cost import wording as cost_wording
+from ..cost.totals import Costs
 from ..errors import SupervisorError
-from ..journal.values import Json, parse_timestamp
+from ..journal.values import Json, name_text, parse_timestamp
 from ..outcome.rules import OUTCOMES
+from ..runs.copy_state import has_copy
+from ..runs.costs import read_costs
 from ..runs.listing_cache import SealedRunCache
+from ..runs.lookup import first_entry
 from ..state_dir import RunFolder, StateDir
 from .overview import (
     PENDING_STATES,
@@ -34,6 +39,7 @@ STATUSES = ("passed", "accepted", *OUTCOMES[1:], *DAMAGED, *UNFINISHED)
 STATUS_WORDS = {"review": "to review", "not-started": "not started", "unknown": "no verdict"}
 SECTIONS = {
     "look": "To look at",
+    "apply": "To apply",
     "active": "Running",
     "queue": "Queue",
     "fine": "Ended well",
@@ -77,6 +83,7 @@ class RunList:
         self._home = home
         self._deadline = 0.0
         self._details = SealedRunCache(self._read_details)
+        self._costs = SealedRunCache(_read_costs)
         # Readers of live runs are kept, so that each request reads only the new entries.
         self._live_reader = lru_cache(maxsize=64)(RunReader)
 
@@ -91,10 +98,11 @@ class RunList:
             "status": status,
             "headline": headline,
             "sentences": _describe_counts(runs, damaged),
+            "cost": self._describe_cost(rows),
             "statuses": count_statuses(runs),
             "choices": {
                 "all": len(matching),
-                "look": sum(run["section"] == "look" for run in matching),
+                **{name: len(_in_section(matching, name)) for name in ("look", "apply")},
                 **count_statuses(matching),
             },
             "sections": {} if is_filtered else _split_into_sections(matching),
@@ -110,7 +118,7 @@ class RunList:
         """Add to the rows of `ps` what needs the whole record. Unfinished runs come first, then the latest to end."""
         self._deadline = time.monotonic() + READ_BUDGET_SECONDS
         sealing = set(self._home.all_unsealed_ids())
-        runs = []
+        runs, copies = [], set()
         oldest_first = sorted(rows, key=lambda row: row["ended"] or "~")
         for row in reversed(oldest_first):
             run = _list_item(row)
@@ -118,8 +126,24 @@ class RunList:
                 run |= self._details(self._home.run(row["run"])) or {}
             if run["signature"] == "unsealed" and row["run"] in sealing:
                 run["signature"] = None  # Its verdict is about to be written.
+            # A retry works in the same copy, and `apply` goes by the last verdict.
+            if start := run.pop("start_in_copy", None):
+                run["has_copy"] = name_text(start.copy) not in copies and has_copy(start)
+                copies.add(name_text(start.copy))
             runs.append(run | {"section": _choose_section(run)})
         return runs
+
+    def _describe_cost(self, rows: list[Json]) -> Json | None:
+        """Total the runs that `supervisor cost` does: those that ended in the last 24 hours, or have not ended."""
+        counted = [row["run"] for row in rows if row["cost"] and (is_recent(row) or not row["ended"])]
+        total = Costs()
+        for costs in map(self._costs, map(self._home.run, counted)):
+            total.add(costs.rows)
+            total.unseen += costs.unseen
+        if not total:
+            return None
+        parts = cost_wording.describe_parts(total) if total.known else None
+        return {"says": cost_wording.headline(total) or "cost unknown", "runs": len(counted), "parts": parts}
 
     def _find_unlisted(self, rows: list[Json]) -> list[Json]:
         """Return the records that are too damaged for `ps` to list."""
@@ -148,12 +172,18 @@ class RunList:
         if overview["state"] == "running":
             commands, files = text.count(overview["commands"], "command"), text.count(overview["changed"], "file")
             details["why"] += f" So far: {commands}, {files} changed."
-        return details | {"signature": signature["status"]}
+        start = facts.start.data
+        return details | {"signature": signature["status"], "start_in_copy": start if start.copy else None}
+
+
+def _read_costs(folder: RunFolder) -> Costs:
+    start = first_entry(folder)
+    return read_costs(folder, start.data) if start else Costs()
 
 
 def _list_item(row: Json) -> Json:
     accepted = row.get("acceptance")
-    is_pending = row["state"] in PENDING_STATES
+    is_pending, cost = row["state"] in PENDING_STATES, row.get("cost")
     values = {name: metric["value"] for name, metric in row.get("metrics", {}).items()}
     return {
         **{key: row.get(key) for key in ("state", "seconds", "ended")},
@@ -169,6 +199,8 @@ def _list_item(row: Json) -> Json:
         "why": one_line(f"It waits for {row['waits_for'] or 'its turn'}.")
         if is_pending
         else STATE_SENTENCES.get(row["state"], ""),
+        "cost": cost and cost_wording.amount(cost["known_usd"], is_complete=cost["usd"] is not None),
+        "has_copy": False,
         "tests": None,
         "severities": Counter(),
         "exit_code": row.get("agent_status") if row.get("outcome") == "unchecked" else None,
@@ -182,11 +214,13 @@ def _went_well(run: Json) -> bool:
 
 
 def _choose_section(run: Json) -> str:
-    """A damaged record and an open review need a look however old they are."""
+    """A damaged record, an open review and work that can be applied are listed on top however old they are."""
     if run["status"] in (*DAMAGED, "review", "unknown"):
         return "look"
     if run["state"] != "done":
         return "queue" if run["state"] in PENDING_STATES else "active"
+    if run["has_copy"] and run["status"] in ("passed", "accepted") and _went_well(run):
+        return "apply"
     if not is_recent(run):
         return "earlier"
     return "fine" if _went_well(run) else "look"
@@ -253,7 +287,7 @@ def _headline(runs: list[Json], unlisted: list[Json]) -> tuple[str, str]:
             if running
             else ("queued", f"{len(runs):,} queued" if runs else "No runs yet")
         )
-    recent = [run for run in ended if run["section"] != "earlier"]
+    recent = [run for run in ended if run["section"] == "look" or is_recent(run)]
     counted = [*unlisted, *(recent if any(map(is_recent, ended)) else ended)]
     noun = "run" if len(counted) == len(ended) + len(unlisted) else "recent run"
     total = text.count(len(counted), noun)
