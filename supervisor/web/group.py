@@ -79,7 +79,7 @@ def _read_series(folder: RunFolder) -> tuple[Facts, list[Json]] | None:
 def _plot(
     name: str, runs: list[ComparedRun], series: dict[str, list[Json]], colours: dict[str, int], best: ComparedRun | None
 ) -> Json:
-    """Draw one metric of each run's last attempt. The best run is drawn last, so that it lies on top."""
+    """Draw one metric of each run's judged attempt. The best run is drawn last, so that it lies on top."""
     metrics = [(run, metric) for run in reversed(runs) for metric in series[run.facts.run] if metric["name"] == name]
     points = max(limits.MAX_PLOT_POINTS * COLOURS // max(len(metrics), COLOURS), 50)
     curves = [
@@ -93,4 +93,5 @@ def _plot(
         for run, metric in metrics
         for curve in metric["curves"][-1:]
     ]
-    return {"name": name, "plot": draw_curves(curves, list_bounds([metric for _, metric in metrics]))}
+    axis = " or ".join(sorted({metric["axis"] for _, metric in metrics}))
+    return {"name": name, "plot": draw_curves(curves, list_bounds([metric for _, metric in metrics]), axis)}

@@ -33,9 +33,10 @@ FAILURE = re.compile(
 
 
 def list_logs(folder: RunFolder) -> list[str]:
-    """Return the names of a run's logs, without their later parts."""
+    """Return the names of a run's logs, without their later parts. Attempt 10 follows attempt 9."""
     names = os.listdir(folder.path) if folder.path.is_dir() else []
-    return sorted({name.partition(".")[0] + ".log" for name in names if OUTPUT_FILE_NAME.fullmatch(name)})
+    stems = {name.partition(".")[0] for name in names if OUTPUT_FILE_NAME.fullmatch(name)}
+    return [f"{stem}.log" for stem in sorted(stems, key=lambda stem: re.sub("[0-9]+", lambda n: n[0].zfill(9), stem))]
 
 
 def _is_plain(data: bytes) -> bool:

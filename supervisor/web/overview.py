@@ -51,7 +51,7 @@ ENDING_CONSEQUENCES = {  # Each follows the sentence that says how the agent end
 PENDING_STATES = ("queued", "waiting")
 STATE_SENTENCES = {
     "queued": "It is in the queue, and has not started.",
-    "waiting": "It has not started. It waits for a GPU, a resource or another run, or is reading the workspace.",
+    "waiting": "It has not started. To see what it waits for, run: supervisor ps",
     "unknown": "It has no verdict: supervisor was killed during the run, or the run is on another host.",
 }
 MAX_WHY_CHARACTERS = 600
@@ -175,7 +175,7 @@ def _explain_result(facts: Facts, result: CheckResult | MetricResult) -> str:
         what = f"metric {name_text(result.key)}"
     else:
         command = next((check.run for check in facts.declared.checks if check.name == result.name), result.name)
-        what = f"check `{text.shorten(name_text(command), 60)}`"
+        what = f"check “{text.shorten(name_text(command), 60)}”"
     how = {"void": "gave no result that can be trusted", "review": "needs a review"}.get(result.status, "failed")
     return f"The {what} {how}" + (f": {name_text(result.reason)}" if result.reason else ".")
 

@@ -7,7 +7,9 @@ from typing import TypeVar
 from .. import limits, text
 from ..journal.entries import Entry, MetricSample, UsageSample
 from ..journal.values import Json, name_text, parse_timestamp
+from ..outcome import noise
 from ..outcome.facts import Facts
+from ..outcome.improvement import to_floats
 from ..outcome.metrics import declared_metrics, metric_values
 
 WIDTH, HEIGHT = 1000, 100  # The templates and page.js use the same numbers.
@@ -60,8 +62,14 @@ def metric_series(samples: list[tuple[int, MetricSample]], facts: Facts) -> list
         # A flag and a policy may declare the same metric, each with its own bounds.
         same = [n for n, (key, file, _) in enumerate(declared) if name in (key, f"{file}:{key}")]
         by_attempt: dict[int, list[Point]] = {}
+        axis = "step"
+        if (improvement := facts.improvement) and name == name_text(improvement.start.data.key):
+            figures = [(0, improvement.start.data.values)]
+            figures += [(entry.data.attempt, entry.data.values) for entry in improvement.results]
+            by_attempt[facts.attempt] = [(at, noise.mean(to_floats(values))) for at, values in figures if values]
+            same, axis = [], "attempt"
         for attempt, sample in samples:
-            if sample.metric == same[0]:
+            if sample.metric in same[:1]:
                 by_attempt.setdefault(attempt, []).extend((float(step), float(value)) for step, value in sample.points)
         lows = [float(low) for n in same if (low := declared[n][2].min) is not None]
         highs = [float(high) for n in same if (high := declared[n][2].max) is not None]
@@ -73,7 +81,12 @@ def metric_series(samples: list[tuple[int, MetricSample]], facts: Facts) -> list
                 "value": None if metric.value is None else f"{metric.value:.6g}",
                 "min": max(filter(_can_plot, lows), default=None),
                 "max": min(filter(_can_plot, highs), default=None),
-                "curves": [{"attempt": attempt, **_curve(points)} for attempt, points in by_attempt.items()],
+                "axis": axis,
+                # The judged attempt comes last. With `--improve`, that is the best one.
+                "curves": [
+                    {"attempt": attempt, **_curve(by_attempt[attempt])}
+                    for attempt in sorted(by_attempt, key=lambda attempt: attempt == facts.attempt)
+                ],
             }
         )
     return found
@@ -134,7 +147,7 @@ def _scale(low: float, high: float, length: int, logarithmic: bool = False) -> C
     return lambda value: round(length * ((warp(value) - warp(low)) / span if span else 0.5), 1)
 
 
-def draw_curves(curves: list[Json], bounds: list[tuple[str, float]]) -> Json | None:
+def draw_curves(curves: list[Json], bounds: list[tuple[str, float]], axis: str = "step") -> Json | None:
     """Lay out curves, each with its `label`, and a line for each bound, on shared axes. None if there is no point."""
     points = [point for curve in curves for point in curve["points"]]
     if not points:
@@ -160,12 +173,13 @@ def draw_curves(curves: list[Json], bounds: list[tuple[str, float]]) -> Json | N
         if high > low
         else ["", f"{low:g}", ""],
         "steps": [format_number(min(steps)), format_number(max(steps))],
+        "axis": axis,
         "logarithmic": logarithmic,
         "readings": [
             (
                 across(step) / WIDTH,
                 down(value) / HEIGHT,
-                f"{curve['label']} {value:.6g} at step {format_number(step)}".strip(),
+                f"{curve['label']} {value:.6g} at {axis} {format_number(step)}".strip(),
             )
             for curve in curves
             for step, value in curve["points"]

@@ -248,14 +248,14 @@ def render_template(template: str, **values: object) -> bytes:
 
 
 def _draw_metric(metric: Json) -> Json | None:
-    """Draw a run's metric. The curves of earlier attempts are faint."""
+    """Draw a run's metric. The curves of the attempts that are not judged are faint."""
     last = len(metric["curves"]) - 1
     curves = [
         curve
         | {"label": f"attempt {curve['attempt']}:" if last else "", "style": "c0" if at == last else "faint", "run": ""}
         for at, curve in enumerate(metric["curves"])
     ]
-    return draw_curves(curves, list_bounds([metric]))
+    return draw_curves(curves, list_bounds([metric]), metric["axis"])
 
 
 def _script_json(value: object) -> Markup:

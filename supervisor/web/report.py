@@ -13,7 +13,7 @@ from ..cost import wording as cost_wording
 from ..gitignore import Patterns
 from ..journal.entries import AttemptResult, CheckProblem, Entry, MetricResult, NewTests, TestGroup, dump
 from ..journal.values import Json, Name, from_name, name_text, parse_timestamp
-from ..outcome.ending import error_lines
+from ..outcome.ending import ERROR, LAUNCHER_ERROR, error_lines
 from ..outcome.facts import Changes, Facts, NetChange, group_changes_by_kind
 from ..outcome.improvement import describe_figure, describe_result, reason_for_giving_up
 from ..outcome.rules import judge
@@ -102,7 +102,7 @@ def build_report(folder: RunFolder, home: StateDir, *, embed_output: bool = Fals
         "models": run_json(facts, state, folder)["models"],
         "usage": usage_series(reader.samples, facts),
         "output": output.excerpt(limits.MAX_PAGE_OUTPUT_LINES),
-        "logs": [_describe_log(log, checks) for log in logs.values() if log.size],
+        "logs": [_describe_log(log, checks, facts.attempts_made) for log in logs.values() if log.size],
         "timeline": _timeline(timeline, parse_timestamp(facts.began or facts.last.time), output),
         **({"pages": embed_logs(list(logs.values()))} if embed_output else {}),
     }
@@ -114,24 +114,26 @@ def find_mask(facts: Facts, store: Store) -> SecretMask:
     return recover_mask(store, [(version.sha256, path) for path, version in versions])
 
 
-def _describe_log(log: PagedLog, checks: list[Json]) -> Json:
+def _describe_log(log: PagedLog, checks: list[Json], attempts: int) -> Json:
     """Describe a log, with the pages at which it opens: a failed check's first failure, and otherwise the end."""
     has_failed = any(check["log"] == log.name and check["status"] != "passed" for check in checks)
     numbers, failure = log.numbers, log.find_failure() if has_failed else None
     shown = [number for number in numbers if number >= failure[0]][:2] if failure else numbers[-2:]
     is_listed = log.name == AGENT_OUTPUT or any(check["log"] == log.name for check in checks)
     return log.describe() | {
-        "title": _log_title(log.name, checks),
+        "title": _log_title(log.name, checks, attempts),
         "opens_at": failure and failure[1],
         "shown": [log.page(number) for number in shown] if is_listed else [],
     }
 
 
-def _log_title(name: str, checks: list[Json]) -> str:
+def _log_title(name: str, checks: list[Json], attempts: int) -> str:
     found = LOG_NAME.fullmatch(name)
     if not found:
         return FIXED_LOG_TITLES.get(name, name)
     kind, number, attempt = found[1], int(found[2]), found[3]
+    if attempts > 1 and kind in ("check", "reruns"):
+        attempt = attempt or "1"
     about = checks[number - 1]["name"] if kind not in ("feedback", "evaluator") and 0 < number <= len(checks) else number
     return LOG_TITLES[kind].format(about) + (f", attempt {attempt}" if attempt else "")
 
@@ -142,6 +144,16 @@ def _error_lines(facts: Facts, output: PagedLog) -> list[str]:
         return []
     by_itself = facts.agent.data.ended == "exit" and facts.agent.data.signal in (None, signal.SIGABRT)
     return error_lines("\n".join(output.last_lines(1000)[0]), exited_by_itself=by_itself)
+
+
+def find_error_line(facts: Facts, folder: RunFolder, home: StateDir) -> str | None:
+    """Return the one line of output that best names why the command failed by itself, if it did."""
+    if not facts.agent or facts.agent.data.ended != "exit" or not facts.agent.data.code:
+        return None
+    with closing(open_store(folder, home)) as store:
+        lines = _error_lines(facts, PagedLog(folder.path / AGENT_OUTPUT, find_mask(facts, store)))
+    errors = [line for line in lines if ERROR.search(line) and not LAUNCHER_ERROR.search(line)]
+    return one_line(errors[-1].strip(), 200) if errors else None
 
 
 def _describe_copy(facts: Facts, folder: RunFolder, home: StateDir) -> Json | None:
@@ -336,7 +348,9 @@ def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
     in_checks_section = Counter(check_rows(facts, folder))
     pending = read_if_queued(folder)
     rows = queued_rows(pending) if pending else summary_rows(replace(facts, findings=[]), state, folder, in_full=True)
+    topic = ""
     for row in rows:
+        topic = row[0] or topic
         if in_checks_section[row] > 0:
             in_checks_section[row] -= 1
         elif facts.improvement and re.fullmatch("attempt [0-9]+", row[0]):
@@ -344,7 +358,7 @@ def _summary(facts: Facts, state: str, folder: RunFolder) -> Iterator[Json]:
         elif row[0] not in ("command", "started", "claims", "accepted", "result") and (
             row[0] or not row[1].startswith("| ")
         ):
-            yield {"label": one_line(row[0]), "says": one_line(row[1])}
+            yield {"label": one_line(row[0]), "topic": one_line(topic), "says": one_line(row[1])}
 
 
 def _checks(facts: Facts, logs: dict[str, PagedLog]) -> Iterator[Json]:

@@ -28,6 +28,7 @@ from .overview import (
     describe_unreadable,
     one_line,
 )
+from .report import find_error_line
 
 RECENT_SECONDS = 24 * 3600
 READ_BUDGET_SECONDS = 10  # For each request. The records that remain are verified at the next.
@@ -67,8 +68,8 @@ class Query(NamedTuple):
         """Whether a run matches everything but `show`."""
         if self.group not in ("", run["group"]) or self.folder not in ("", run["workspace"]):
             return False
-        keys = ("run", "name", "group", "status", "whole_command", "workspace", "why", "held", "result")
-        searched = " ".join(run[key] for key in keys).lower() if self.q else ""
+        keys = ("run", "name", "group", "status", "whole_command", "workspace", "why", "held", "result", "error")
+        searched = " ".join(run[key] or "" for key in keys).lower() if self.q else ""
         return all(word in searched for word in self.q.lower().split())
 
 
@@ -164,6 +165,7 @@ class RunList:
                 reader = RunReader(folder) if folder.verdict.exists() else self._live_reader(folder)
                 facts = reader.read(in_full=False)
                 signature, overview = reader.verify(facts, self._home), describe_briefly(facts, reader.state(facts))
+                error_line = find_error_line(facts, folder, self._home)
         except SupervisorError as error:
             signature = describe_unreadable(folder, self._home, error)
         if signature["status"] in DAMAGED:
@@ -173,7 +175,8 @@ class RunList:
             commands, files = text.count(overview["commands"], "command"), text.count(overview["changed"], "file")
             details["why"] += f" So far: {commands}, {files} changed."
         start = facts.start.data
-        return details | {"signature": signature["status"], "start_in_copy": start if start.copy else None}
+        details |= {"signature": signature["status"], "error": error_line}
+        return details | {"start_in_copy": start if start.copy else None}
 
 
 def _read_costs(folder: RunFolder) -> Costs:
@@ -201,6 +204,7 @@ def _list_item(row: Json) -> Json:
         else STATE_SENTENCES.get(row["state"], ""),
         "cost": cost and cost_wording.amount(cost["known_usd"], is_complete=cost["usd"] is not None),
         "has_copy": False,
+        "error": None,
         "tests": None,
         "severities": Counter(),
         "exit_code": row.get("agent_status") if row.get("outcome") == "unchecked" else None,
@@ -219,7 +223,7 @@ def _choose_section(run: Json) -> str:
         return "look"
     if run["state"] != "done":
         return "queue" if run["state"] in PENDING_STATES else "active"
-    if run["has_copy"] and run["status"] in ("passed", "accepted") and _went_well(run):
+    if run["has_copy"] and _went_well(run):
         return "apply"
     if not is_recent(run):
         return "earlier"

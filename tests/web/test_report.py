@@ -258,7 +258,8 @@ def test_page_shows_requests_and_model_calls_with_totals(project, namespaces, br
         )
     browser.open(write_report(project, done.id))
     tokens = sum(model_call["usage"]["input_tokens"] for model_call in done.data("model.call"))
-    assert browser.text("[href='#evidence'].tile > *").startswith(f"Model calls 2 {tokens} tokens in")
+    assert browser.texts("[href='#evidence'].tile > *") == ["Cost", "unknown", "2 model calls"]
+    assert f"2 calls to m; {tokens} tokens in" in browser.text("#evidence")
     assert browser.texts("#network li > *") == ["refused", "unlisted.invalid:80", "1 request"]
     browser.click("[data-show=model]")
     assert [message.partition(":")[0] for message in browser.texts(ROWS)] == ["called m"] * 2

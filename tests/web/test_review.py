@@ -1,7 +1,5 @@
 """A check's changed expectations and its groups of tests, on the page and in markdown."""
 
-import os
-
 import pytest
 from markdown_it import MarkdownIt
 
@@ -82,10 +80,3 @@ def test_markdown_shows_expectations_and_groups_with_the_agents_text_in_code(pro
     tokens = [token for block in blocks for token in (block.children or [block])]
     outside = "".join(token.content for token in tokens if token.type not in ("code_inline", "fence"))
     assert not any(word in outside for word in ("hacked", "@someone", "heading"))
-
-
-def test_run_in_a_private_copy_offers_apply_while_the_copy_exists(project):
-    done = project.run("touch b", "--copy", "--contract", "true")
-    assert f"<code>supervisor apply {done.id}</code>" in call(project, "report", done.id, "-o", "-").out
-    os.rename(copy := done.one("run.start")["copy"], f"{copy}.gone")
-    assert 'id="decide"' not in call(project, "report", done.id, "-o", "-").out

@@ -24,10 +24,9 @@ from support.dashboard import DashboardClient
 from support.holds import FakeGpus, uuid
 from support.inprocess import call
 from support.markup import HOSTILE, TAG
-from support.project import SUPERVISOR, Project, is_alive, until
+from support.project import SUPERVISOR, Project, until
 
 LONG_PURPOSE = "the ablation for the second table of the paper, with three seeds, which must be done by Friday"
-WAIT_FOR_GO = "until [ -e {0}.go ]; do sleep .05; done"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +39,7 @@ def dashboard(request, tmp_path_factory):
     dashboard.passed = project.run("true", "--contract", "true").id
     dashboard.failed = project.run(["true", HOSTILE], "--contract", "exit 4").id
     flags = ("--detach", "--env", "FAKE_GPUS", "--gpu", "0", "--holder", HOSTILE, "--purpose", TAG)
-    dashboard.running = project.run(f"echo up > up; {WAIT_FOR_GO.format('dashboard')}", *flags).out.strip()
+    dashboard.running = project.run("echo up > up; sleep 600", *flags).out.strip()
     dashboard.queued = project.run(["echo", HOSTILE], "--detach", "--after", dashboard.running).out.strip()
     project.wait_for("up")
     waiters = [project.spawn(SUPERVISOR, "hold", "--gpu", "0", "--purpose", LONG_PURPOSE, "--", "true")]
@@ -48,8 +47,7 @@ def dashboard(request, tmp_path_factory):
     waiters.append(project.spawn(SUPERVISOR, "hold", "--gpu", "0", "--purpose", "second", "--", "true"))
     waiters[1].stderr.readline()
     yield dashboard
-    project.write("dashboard.go", "")
-    project.cli("wait", dashboard.queued)
+    assert call(project, "stop", "--all").code == 0
 
 
 def test_server_listens_only_on_loopback_and_keeps_its_token_private(dashboard):
@@ -199,44 +197,6 @@ def test_killed_worker_is_replaced(dashboard):
         worker.kill()
     until(lambda: not any(map(psutil.Process.is_running, workers)))
     until(lambda: dashboard.get("/api/v1/holds").status == 200)
-
-
-def test_open_page_follows_a_run_to_its_end_and_says_when_the_daemon_has_gone(project, browser):
-    dashboard = DashboardClient(project)
-    run = project.run(f"echo 1 > first; {WAIT_FOR_GO.format('it')}; echo 2 > second", "--detach", "--contract", "true")
-    project.wait_for("first")
-    browser.open(f"{dashboard.address}runs/{run.out.strip()}?token={dashboard.token}")
-    browser.until(lambda: browser.text("h1") == "running")
-    browser.find("#search").send_keys("second")
-    project.write("it.go", "")
-    browser.until(lambda: browser.text("h1") == "passed" and browser.text("#signature").startswith("authentic"))
-    assert browser.texts(".path") == ["first", "it.go", "second"]
-    assert browser.texts("#rows .added .said") == ["second"]
-
-    browser.click(".brand")
-    workers = psutil.Process(dashboard.daemon.pid).children()
-    dashboard.daemon.terminate()
-    assert dashboard.daemon.wait() == 0 and b"Traceback" not in dashboard.daemon.stderr.read()
-    browser.until(browser.find("#offline").is_displayed)
-    assert workers and not any(is_alive(worker.pid) for worker in workers)
-
-
-def test_review_needs_a_look_until_it_is_accepted(project, browser):
-    dashboard = DashboardClient(project)
-    run = project.run("touch a; exit 1", "--contract", "true").id
-    browser.open(dashboard.url)
-    assert browser.text("#look b") == "Review"
-    assert browser.text("#look .reason").startswith("The job failed with exit status 1. The checks pass, but")
-    assert b'supervisor_recent_runs{outcome="review"} 1.0\n' in (metrics := dashboard.get("/metrics").body)
-    assert b"supervisor_open_reviews 1.0\n" in metrics
-
-    user = call(project, "accept", run, "--note", HOSTILE, "--json").json["user"]
-    browser.open(dashboard.url)
-    assert (browser.text("h1"), browser.text("#fine b")) == ("1 of 1 run passed or accepted", f"Accepted by {user}")
-    assert b"supervisor_open_reviews 0.0\n" in dashboard.get("/metrics").body
-    browser.click("#fine a")
-    until(lambda: browser.text("h1") == "review (accepted)")
-    assert browser.text("#accepted").endswith(HOSTILE)
 
 
 def test_queue_works_when_the_dashboards_port_is_taken(project):

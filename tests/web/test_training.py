@@ -2,14 +2,15 @@
 
 import hashlib
 import re
-import signal
 import subprocess
+
+import psutil
 
 from supervisor.web.plots import draw_curves
 from support.dashboard import DashboardClient
 from support.inprocess import call
 from support.many_runs import copy_run
-from support.project import until
+from support.project import is_alive, until
 
 # Each line of input is the next loss.
 TRAIN = """i=0; while read loss; do
@@ -41,6 +42,7 @@ def test_open_page_follows_a_job_and_keeps_what_the_reader_did(project, browser)
     browser.until(lambda: "note7" in browser.texts(".path"))
     browser.js("""document.querySelector('#output pre').scrollTop = 1000;
         document.querySelectorAll('#changes details').forEach(it => it.open = it.textContent.includes('note7'))""")
+    browser.find("#search").send_keys("note4")
     train(0.8, 0.6, 0.25)
     job.stdin.close()
     browser.until(lambda: browser.text("h1") == "passed" and "line 300 of step 5" in browser.text("#output pre"))
@@ -49,6 +51,9 @@ def test_open_page_follows_a_job_and_keeps_what_the_reader_did(project, browser)
     assert browser.js("return document.querySelector('#output pre').scrollTop") == 1000
     assert browser.text("#output pre").startswith("line 1 of step 1 ")
     assert browser.text(".digest") == hashlib.sha256(b"weights\n").hexdigest()
+    browser.until(lambda: browser.text("#signature").startswith("authentic"))
+    assert browser.texts("#rows .added .said") == ["note4"]
+    browser.find("#search").send_keys("\b" * 5)
     assert len([row for row in browser.texts("#rows :is(.added, .changed)") if "log.jsonl" in row]) == 1
 
     def with_values(rate, losses):
@@ -75,7 +80,10 @@ def test_open_page_follows_a_job_and_keeps_what_the_reader_did(project, browser)
     assert dashboard.get("/compare?group=nothing").status == 404
     assert browser.console_errors() == []
 
-    dashboard.daemon.send_signal(signal.SIGTERM)
+    workers = psutil.Process(dashboard.daemon.pid).children()
+    dashboard.daemon.terminate()
+    assert dashboard.daemon.wait() == 0 and b"Traceback" not in dashboard.daemon.stderr.read()
+    assert workers and not any(is_alive(worker.pid) for worker in workers)
     browser.until(browser.find("#offline").is_displayed)
     assert re.fullmatch(
         r"Not updated since .*\d.* its daemon has stopped.* run: supervisor dashboardCopy", browser.text("#offline")
