@@ -134,7 +134,9 @@ def _log_title(name: str, checks: list[Json], attempts: int) -> str:
     kind, number, attempt = found[1], int(found[2]), found[3]
     if attempts > 1 and kind in ("check", "reruns"):
         attempt = attempt or "1"
-    about = checks[number - 1]["name"] if kind not in ("feedback", "evaluator") and 0 < number <= len(checks) else number
+    about = (
+        checks[number - 1]["name"] if kind not in ("feedback", "evaluator") and 0 < number <= len(checks) else number
+    )
     return LOG_TITLES[kind].format(about) + (f", attempt {attempt}" if attempt else "")
 
 

@@ -46,7 +46,7 @@ SECTIONS = {
     "fine": "Ended well",
     "earlier": "Earlier",
 }
-GRAVITY = (*DAMAGED, "void", "failed")
+GRAVITY = (*DAMAGED, "void", "failed", "review")
 
 
 class Query(NamedTuple):

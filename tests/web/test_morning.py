@@ -79,7 +79,7 @@ def test_review_in_a_copy_is_listed_with_its_command_until_it_is_accepted_and_ap
     assert browser.text("h1") == "review (accepted)" and browser.text("#accepted").endswith(HOSTILE)
     assert browser.texts("#decide code") == [f"supervisor {verb} {run}" for verb in ("diff", "apply", "discard")]
 
-    assert (applied := night.project.cli("apply", run, "--force")).code == 0, applied
+    assert (applied := night.project.cli("apply", run)).code == 0, applied
     browser.until(lambda: not browser.texts("#decide"))
     assert browser.text("#copy-ended").startswith("Its private copy was applied. To undo that: supervisor restore")
     assert commands("fine") == [] and browser.texts(f"#fine #run-{run} .what b") == [f"Accepted by {user}"]
