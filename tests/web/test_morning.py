@@ -81,7 +81,8 @@ def test_review_in_a_copy_is_listed_with_its_command_until_it_is_accepted_and_ap
 
     assert (applied := night.project.cli("apply", run)).code == 0, applied
     browser.until(lambda: not browser.texts("#decide"))
-    assert browser.text("#copy-ended").startswith("Its private copy was applied. To undo that: supervisor restore")
+    assert browser.text("#copy-ended").startswith("Its private copy was applied")
+    assert "To undo that: supervisor restore undo-" in browser.text("#copy-ended")
     assert commands("fine") == [] and browser.texts(f"#fine #run-{run} .what b") == [f"Accepted by {user}"]
 
 
