@@ -225,6 +225,6 @@ def _compare_tests(had_skip_mark: dict[str, bool], results: TestResults) -> Iter
     """Yield problems for vanished and newly skipped tests. Without the starting tree, no more can be compared."""
     present = {*results.tests, *results.test_files}
     if gone := [name for name in had_skip_mark if name not in present]:
-        yield void(f"{1} disappeared", f"{text.count(len(gone), 'test')} vanished", gone)
+        yield void("tests-vanished", f"{text.count(len(gone), 'test')} disappeared", gone)
     if skips := [t.id for t in results.tests.values() if t.is_skipped and t.mark and had_skip_mark.get(t.id) is False]:
         yield void("new-skip", f"{text.count(len(skips), 'test')} had no skip or xfail before", skips)

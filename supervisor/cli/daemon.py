@@ -34,12 +34,18 @@ RestartSec=5
 [Install]
 WantedBy=default.target
 """
-INSTALLED = (
-    f"Wrote {1}. To start the daemon now and at each login:\n\n  systemctl --user daemon-reload\n  systemctl --user "
-    "enable --now supervisor\n\nBy default, systemd stops the daemon and its runs when you log out, and does not "
-    "start it at boot. To change that:\n\n  loginctl enable-linger\n\nOn some hosts this needs root: sudo loginctl "
-    f"enable-linger {2}\n"
-)
+INSTALLED = """\
+Wrote {path}. To start the daemon now and at each login:
+
+  systemctl --user daemon-reload
+  systemctl --user enable --now supervisor
+
+By default, systemd stops the daemon and its runs when you log out, and does not start it at boot. To change that:
+
+  loginctl enable-linger
+
+On some hosts this needs root: sudo loginctl enable-linger {user}
+"""
 
 
 def daemon(

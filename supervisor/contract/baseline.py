@@ -12,7 +12,7 @@ from .commands import Expansion
 from .execute import CheckRun
 from .impact import Outlines
 from .probe import Selection
-from .results import ALLOW_WITH, FAILED, SKIPPED, Intrusion, Problem, Test, TestResults
+from .results import FAILED, SKIPPED, Intrusion, Problem, Test, TestResults
 from .yardstick import Changes, MixedTree, Yardstick
 
 # Outcomes on the old code, in addition to passed, failed and skipped.
@@ -193,5 +193,5 @@ class CheckContext:
     def filter_old_failure(self, problem: Problem) -> list[Problem]:
         """Apply `allow_already_failing` to a failure that also occurred at the start. Return what remains of it."""
         if not self.check.allow_already_failing:
-            return [problem._replace(hint=f"{ALLOW_WITH}--allow-already-failing")]
+            return [problem._replace(hint="if the task is not to fix those tests, add --allow-already-failing")]
         return [downgraded] if (downgraded := self.downgrade_if_packages_gone(problem)) is not problem else []

@@ -272,7 +272,6 @@ class TreeSnapshot(EntryData):
     environments: list[Name] | UnsetType = UNSET  # Only before: virtual environments, which are not recorded.
     ignored: list[Name] | UnsetType = UNSET  # Only before: "? PATH" if git ignores it, "H PATH" if tracked anyway.
     artifacts: list[ArtifactFile] | UnsetType = UNSET  # Only after.
-    policy_files: list[Name] | UnsetType = UNSET  # Only before: those that others may edit, since they were read.
     git_folder: Name | UnsetType = (
         UNSET  # Only before: the folder outside the workspace that `.git/@common` stands for.
     )

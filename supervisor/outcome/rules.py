@@ -185,10 +185,7 @@ def _is_protected(protect: Patterns, path: bytes, change: NetChange) -> bool:
 def _protection_reasons(facts: Facts, unreadable: list[Unreadable], seq: int) -> Iterator[Reason]:
     """Yield a reason for each protected path that changed, or that cannot be read and so may have changed."""
     protect = protected_patterns(facts.declared)
-    # A policy was read at the start, so what others then do to its file changes nothing for the run.
-    policies = set(map(from_name, (facts.before and facts.before.data.policy_files) or ()))
-    by_others = {path: change for path, change in facts.outside_changes.items() if path not in policies}
-    for path, change in (by_others | facts.changes).items():
+    for path, change in (facts.outside_changes | facts.changes).items():
         if _is_protected(protect, path, change):
             yield Reason("protected-changed", change.seq, path)
     for path, folder, is_new in unreadable:

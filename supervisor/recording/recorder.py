@@ -115,7 +115,7 @@ class Recorder:
         self.outside = OutsideEdits(store, self.open_store)
         self.own_output: set[bytes] = set()  # The workspace files to which supervisor's own output goes.
         self.overwritten: set[bytes] = set()  # Artifacts outside the tree that someone else changed during a check.
-        self._policy_files: set[bytes] = set()
+        self.policy_files = Patterns(())  # Those in the workspace. The run has read them, so others may edit them.
         self._workspace, self._began_ns = on_host.workspace, time.time_ns()
         # The real path and the digest of each artifact that the tree lacks under its name.
         self._outside_tree: dict[bytes, tuple[Path, str]] = {}
@@ -183,11 +183,6 @@ class Recorder:
             self._edits_at_start = self.index.tree.edits
         environments = [to_name(path) for path in sorted(self.index.ignore_rules.virtualenvs)]
         snapshot = structs.replace(self._snapshot("before"), environments=environments)
-        root = backend.confinement.workspace
-        sources = (real_path(layer.source) for layer in backend.resolved.layers if not layer.preset)
-        typed = (path.relative_to(root) for path in sources if is_within(path, [root]) and path.is_file())
-        self._policy_files = {WORKSPACE_FILE.encode(), *map(os.fsencode, typed)}
-        snapshot.policy_files = [*map(to_name, sorted(self._policy_files))]
         if self._disk.git_folder:
             snapshot.git_folder = to_journal_value(self._disk.git_folder)
         if self._git and self._git.ignored:
@@ -280,13 +275,16 @@ class Recorder:
 
     def changed_by_others(self) -> dict[bytes, bool]:
         """Map each path that someone else has changed to whether it is new. Our policy and output are left out."""
-        return {path: is_new for path, is_new in self.outside.changed().items() if path not in self._harmless}
+        return {path: is_new for path, is_new in self.outside.changed().items() if not self._is_harmless(path)}
+
+    def _is_harmless(self, path: bytes) -> bool:
+        return path in self._output_files or path == WORKSPACE_FILE.encode() or self.policy_files.match(path)
 
     @cached_property
-    def _harmless(self) -> set[bytes]:
+    def _output_files(self) -> set[bytes]:
         root = f"{self._workspace}/"
         piped = (os.fsencode(path.removeprefix(root)) for path in files_downstream() if path.startswith(root))
-        return {*self._policy_files, *self.own_output, *piped}
+        return {*self.own_output, *piped}
 
     @property
     def has_company(self) -> bool:
@@ -306,7 +304,7 @@ class Recorder:
             path
             for path, status in index.find_changed_paths()[1]
             if path in index.tree.files and status.st_mtime_ns >= since_ns and not index.looks_unchanged(path, status)
-            if path not in self._harmless and self.touches.is_untouched_since_read(path)
+            if not self._is_harmless(path) and self.touches.is_untouched_since_read(path)
         ]
 
     def open_store(self) -> Store:

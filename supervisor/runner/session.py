@@ -15,6 +15,7 @@ from ..console import log
 from ..contract.contract import contract_record
 from ..errors import AfterNotMet, GuardMissing, HoldBusy, RecordingFailed, Stopped, SupervisorError, UsageError
 from ..gateway.budget import ModelBudget
+from ..gitignore import Patterns
 from ..install import VERSION
 from ..journal import entries
 from ..journal.chain import FORMAT
@@ -81,7 +82,7 @@ class Run:
 
     def create_recorder(self) -> Recorder:
         request = self.request
-        return Recorder(
+        recorder = Recorder(
             request.confinement,
             request.policy,
             request.environment,
@@ -90,6 +91,8 @@ class Run:
             self.folder,
             self.check_cancelled,
         )
+        recorder.policy_files = Patterns(request.policy_files)
+        return recorder
 
     def _write_opening_entries(self) -> None:
         request, mask = self.request, self.request.environment.mask

@@ -139,7 +139,7 @@ def conclude(
         value, word = best.metrics[metric].value, "lowest" if direction == "min" else "highest"
         who = f"{best.name} ({best.facts.run})" if best.name else best.facts.run
         tied = sum(run.metrics[metric].value == value for run in candidates) - 1
-        yield f"Best{' so far' if unfinished else ''}: {who}, with the {word} {metric}, {value}." + (
+        yield f"Best{' so far' if unfinished else ''}: {who}, with the {word} {metric}, {value:.6g}." + (
             f" {text.count(tied, 'later run')} had the same value." if tied else ""
         )
     elif candidates:

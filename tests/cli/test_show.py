@@ -44,7 +44,9 @@ def test_show_json_is_the_predicate_and_a_few_more_keys(project):
     assert (shown.pop("network"), shown.pop("models")["calls"]) == ({"reached": {}, "refused": {}}, None)
     assert shown.pop("attempts") == 1
     assert shown.pop("claims") == []
-    assert not any(shown.pop(key) for key in ("git", "ignored", "copy", "edited", "metrics", "tmp", "improve", "gave_up"))
+    assert not any(
+        shown.pop(key) for key in ("git", "ignored", "copy", "edited", "metrics", "tmp", "improve", "gave_up")
+    )
     assert (shown.pop("cost"), shown.pop("copy_state")) == (None, None)
     extra = {key: shown.pop(key) for key in ("state", "path", "changes", "findings")}
     assert shown.pop("pinned") is False

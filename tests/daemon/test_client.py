@@ -91,7 +91,7 @@ def test_job_gets_its_submitters_environment_and_never_the_daemons(daemon, proje
         (["--policy", "strcit", "--", "true"], 'did you mean "strict"'),
         (["--after", "2001", "--", "true"], "--after: there is no run"),
         (["--hold", "/dev/absent", "--", "true"], "plugged in"),
-        (["--policy", "../container.toml", "--", "true"], 'needs "container"'),
+        (["--policy", "../container.toml", "--", "true"], 'sandbox protection "container"'),
         (["--", "true", "x" * MAX_JOB_BYTES], "the limit for a job is 16 MiB"),
     ],
     ids=["program", "flag", "policy", "after", "device", "guard", "size"],

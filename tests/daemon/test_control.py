@@ -100,6 +100,7 @@ def test_wait_seals_a_run_whose_supervisor_dies(daemon, project):
 
 def test_slow_follower_learns_how_many_bytes_it_missed(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_OUTPUT_PART_BYTES", 4)
+    monkeypatch.setattr(limits, "MAX_OUTPUT_HEAD_PARTS", 1)
     output = OutputLog(tmp_path / "output.log", SecretMask([]))
     output.add(1, b"abcdef")
     parts = follow_output(tmp_path / "output.log", iter([False, True]).__next__)

@@ -48,5 +48,5 @@ def test_after_starts_only_if_that_run_exits_0(daemon, project):
     assert [daemon.wait(run) for run in runs] == [3, 125, 125] and first.wait() == 0
     assert daemon.order == ["first", "second"]
     assert project.reasons(daemon.record(runs[1])) == ["after-not-met"]
-    assert f"{runs[0]}, which exited 3" in daemon.call("show", runs[1]).out
+    assert f"{runs[0]} (--after), which exited 3" in daemon.call("show", runs[1]).out
     assert daemon.call("verify", runs[2]).code == 0

@@ -61,7 +61,7 @@ def test_check_with_another_result_on_a_copy_is_refused(project):
     checks = ["--contract", "test -e node_modules/tool", "--contract", "! test -e cache/flag"]
     project.run("touch a", *checks, *project.policy('record.ignore = "cache/"'))
     done = call(project, "bisect")
-    assert (done.code, "check-2 was failed in the run" in done.err) == (3, True), done
+    assert (done.code, 'check-2 was "failed"' in done.err) == (3, True), done
     assert call(project, "bisect", "--check", "check-1").out.startswith("NOT BROKEN")
 
 

@@ -117,7 +117,7 @@ def test_agent_that_stops_itself_still_runs_out_of_time(project):
 def test_unchecked_run_exits_as_the_agent_did(project, script, code):
     done = project.run(script)
     assert (done.code, done.outcome) == (code, "unchecked")
-    assert "--contract" in done.err
+    assert ("supervisor logs" if code else "--contract") in done.err
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_job_goes_on_to_its_verdict_under_an_upgrade(project, installed, with_mo
     assert done.code == 0, done
     project.wait_for("order")
     installed.replace()
-    project.write("a.go", "")
+    (project.root / "a.go").mkdir()  # A new file would make the run a review.
     waited = project.cli("wait")
     assert waited.code == 0, waited
     record = RunRecord(project.state / "runs" / done.out.strip())
@@ -116,15 +116,15 @@ def test_long_foreground_run_has_a_copy_that_the_agent_cannot_write(project, ins
         return {path.relative_to(package) for path in package.glob("sandbox/**/*.py")}
 
     (installed.package / (mark := f"sandbox/{os.urandom(8).hex()}.py")).touch()
-    agent = f"{gate('a')}; echo > $(cat copy)/sandbox/keeper.py || touch refused"
+    agent = f"{gate('a')}; echo > $(cat copy.log)/sandbox/keeper.py || touch refused"
     running = project.spawn(*installed.command, "run", "--contract", "test -e refused", "--", "sh", "-c", agent)
     (marked,) = until(lambda: glob.glob(f"/tmp/supervisor-*/*/supervisor/{mark}"))
     copy = Path(marked).parents[1]
     until(lambda: files(copy) == files(installed.package))
     assert os.access(copy / "sandbox/keeper.py", os.W_OK)
-    project.write("copy", str(copy))
+    project.write("copy.log", str(copy))
     installed.replace()
-    project.write("a.go", "")
+    (project.root / "a.go").mkdir()
     done = project.finish(running)
     assert (done.code, copy.exists()) == (0, False), done
 

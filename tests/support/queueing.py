@@ -22,7 +22,7 @@ RUN_JOB = python(
 
 
 def gate(name):
-    """Return a script that appends its name to `order`, and runs until the file NAME.go exists."""
+    """Return a script that appends its name to `order`, and runs until NAME.go exists."""
     return f"echo {name} >> order; until [ -e {name}.go ]; do sleep .05; done"
 
 

@@ -195,7 +195,7 @@ class _PassClaimVerifier:
         stale = run is not None and not evidence.same_code(run.seq, before)
         run_passed = run is not None and run.status == 0 and not stale
         if final and claim.subset is None and (check := self._find_check(kind, "failed", or_script=not run_passed)):
-            return _contradict_pass(f"the check {name_text(check.data.name)} failed", (check.seq,))
+            return _contradict_pass(f"{name_text(check.data.name)} failed", (check.seq,))
         passed = self._find_check(kind, "passed", "review") if final else None  # A check under review passed too.
         if run and run.status and not run.got_sigpipe and not (passed and stale):
             why = f"the last {kind} run {run.exit_text}: {format_command(run.argv)}"
@@ -207,7 +207,7 @@ class _PassClaimVerifier:
                 )
             return _contradict_pass(why, run.steps)
         if passed:
-            return Assessment(CONFIRMED, f"the check {name_text(passed.data.name)} passed", (passed.seq,))
+            return Assessment(CONFIRMED, f"{name_text(passed.data.name)} passed", (passed.seq,))
         if run is None and self._never_ran_code:
             return _contradict_pass(
                 f"no {kind} command ran: the agent only read and edited files", (evidence.end - 1,), "med"
