@@ -5,13 +5,17 @@ AGENTS := $(abspath $(VENV))/agents
 MORE_AGENTS ?= $(abspath $(VENV))/more-agents
 PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench fuzz image agents bench-agents runners
+.PHONY: demo test vm-test lint bench fuzz image agents bench-agents runners
 
 demo: $(VENV)/installed
 	PATH="$(BIN):$$PATH" sh examples/demo.sh
 
 test: $(VENV)/installed $(VENV)/projects
 	"$(BIN)/pytest" -q -n auto $(ARGS)
+
+# Boots Debian 12 under qemu, and tests there. docs/hosts.md says what it takes.
+vm-test: $(VENV)/installed
+	"$(BIN)/pytest" -v --timeout=0 -o 'python_files=vm_*.py' tests/vm $(ARGS)
 
 lint: $(VENV)/installed
 	$(PIP) install -e '.[lint]'

@@ -17,7 +17,7 @@ from .needs import SEARCH_PATH, need_programs
 REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 SUPERVISOR = str(BIN / "supervisor")
-TIMEOUT = 60
+TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 60))  # Seconds. The VM tests raise it.
 
 
 def until(condition, what="the condition"):
