@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Any, Literal, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 from .. import console, text
 from ..contract.contract import validate
@@ -38,8 +38,10 @@ from ..state_dir import RunFolder, StateDir
 from ..store.reader import CHUNK_BYTES
 from ..tree.index import parent_folders
 from ..tree.tree import Version
-from ..verdict.commit import Commit
 from ..verdict.report import run_json
+
+if TYPE_CHECKING:
+    from ..verdict.commit import Commit
 
 GIT_MODES = {"file": 0o644, "exec": 0o755, "link": 0o777}
 
@@ -65,7 +67,7 @@ def dispatch_group(submission: Submission, settings: Settings) -> Iterator[RunFo
             for member in members:
                 yield home.run(str(_start(member, settings)))
         group = shlex.quote(members[0].group or "")
-        console.notice(f"queued {text.count(len(members), 'run')}. To list them: supervisor ps --group {group}")
+        console.notice(f"queued {text.count(len(members), 'run')}", hint=f"To list them: supervisor ps --group {group}")
 
 
 def _run_side_by_side(members: Sequence[Submission]) -> Iterator[RunFolder]:
@@ -104,9 +106,9 @@ def _start(submission: Submission, settings: Settings) -> Run | str:
     return supervise(prepare(submission, settings))
 
 
-def resume_submission(folder: RunFolder, home: StateDir) -> Submission:
+def resume_submission(folder: RunFolder, home: StateDir, *, checks_only: bool = False) -> Submission:
     """Return an ended run's submission, and give this process the variables and umask that the run had."""
-    retry = rebuild(folder, home)
+    retry = rebuild(folder, home, checks_only=checks_only)
     _replace_environ(retry.environ)
     os.umask(retry.umask)
     return retry.submission
@@ -172,10 +174,10 @@ def run(
     if isinstance(argv, str | bytes):
         raise UsageError('argv must be a list of words, such as ["sh", "-c", "make"], not one string.')
     if on not in (None, "slurm"):
-        raise UsageError(f'on: "{on}" is not known. Choose "slurm", or leave it out.')
+        raise UsageError(f'on: "{on}" is not known', hint='Choose "slurm", or leave it out.')
     arguments = _to_string_list(argv)
     if any("\0" in word for word in arguments):
-        raise UsageError("an argument holds a NUL character, which no command can be given. Remove it.")
+        raise UsageError("an argument contains a NUL character, which cannot be passed to a command", hint="Remove it.")
     options = {key: _to_flag_value(value, _keyword_annotation(flagged[key])) for key, value in options.items()}
     submission = Submission(
         arguments,
@@ -236,7 +238,7 @@ vars(run)["__signature__"] = _public_signature()
 def _read_result(folder: RunFolder) -> Result:
     facts = read_facts(folder)
     if facts.end is None:
-        raise SupervisorError(f"run {facts.run} is not sealed, and nothing here will seal it")
+        raise SupervisorError(f"run {facts.run} has no verdict, and no process on this host is going to write one")
     judgement = judge(facts)
     return Result(facts.run, judgement.outcome, judgement.exit_code, folder.path, run_json(facts, "done", folder))
 
@@ -276,7 +278,9 @@ class _ChildRun:
             with self._socket.makefile("rb") as channel:
                 reply: Reply = pickle.load(channel)
         except (EOFError, ConnectionError):
-            return SupervisorError(f"the run's process ended with status {self.process.wait()} before it had sealed")
+            return SupervisorError(
+                f"the run's process ended with status {self.process.wait()} before it wrote the verdict"
+            )
         return reply
 
     def __enter__(self) -> "_ChildRun":
@@ -322,9 +326,9 @@ def check(
     project, resolved = read_policy(submission := Submission(["sh"], directory, policies, options))
     contract = resolved.policy.contract
     if not contract.check:
-        raise UsageError('there is nothing to check. Name the command, as in: --contract "pytest -q"')
+        raise UsageError("there is nothing to check", hint='Name the command, as in: --contract "pytest -q"')
     if contract.artifacts or contract.metric:
-        console.notice("no agent runs, so the policy's artifacts and metrics are left out")
+        console.notice("the policy's artifacts and metrics are not checked, because no agent runs")
         contract = contract.model_copy(update={"artifacts": (), "metric": ()})
         resolved = replace(resolved, policy=resolved.policy.model_copy(update={"contract": contract}))
     request = build_request(submission, project, resolved, settings)
@@ -336,7 +340,7 @@ def check(
         return judge_working_tree(request, lambda run: _starting_tree(commit, head, run))
 
 
-def _starting_tree(base: Commit, head: Commit, run: Run) -> dict[bytes, Version]:
+def _starting_tree(base: "Commit", head: "Commit", run: Run) -> dict[bytes, Version]:
     """Return the base's files, stored, and with them what git does not track: build output and submodules."""
     index, submodules = run.recorder.index, {*base.submodules, *head.submodules}
     # Use the base's ignore rules, so that a change cannot hide a new file by ignoring it.
@@ -359,7 +363,7 @@ def _starting_tree(base: Commit, head: Commit, run: Run) -> dict[bytes, Version]
     return files
 
 
-def _store_file(commit: Commit, path: bytes, run: Run) -> bool:
+def _store_file(commit: "Commit", path: bytes, run: Run) -> bool:
     """Copy a file from a commit into the run's store, and return whether it was stored."""
     chunks = commit.chunks(path, CHUNK_BYTES)
     is_small = commit.tree.files[path].size <= CHUNK_BYTES

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import stat
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from .. import locking
 from ..errors import UsageError
+from ..fs import remove_tree
 
 MAX_TMPDIR_BYTES = 50  # A socket's whole path must fit in 108 bytes.
 ABANDONED_SECONDS = 60
@@ -24,8 +24,8 @@ def choose_scratch_root(is_outside: Callable[[Path], bool]) -> Path:
         if len(os.fsencode(root.parent)) <= MAX_TMPDIR_BYTES and is_outside(root) and _make_private(root):
             return root
     raise UsageError(
-        "found no place for the agent's temp folder. Set TMPDIR to a short path that you can write to, "
-        "outside the workspace and the paths that you grant."
+        "there is no usable place for the agent's temp folder",
+        hint="Set TMPDIR to a short path that you can write to, outside the workspace and any --allow-write path",
     )
 
 
@@ -43,7 +43,10 @@ class Scratch:
 
     def __init__(self, root: Path) -> None:
         if not _make_private(root):
-            raise UsageError(f"{root} is not a private folder of yours. Remove it, or set TMPDIR.")
+            raise UsageError(
+                f"{root} belongs to another user, or other users can open it",
+                hint="Remove it, or set TMPDIR to another folder",
+            )
         _remove_abandoned(root)
         self.path = root / os.urandom(4).hex()
         self.path.mkdir(mode=0o700)
@@ -80,15 +83,3 @@ def _remove_abandoned(root: Path) -> None:
                         remove_tree(path)
                 finally:
                     os.close(fd)
-
-
-def remove_tree(path: Path) -> None:
-    """Remove as much of a tree as possible, read-only folders included. No sandbox may still be using it."""
-    with contextlib.suppress(OSError, RecursionError):
-        shutil.rmtree(path, ignore_errors=True)
-        path.chmod(0o700)  # If it still exists, something in it is read-only, such as Go's module cache.
-        for folder, names, _ in os.walk(path):
-            for name in names:
-                if not os.path.islink(child := os.path.join(folder, name)):
-                    os.chmod(child, 0o700)
-        shutil.rmtree(path, ignore_errors=True)

@@ -16,9 +16,6 @@ from ..outcome.improvement import describe_figure
 from ..outcome.rules import agent_exit_code
 from ..procfs import boot_id, start_ticks
 from ..recording.output import part_offsets
-from ..runner.recovery import seal_dead_runs, seal_unstarted
-from ..runner.terminal import SAME_REQUEST_SECONDS
-from ..runner.wait import POLL_SECONDS
 from ..runs import lookup, pending
 from ..runs.costs import read_costs
 from ..runs.liveness import has_ended
@@ -27,7 +24,6 @@ from ..state_dir import RunFolder, StateDir
 from ..summary import requested_holds
 from ..verdict.acceptance import load_acceptance, to_json
 from .client import terminate
-from .queue import try_delete_job
 from .waiting import PENDING_STATES, WaitExplainer
 
 READ_BYTES = 256 * limits.KIB
@@ -39,6 +35,8 @@ def follow_output(path: Path, has_ended: Callable[[], bool]) -> Iterator[tuple[i
 
     Before each pause it yields an empty chunk, so that the caller can flush. A slow caller does not delay the run.
     """
+    from ..runner.wait import POLL_SECONDS
+
     position = 0
     while True:
         ended = has_ended()
@@ -204,12 +202,17 @@ def list_stoppable(home: StateDir, group: str | None) -> list[RunFolder]:
         if row["on"] == "slurm" or row["state"] == "queued" or name_text(row["host"]) == os.uname().nodename:
             found.append(home.run(row["run"]))
         else:
-            notice(f"run {row['run']} goes on: it is on {name_text(row['host'])}, and only there can it be stopped")
+            notice(
+                f"run {row['run']} was not stopped: it runs on {name_text(row['host'])}",
+                hint="Run this command on that host.",
+            )
     return found
 
 
 def stop_runs(folders: Iterable[RunFolder], home: StateDir, *, now: bool = False) -> None:
     """Stop runs and wait until they are sealed. They share one grace period. `now` skips it and the closing scan."""
+    from ..runner.wait import POLL_SECONDS
+
     # Stop the waiting jobs first, so that none of them starts in a slot that another frees.
     in_order = sorted(folders, key=lambda folder: (not lookup.read_if_queued(folder), not folder.pending.exists()))
     stopping = [_stop_run(folder, home, now) for folder in in_order]
@@ -219,6 +222,10 @@ def stop_runs(folders: Iterable[RunFolder], home: StateDir, *, now: bool = False
 
 def _stop_run(folder: RunFolder, home: StateDir, now: bool) -> Iterator[bool]:
     """Stop one run. This yields wherever it has to wait, so that several runs can be stopped at once."""
+    from ..runner.recovery import seal_dead_runs, seal_unstarted
+    from ..runner.terminal import SAME_REQUEST_SECONDS
+    from .queue import try_delete_job
+
     if folder.path.name in home.slurm_run_ids():
         from ..runner.slurm.jobs import stop_job
 
@@ -240,8 +247,9 @@ def _stop_run(folder: RunFolder, home: StateDir, now: bool) -> Iterator[bool]:
                     terminate(pid)
             elif time.monotonic() - seen > FIND_PROCESS_SECONDS:
                 raise SupervisorError(
-                    f"run {folder.path.name} is not sealed yet, and its process cannot be seen from here. "
-                    "If it runs in a container, stop it there; else see how it ends with: supervisor wait"
+                    f"run {folder.path.name} has no verdict yet, and its process cannot be seen from here",
+                    hint="If it runs in a container, stop it there. Otherwise wait for it: supervisor wait "
+                    f"{folder.path.name}",
                 )
         elif not folder.path.exists():
             folder.pending.unlink(missing_ok=True)  # A note that cannot be read can never become a run.
@@ -253,7 +261,9 @@ def _stop_run(folder: RunFolder, home: StateDir, now: bool) -> Iterator[bool]:
 def _find_process(start: RunStart) -> int | None:
     """Return the pid of a run's supervisor, if it is alive and can be seen from here."""
     if (host := name_text(start.host)) != os.uname().nodename:
-        raise UsageError(f"run {start.run} is on {host}, and only there can it be stopped. Run this command there.")
+        raise UsageError(
+            f"run {start.run} is on {host}, and can be stopped only from there", hint="Run this command on that host."
+        )
     if start.pid and start.boot_id == boot_id() and start_ticks(start.pid) == start.pid_started_at:
         return start.pid
     return None

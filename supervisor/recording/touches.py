@@ -10,6 +10,7 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ..backends.copy_view import CopyView
@@ -21,7 +22,7 @@ from ..journal.writer import Journal
 from ..store.writer import StoreWriter
 from ..tree.disk import is_file_or_link
 from ..tree.git_folder import LIST_FILES, PACKED_REFS, split_git_path, state_name
-from ..tree.index import Change, TreeIndex, parent_folders
+from ..tree.index import Change, TreeIndex
 from ..tree.kept import LeftPath, describe, encode_left_paths
 from ..tree.workspace import OUTER_GIT, Stamp, WorkspaceDisk, is_cache
 from .git_changes import GitChanges
@@ -29,6 +30,7 @@ from .hard_links import HardLinks
 from .open_files import OpenFiles
 from .originals import Originals
 from .place import WorkspacePlace
+from .statuses import read_statuses
 from .writers import Writers
 
 IN_PLACE_ACTIONS = (b"open", b"replace", b"truncate")
@@ -56,6 +58,7 @@ class Touch:
     is_kept: bool = False  # Whether there is nothing more to keep of it.
     is_mixed: bool = False  # Whether someone else changed it between two of the run's calls.
     is_journalled: bool = False  # For a recorded path: whether the journal has the run's latest change.
+    is_new_file: bool = False  # Whether the run's latest call made it, as anything but a folder.
 
 
 class Touches:
@@ -84,8 +87,10 @@ class Touches:
         self._journal, self._store, self._record, self._record_gap = journal, store, record, record_gap
         self._links = HardLinks(disk, check_cancelled)
         self._touches: dict[bytes, Touch] = {}
+        self._forgotten: set[bytes] = set()  # The paths of earlier attempts.
         self._active: set[bytes] = set()
         self._written: set[bytes] = set()  # Paths that the run has made or opened, and may still have open.
+        self._arriving: set[bytes] = set()  # Paths to which a call is about to move something from outside.
         self._copy: CopyView | None = None
         self._protected: Sequence[Path] = ()
         self._is_traced = False
@@ -111,6 +116,7 @@ class Touches:
 
     def handle(self, sandbox: Sandbox, events: list[Event]) -> None:
         """Process a sandbox's events, and settle the paths that it has finished with. Call it often."""
+        self._note_arrivals()
         for event in events:
             if event[0] == b"touch" and event[1] == b"1":
                 self.before_change(event[2], event[3:])
@@ -147,7 +153,7 @@ class Touches:
 
     def may_have_changed(self, matches: Callable[[bytes], object]) -> bool:
         """Whether the run's processes may have changed a path that `matches` accepts."""
-        return self.was_blind or any(map(matches, self._touches))
+        return self.was_blind or any(map(matches, self._touches)) or any(map(matches, self._forgotten))
 
     def before_change(self, action: bytes, paths: Sequence[bytes]) -> None:
         """Keep what a stopped call may destroy."""
@@ -183,7 +189,10 @@ class Touches:
         for position, (path, status) in enumerate(zip(paths, statuses, strict=True)):
             if not is_in_workspace(path) or (action == b"link" and (position == 0 or status)):
                 continue
-            self._touch(path, status, action, gets_folder=any(map(_is_folder, statuses)))
+            from_outside = action == b"rename" and not is_in_workspace(paths[1 - position])
+            self._touch(path, status, action, gets_folder=from_outside or any(map(_is_folder, statuses)))
+            if from_outside:
+                self._arriving.add(path)
             if action == b"rename" and status and stat.S_ISDIR(status.st_mode):
                 other = paths[1 - position]
                 for child, found in self._disk.below(path):
@@ -203,6 +212,16 @@ class Touches:
             if statuses[0]:
                 self._links.add_name(paths[0], statuses[0])
                 self._links.add_name(paths[1], statuses[0])
+
+    def _note_arrivals(self) -> None:
+        """Take the content of a folder that the run has moved in for its work. It is known only after the call."""
+        for path in list(self._arriving):
+            if path not in self._active:
+                self._arriving.remove(path)
+            elif Stamp.of(self._disk.status_or_none(path)) != self._touches[path].stamp:
+                self._arriving.remove(path)
+                for child, found in self._disk.below(path):
+                    self._touch(child, None, b"rename", is_late=True, gets_folder=_is_folder(found))
 
     def _before_change_in_place(self, action: bytes, path: bytes, status: os.stat_result | None) -> None:
         if path.startswith(b"/"):  # Through a name outside, in a granted folder.
@@ -237,11 +256,13 @@ class Touches:
         """Note a call that did not wait, since it only made a path or changed one that the run had made."""
         if paths:
             self._writers.note(action, paths)
+        source = self._touches.get(paths[0]) if action == b"rename" else None
+        moves_new_file = source is not None and source.is_new_file
         for path in filter(None, paths):
             self._touch(path, None, action, is_late=True)
         if action == b"create":
             self._written.add(paths[0])
-        elif action == b"rename" and paths[1]:
+        elif action == b"rename" and paths[1] and not moves_new_file:
             for child, _ in self._disk.below(paths[1]):
                 self._touch(child, None, action, is_late=True)
 
@@ -265,6 +286,7 @@ class Touches:
             touch.is_mixed = is_recorded and not is_late and not self._index.looks_unchanged(path, status)
         elif touch.active_since is None and not is_late and stamp != touch.stamp:
             touch.is_mixed = not (is_recorded and self._index.looks_unchanged(path, status))
+        touch.is_new_file = is_late and action == b"create"
         git = None if is_recorded or is_folder else split_git_path(path)
         if git and state_name(git[1]):
             self.git.before_change(*git)
@@ -301,22 +323,26 @@ class Touches:
 
     def settle(self, paths: Iterable[bytes]) -> None:
         """Take the present state of these paths as the one that the run left."""
-        for path in paths:
-            if path in self._active:
-                self._active.remove(path)
-                touch = self._touches[path]
-                touch.stamp, touch.active_since = Stamp.of(self._disk.status_or_none(path)), None
-                if git := split_git_path(path):
-                    self.git.after_change(*git)
+        self._note_arrivals()
+        for path, status in self._statuses(self._active.intersection(paths)).items():
+            self._active.remove(path)
+            touch = self._touches[path]
+            touch.stamp, touch.active_since = Stamp.of(status), None
+            if git := split_git_path(path):
+                self.git.after_change(*git)
+
+    def _statuses(self, paths: Iterable[bytes]) -> dict[bytes, os.stat_result | None]:
+        if self._copy and self._copy.shown:
+            return {path: self._disk.status_or_none(path) for path in sorted(paths)}
+        return read_statuses(self._disk, paths)
 
     def _settle_closed(self, sandbox: Sandbox) -> None:
         now, done = time.monotonic(), {}
         # The stamps come first: a file that has changed and is not open afterwards has no call in progress.
-        for path in self._active:
-            if (age := now - (self._touches[path].active_since or now)) >= SETTLE_SECONDS:
-                status = self._disk.status_or_none(path)
-                if age > MAX_CALL_SECONDS or Stamp.of(status) != self._touches[path].stamp:
-                    done[path] = status and status.st_ino
+        ages = {path: now - (self._touches[path].active_since or now) for path in self._active}
+        for path, status in self._statuses(path for path, age in ages.items() if age >= SETTLE_SECONDS).items():
+            if ages[path] > MAX_CALL_SECONDS or Stamp.of(status) != self._touches[path].stamp:
+                done[path] = status and status.st_ino
         open_files = OpenFiles(sandbox.tracer)
         if done and open_files.scan(mappings=True):
             self.settle(path for path, inode in done.items() if inode not in open_files.inodes)
@@ -340,6 +366,7 @@ class Touches:
 
     def forget(self) -> None:
         """After `finish`, start anew: the next change to any path keeps its state again."""
+        self._forgotten.update(self._touches)
         self._touches.clear()
         self._written.clear()
 
@@ -354,6 +381,12 @@ class Touches:
         self._originals.drop_unneeded()
         rules = self._index.ignore_rules
         left, counts = {}, dict[bytes, ChangeCounts]()
+
+        @cache
+        def ignored_top(folder: bytes) -> bytes:
+            """Return the outermost ignored folder that holds this one or is this one, or b"" if there is none."""
+            return folder and (ignored_top(folder.rpartition(b"/")[0]) or folder * rules.ignores_folder(folder))
+
         for path, touch in self._touches.items():
             stamps = [stamp for stamp in (touch.first, touch.stamp) if stamp]
             is_ignored = rules.ignores_file(path)
@@ -361,9 +394,9 @@ class Touches:
                 continue
             left[path] = LeftPath(touch.step, touch.first is not None, touch.stamp, touch.is_mixed)
             if touch.first != touch.stamp and not stamps[-1].is_folder and is_ignored and not is_cache(path):
-                top = next((top for top in reversed([*parent_folders(path)]) if rules.ignores_folder(top)), path)
+                top = ignored_top(path.rpartition(b"/")[0]) or path
                 if top in counts or len(counts) < MAX_COUNTED_FOLDERS:
-                    count = counts.setdefault(top, ChangeCounts(to_name(top)))
+                    count = counts[top] = counts.get(top) or ChangeCounts(to_name(top))
                     count.added += touch.first is None
                     count.removed += touch.stamp is None
                     count.changed += len(stamps) == 2

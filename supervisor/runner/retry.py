@@ -61,6 +61,7 @@ def save_request(
     project, remover = os.fsdecode(from_name(start.workspace)), _SecretRemover(mask, environ)
     os.umask(umask := os.umask(0o077))
     passed = _passed_variables(resolved, without_hold(environ), Path(project))
+    agent_only = passed.keys() - _passed_variables(resolved, without_hold(environ), Path(project), checks_only=True)
     listed = [*resolved.policy.sandbox.env, *(entry for check in resolved.policy.contract.check for entry in check.env)]
     unsaved = {
         name: _checksum(start.run, passed.pop(name))
@@ -81,6 +82,7 @@ def save_request(
         ],
         "variables": {name: remover.from_variable(name, value) for name, value in passed.items()},
         "unsaved": unsaved,
+        "agent_only": sorted(agent_only),
         "umask": umask,
     }
     path, encoded = home.run(start.run).request, json.dumps(request).encode()
@@ -100,16 +102,22 @@ def _recall_unsaved(checksums: Mapping[str, str], run: str) -> dict[str, str]:
     known = {name for name, value in values.items() if not value or _checksum(run, value) == checksums[name]}
     if other := [name for name in checksums if name not in known]:
         raise UsageError(
-            f"run {run} had another value in {', '.join(other)}, which was not saved in case it is a secret. Give that "
-            f"value, or an empty one to go without: {' '.join(f'{name}=...' for name in other)} supervisor retry {run}"
+            f"run {run} had a different value in {', '.join(other)}. The value was not saved, since it may be a secret",
+            hint="Set the same value, or an empty one to run without it: "
+            f"{' '.join(f'{name}=...' for name in other)} supervisor retry {run}",
         )
     return {name: value for name, value in values.items() if value}
 
 
-def _passed_variables(resolved: ResolvedPolicy, environ: Mapping[str, str], project: Path) -> dict[str, str]:
+def _passed_variables(
+    resolved: ResolvedPolicy, environ: Mapping[str, str], project: Path, *, checks_only: bool = False
+) -> dict[str, str]:
     """Return the variables of `environ` that reach the agent or a check."""
     environment = SandboxEnvironment(resolved, environ, project)
-    given = [environment.for_agent(), *map(environment.for_check, resolved.policy.contract.check)]
+    given = [
+        {} if checks_only else environment.for_agent(),
+        *map(environment.for_check, resolved.policy.contract.check),
+    ]
     return {
         name: value
         for name, value in environ.items()
@@ -213,8 +221,8 @@ class _SecretRestorer:
         ]
         example = " ".join(f"{name}=..." for name in self.missing)
         raise UsageError(
-            f"secrets are not kept on disk, so run {run} needs {', '.join(described)} again. "
-            f"Use: {example} supervisor retry {run}"
+            f"secrets are not kept on disk, so run {run} needs {', '.join(described)} again",
+            hint=f"Use: {example} supervisor retry {run}",
         )
 
 
@@ -227,16 +235,23 @@ class Retry:
     umask: int
 
 
-def rebuild(folder: RunFolder, home: StateDir) -> Retry:
-    """Rebuild the request of a run that has ended. Its policy is the one that it had, whatever the files say now."""
+def rebuild(folder: RunFolder, home: StateDir, *, checks_only: bool = False) -> Retry:
+    """Rebuild the request of a run that has ended. Its policy is the one that it had, whatever the files say now.
+
+    With `checks_only`, the agent will not run, so the secrets in its command and in its own variables are not needed.
+    """
     run, secrets = folder.path.name, _SecretRestorer()
     if not has_ended(folder, home):
-        raise UsageError(f"run {run} has not ended. To start it again, first use: supervisor stop {run}")
+        raise UsageError(f"run {run} has not ended", hint=f"To start it again, first use: supervisor stop {run}")
     saved = _load(folder)
     project = Path(saved["directory"])
     if not project.is_dir() or real_path(project) != project:
         raise UsageError(f"run {run} cannot start again: its folder {project} has gone, or has become a link.")
-    argv, variables = secrets.restore(saved["argv"]).split("\0"), secrets.restore(saved["variables"])
+    for name in saved.get("agent_only", ()) if checks_only else ():
+        saved["variables"].pop(name, None)
+        saved["unsaved"].pop(name, None)
+    argv = (_SecretRestorer() if checks_only else secrets).restore(saved["argv"]).split("\0")
+    variables = secrets.restore(saved["variables"])
     layers = _restore_layers(saved, argv[0], secrets, run)
     secrets.raise_if_missing(run)
     variables |= _recall_unsaved(saved["unsaved"], run)
@@ -249,9 +264,12 @@ def rebuild(folder: RunFolder, home: StateDir) -> Retry:
     # `prune` may have removed a run that this one followed long ago.
     after = [run for run in _latest_retries(submission.after, home) if read_start(home.run(run))]
     if len(after) < len(submission.after):
-        notice(f"a run that {run} followed has been pruned, so this one does not wait for it")
+        notice(f"a run that {run} waited for (--after) has been pruned, so the new run does not wait for it")
     if submission.is_job and not submission.copy and _has_unapplied_work(folder):
-        notice(f"run {run} left changes in its copy, which this run will not see. To list them: supervisor diff {run}")
+        notice(
+            f"run {run} left changes in its copy, which this run will not see",
+            hint=f"To list them: supervisor diff {run}",
+        )
     submission = replace(submission, policies=saved["policies"], layers=layers, after=after, retry_of=run)
     return Retry(submission, environ, saved["umask"])
 
@@ -270,15 +288,17 @@ def _load(folder: RunFolder) -> Json:
             raise ValueError
         saved: Json = json.loads(encoded)
     except (OSError, *MALFORMED) as error:
-        why = "was not saved" if isinstance(error, FileNotFoundError) else "is damaged"
+        why = "were not saved" if isinstance(error, FileNotFoundError) else "are damaged"
         start = read_start(folder)
         command = text.command_line(map(from_name, start.data.argv)) if start else "COMMAND"
         if start and not start.data.base:
             where = shlex.quote(os.fsdecode(from_name(start.data.workspace)))
             command = f"supervisor run -C {where} -- {command}"
-        raise UsageError(f"the request of run {run} {why}. Start it yourself, with its flags: {command}") from None
+        raise UsageError(
+            f"the settings of run {run} {why}", hint=f"Start it yourself, with its flags: {command}"
+        ) from None
     if saved["format"] > FORMAT:
-        raise UsageError(f"run {run} was submitted by a newer version. Upgrade supervisor.")
+        raise UsageError(f"run {run} was submitted by a newer version", hint="Upgrade supervisor.")
     return saved
 
 
@@ -290,7 +310,10 @@ def _restore_layers(saved: Json, program: str, secrets: _SecretRestorer, run: st
         layers = resolve_policy(Path(saved["directory"]), program, saved["policies"], flags).layers
         current = {_digest_layer(layer): layer.values for layer in layers if not layer.preset}
     if {*current, None} != {layer.get("digest") for layer in saved["layers"]}:
-        notice(f"this uses the policy that run {run} had. Its files differ now; to use them, start a new run.")
+        notice(
+            f"using the same policy as run {run}, although the policy files have changed since",
+            hint="To use the changed files, start a new run with supervisor run.",
+        )
     current.pop(None, None)
     return [
         PolicyLayer(

@@ -47,7 +47,7 @@ def _switch_to_copy(request: Request, stack: contextlib.ExitStack) -> None:
         stack.enter_context(_import_from_copy(copy))
     except (OSError, ImportError, SupervisorError) as error:
         why = getattr(error, "strerror", None) or type(error).__name__
-        notice(f"cannot set supervisor's own code aside ({why}), so do not upgrade it until this run has ended")
+        notice(f"cannot make a copy of supervisor's own code ({why}), so do not upgrade it until this run has ended")
 
 
 def _copy_package(copy: Path) -> None:
@@ -82,6 +82,7 @@ def _late_imports(request: Request) -> Iterator[str]:
     """Yield the modules that a run imports only when it first needs them, and whose libraries the copy lacks."""
     policy = request.policy
     yield from ("psutil", "watchfiles", "pathspec.patterns.gitignore.basic", "tree_sitter", "tree_sitter_bash")
+    yield "dotenv.parser"
     if any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
         yield "pynvml"
     if policy.contract.check or policy.contract.metric:
@@ -90,6 +91,8 @@ def _late_imports(request: Request) -> Iterator[str]:
         yield "supervisor.gateway.proxy"
     if request.environment.upstreams:
         yield from ("supervisor.gateway.models", "supervisor.replay.model_calls")
+    if request.environment.upstreams or policy.agent.transcript:
+        yield from (f"genai_prices.{part}" for part in ("data", "data_snapshot", "data_units", "decompose", "units"))
     if request.submission.tty:
         yield "supervisor.attach.server"
     if policy.anchor.url:

@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Callable, Container, Iterator
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -117,6 +118,34 @@ class SafeDisk:
                 elif is_file_or_link(status) and not ignoring.ignores_file(path):
                     yield path, status
 
+    def count(self, ignoring: IgnoreRules) -> Iterator[tuple[bytes, int]]:
+        """Yield each folder with the number of its entries that are not ignored at the start. It needs no `lstat`."""
+        folders = [b""]
+        while folders:
+            folder = folders.pop()
+            try:
+                fd = self.open(folder or b".", os.O_DIRECTORY)
+                try:
+                    with os.scandir(fd) as listing:
+                        entries = list(islice(listing, limits.MAX_FILES_IN_TREE + 1))
+                    names = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
+                    others = [] if len(names) == len(entries) else entries
+                    subfolders = [entry.name for entry in others if entry.is_dir(follow_symlinks=False)]
+                finally:
+                    os.close(fd)
+            except OSError:
+                continue
+            if len(entries) > limits.MAX_FILES_IN_TREE:
+                continue  # The walk lists it as unreadable.
+            if folder and "pyvenv.cfg" in names:
+                ignoring.add_virtualenv(folder)
+            prefix = folder + b"/" if folder else b""
+            if not ignoring.records_all_files_in(folder):
+                names = [name for name in names if not ignoring.ignores_file(prefix + os.fsencode(name))]
+            below = [path for name in subfolders if not ignoring.ignores_folder(path := prefix + os.fsencode(name))]
+            folders += below
+            yield folder, len(names) + len(below)
+
     def _list_folder(self, folder: bytes) -> dict[bytes, os.stat_result]:
         if folder.count(b"/") >= limits.MAX_FOLDER_DEPTH:
             raise OSError(errno.ENAMETOOLONG, f"it lies more than {limits.MAX_FOLDER_DEPTH} folders deep")
@@ -156,7 +185,7 @@ def read_version(
             target = disk.readlink(path)
             digest, stored = store.put(target) if store else (sha256(target).hexdigest(), False)
             version = Version(digest, len(target), "link", 0o777, stored)
-            return ReadResult(version, expected, _is_settled(expected, tick))
+            return ReadResult(version, expected, is_settled(expected, tick))
         fd = disk.open(path)
     except OSError as error:
         if error.errno in (*NOT_FOUND_ERRNOS, errno.EINVAL, errno.ENXIO):
@@ -175,10 +204,10 @@ def read_version(
 
 def _file_result(digest: str, size: int, stored: bool, status: os.stat_result, tick: int) -> ReadResult:
     kind = "exec" if status.st_mode & stat.S_IXUSR else "file"
-    return ReadResult(Version(digest, size, kind, status.st_mode & 0o7777, stored), status, _is_settled(status, tick))
+    return ReadResult(Version(digest, size, kind, status.st_mode & 0o7777, stored), status, is_settled(status, tick))
 
 
-def _is_settled(status: os.stat_result, tick: int) -> bool:
+def is_settled(status: os.stat_result, tick: int) -> bool:
     """Whether the file last changed before this clock tick, so that any further change gives it a new ctime."""
     whole_seconds = status.st_ctime_ns % 1_000_000_000 == 0
     return status.st_ctime_ns + (COARSEST_FILE_TIMES_NS if whole_seconds else 0) < tick

@@ -165,7 +165,7 @@ def test_slow_pattern_times_out(monkeypatch):
     [
         ('name = "a"', "Give it a role, a tool or a pattern"),
         ('role = "user"', "lane.name is missing"),
-        ('name = "a"\nrole = "sytem"', '"sytem" is not known'),
+        ('name = "a"\nrole = "sytem"', '"sytem" is not a valid value'),
         ('name = "a"\npattern = "("', "not a regular expression"),
         ('name = "a"\npattern = "a{99999999999}"', "not a regular expression"),
         ('name = "a"\nrole = "user"\nbugdet = 1', 'did you mean "budget"'),
@@ -207,7 +207,7 @@ def test_calls_through_the_gateway_are_measured(project):
 
     for change, problem in [
         (("budget = 5", "budget = 4"), "rules was over its budget of 4 bytes in 3 of 3 calls"),
-        (("TOAST", "hit"), 'toast is declared emits = "receipt", yet 3 calls'),
+        (("TOAST", "hit"), '(emits = "receipt"), but it was in 3 model calls'),
         (('"grep"', '"find"'), 'tool = "grep": 9 B in 3 calls'),
     ]:
         policy = project.policy(declared.replace(*change))

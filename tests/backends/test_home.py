@@ -333,15 +333,15 @@ def test_hidden_module_is_named_beside_a_typed_script_and_behind_the_workspaces_
     put(project, "agents/helper.py", "")
     assert "--allow-read ~/agents" in project.run([sys.executable, put(project, "agents/a.py", "import helper")]).err
     project.write(".venv/lib/python3/site-packages/sibling.pth", f"{project.home}/agents\n")
-    assert "an editable install leads to ~/agents, which is hidden" in project.run("true").err
+    assert "installed in editable mode from ~/agents, which is hidden" in project.run("true").err
 
 
 def test_run_does_not_clear_the_home_of_another_runs_checks(project):
-    check = "echo x > ~/.state; echo 1 > ready; until [ -e go ]; do sleep .05; done; test -e ~/.state"
+    check = "echo x > ~/.state; echo 1 > ready; until [ -d go ]; do sleep .05; done; test -e ~/.state"
     first = project.start("true", "--contract", check)
     project.wait_for("ready")
     assert project.run("true", "--contract", "test ! -e ~/.state").outcome == "passed"
-    project.write("go", "")
+    (project.root / "go").mkdir()
     assert project.finish(first).outcome == "passed"
 
 

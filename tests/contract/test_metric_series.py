@@ -47,6 +47,19 @@ def series_after(path, content):
     return series
 
 
+@pytest.mark.parametrize(
+    ("content", "step"),
+    [
+        (b'step,epoch,loss\n"2,000",1,0.5\n', 2000),
+        (b"step;epoch;loss\n2.000;1;0,5\n", 2000),
+        ("step;epoch;loss\n2\N{NO-BREAK SPACE}000;1;0,5\n".encode(), 2000),
+        (b"step\tloss\n2.000\t0.500\n", 2),
+    ],
+)
+def test_step_may_have_a_thousands_separator(tmp_path, content, step):
+    assert write_and_read(Series("loss"), tmp_path / "m.csv", content) == [(step, 0.5)]
+
+
 @pytest.mark.parametrize("name", LOGS)
 def test_each_value_is_read_once_wherever_the_writes_end(tmp_path, name):
     content, chance = LOGS[name], random.Random(name)
@@ -111,10 +124,10 @@ def test_latest_value_is_shown_while_the_job_runs_and_after_it_is_stopped(projec
     assert [metrics["eval/loss"][key] for key in ("value", "step", "status", "max")] == [0.43217, 20, None, 0.1]
     assert call(project, "show", "--json").json["metrics"] == metrics
     table = call(project, "compare").out
-    assert "0.43217 (latest)" in table and "No run is best" in table and "1 run has not ended yet" in table
+    assert "0.43217 (latest)" in table and "There is no best run" in table and "1 run has not ended yet" in table
     job.terminate()
     done = project.finish(job)
-    assert "not judged, eval/loss in runs/a/pytorch.tfevents was 0.43217 at step 20" in done.err
+    assert "not checked, eval/loss in runs/a/pytorch.tfevents was 0.43217 at step 20" in done.err
     assert done.one("metric.sample")["points"] == [[step, str(value)] for step, value in POINTS]
 
 
@@ -130,9 +143,9 @@ def test_latest_value_is_shown_while_the_job_runs_and_after_it_is_stopped(projec
         ("m.json:loss=0.5", "is not a key"),
         ("m.json:loss<=0,5", "is not a number"),
         ("m.json:loss<=nan", "is not a number"),
-        ("m.json:loss<=1<=2", "two bounds"),
+        ("m.json:loss<=1<=2", "two max bounds"),
         ("m.json:loss>=2<=1", "min above its max"),
-        (".git/m.json:loss", "lies in .git"),
+        (".git/m.json:loss", "is in .git"),
     ],
 )
 def test_flag_is_a_file_a_key_and_bounds(typed, table):

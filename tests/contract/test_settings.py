@@ -55,7 +55,9 @@ def test_plain_command_is_uncounted_and_runs_once(project):
     need_programs("make")
     project.write("Makefile", "test:\n\tpytest\nlint:\n\techo x >> ran\n")
     done = project.run("true", "--contract", "make lint")
-    assert (done.code, done.one("check.result")["tests"], "passed, uncounted" in done.err) == (0, None, True), done
+    assert (done.code, done.one("check.result")["tests"], "passed, no tests counted" in done.err) == (0, None, True), (
+        done
+    )
     assert (project.root / "ran").read_text() == "x\n"
 
 
@@ -148,11 +150,11 @@ def test_held_out_tests_must_be_found_by_the_command(project):
         ("holdout = { from = '../outside', to = 't' }", "has no file"),
         ("holdout = { from = '../outside', to = '../t' }", "not a path within the workspace"),
         ("holdout = { to = 't' }", "holdout.from is missing"),
-        ("must_fail_before = true\nbaseline = 'none'", "Leave baseline out"),
-        ("baseline = 'collect'", "no runner that can list"),
+        ("must_fail_before = true\nbaseline = 'none'", "Remove the baseline line"),
+        ("baseline = 'collect'", "no test runner that can list"),
         ("min_tests = 0", "1 or more"),
         ("[[contract.metric]]\nfile = 'm'\nkey = 'a'", "Add min or max"),
-        ("[[contract.metric]]\nfile = 'm'\nkey = 'a'\nmin = 2\nmax = 1", "Swap them"),
+        ("[[contract.metric]]\nfile = 'm'\nkey = 'a'\nmin = 2\nmax = 1", "Swap min and max"),
         ("[[contract.metric]]\nfile = 'm'\nkey = 'a'\nmin = nan", "not a number"),
         ("[[contract.metric]]\nfile = 'supervisor.toml'\nkey = 'a'\nmin = 1", "is protected"),
     ],

@@ -62,7 +62,7 @@ def test_curl_pip_and_git_reach_what_is_allowed_and_nothing_else(project, namesp
         "hello",
         "supervisor: other.test:80 is not on the allow-list. Allow it with --allow-host other.test:80",
         *(
-            f"supervisor: {name}.files.test:80 leads to {address}, which is not a public address. "
+            f"supervisor: {name}.files.test:80 resolves to {address}, which is not a public address. "
             f"Allow it with --allow-host {address}:80"
             for name, address in (("inner", "10.9.0.1"), ("shared", "100.64.7.7"), ("home", "127.0.0.1"))
         ),
@@ -104,7 +104,7 @@ def test_the_gateway_checks_its_upstreams_certificate(project, namespaces, inter
     run = [SUPERVISOR, "run", *project.policy(policy), "--", "sh", "-c", script]
     done = internet(*run, SSL_CERT_FILE=str(project.outside / "cert.pem") if trusted else None)
     assert (done.out == "hello\n", "its certificate" in done.out) == (trusted, not trusted), done
-    assert "files.test:443 is not on the allow-list. Model calls go there through the gateway" in done.err
+    assert "files.test:443 is not on the allow-list. Model calls reach it through the gateway" in done.err
 
 
 def test_a_local_port_and_the_gateway_are_reached_from_every_kind_of_sandbox(project, with_mounts, model):
@@ -137,7 +137,7 @@ open(0).read()"""
     until(lambda: any(record.data("network.request") for record in project.records()))
     done = project.finish(running)
     assert recorded_requests(done) == {("127.0.0.53", 53, "direct", False)}
-    assert "cannot be asked for names" in done.err and "--allow-host NAME" in done.err
+    assert "own network has no DNS" in done.err and "--allow-host NAME" in done.err
 
 
 def test_a_list_that_cannot_be_enforced_stops_the_run_unless_waived(project, landlock_alone, model):

@@ -54,7 +54,7 @@ def test_other_content_or_status_is_a_difference(recorded):
     words = ["sh", "-c", 'test -n "$LUCK" && rm a']
     done = rerun(recorded, *words)
     assert (done.code, done.json["status"]["now"]["code"]) == (1, 1)
-    assert done.json["differing"] == [{"path": "a", "how": "removed in the record, left alone now"}]
+    assert done.json["differing"] == [{"path": "a", "how": "removed in the original run, unchanged now"}]
     assert rerun(recorded, *words, flags=["--env", "LUCK=1"]).code == 0
 
 
@@ -94,7 +94,11 @@ def test_foreign_journal_cannot_widen_the_sandbox_or_mount_files(recorded, tmp_p
 
     forging.rewrite(copy := shutil.copytree(recorded.done.path, tmp_path / "copy"), widen)
     done = call(recorded, "replay", copy, "--at", step_of(recorded.done, "cat"), "--rerun", env={"MINE": "mine"})
-    assert (done.code, "not one of yours" in done.err, (recorded.outside / "planted").exists()) == (1, True, False)
+    assert (done.code, "not signed with your key" in done.err, (recorded.outside / "planted").exists()) == (
+        1,
+        True,
+        False,
+    )
     assert not {"| secret", "| mine", "| input"} & set(done.err.splitlines()) and "data/in" in done.out
 
 

@@ -49,12 +49,12 @@ def test_options_read_alike_however_they_are_typed():
         (["partition=gpu"], {}, "not an option of sbatch"),
         (["-pgpu", "script.sh"], {}, "not an option of sbatch"),
         (["--comment 'open"], {}, "closing quotation"),
-        (["--arr=1-9"], {}, "--array cannot be given"),
+        (["--arr=1-9"], {}, "--array cannot be used"),
         (["-N 2"], {}, "one node"),
         (["-o", "out"], {}, "supervisor sets it"),
         (["--gres=gpu:1"], {}, "Add --gpus all"),
         ([], {"gpus": "all"}, "Give a number"),
-        ([], {"gpu": 0}, "Slurm chooses the cards"),
+        ([], {"gpu": 0}, "Slurm chooses the GPUs"),
     ],
 )
 def test_what_cannot_work_is_refused(given, hold, message):
