@@ -10,8 +10,8 @@ from support.needs import need
 from support.project import Project
 
 SET_UPS = {"landlock": "sandbox.namespaces = false", "namespaces": "", "docker": f'sandbox.image = "{IMAGE}"'}
-# These tests are about what a command concludes, and not about how its process starts or what it shows to others.
-FORKED = ("audit", "contract", "copies", "cost", "outcome", "recording", "replay", "rerun", "store", "verdict", "web")
+# In these folders it matters how supervisor's process starts, or what /proc shows of it. The others use the fork server.
+NOT_FORKED = ("tests", "backends", "cli", "gateway", "policy", "sandbox")
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,8 @@ def fork_server():
 
 @pytest.fixture
 def project(request, tmp_path):
-    project = Project(tmp_path, request.getfixturevalue("fork_server") if request.path.parent.name in FORKED else None)
+    is_forked = request.path.parent.name not in NOT_FORKED
+    project = Project(tmp_path, request.getfixturevalue("fork_server") if is_forked else None)
     yield project
     project.close()
 

@@ -10,7 +10,6 @@ CHECK = ["check", "--base", "base", "--contract", "pytest -q"]
 
 @pytest.fixture
 def project(project):
-    project.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for path, content in (PYTEST | {".gitignore": "__pycache__\n/build/\n", "old": ""}).items():
         project.write(path, content)
     project.git_init()

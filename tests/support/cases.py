@@ -39,7 +39,6 @@ class Case:
     settings: str = ""
 
     def run(self, project):
-        project.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # It halves the time.
         for path, content in (self.base | self.start).items():
             if content is not None:
                 project.write(path, content)

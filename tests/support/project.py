@@ -122,6 +122,7 @@ class Project:
             "PATH": SEARCH_PATH,
             "HOME": str(self.home),
             "LANG": "C.UTF-8",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # Our own plugins would double the time of each pytest in a test.
             "SUPERVISOR_HOME": str(self.state),
             "SUPERVISOR_LOCK_DIR": str(self.locks),
             **{f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")},

@@ -39,7 +39,6 @@ class Suite:
 
     def run(self, project, start, work, *flags):
         need_programs(self.program)
-        project.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         project.env["RUSTUP_HOME"] = os.environ.get("RUSTUP_HOME", os.path.expanduser("~/.rustup"))
         for path, content in (self.others | start).items():
             project.write(path, content)

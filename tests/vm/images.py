@@ -71,7 +71,17 @@ def build_system(root, folder):
         needed = run("/sbin/modprobe", "-d", root, "-S", version, "--show-depends", "-a", *BOOT_MODULES).splitlines()
         for index, module in enumerate(dict.fromkeys(line.split()[1] for line in needed if line.startswith("insmod"))):
             shutil.copy(module, f"{initrd}/{index:02}.ko")
-        run("cpio", "--quiet", "-o", "-H", "newc", "-O", folder / "initrd", input="\n".join(os.listdir(initrd)), cwd=initrd)
+        run(
+            "cpio",
+            "--quiet",
+            "-o",
+            "-H",
+            "newc",
+            "-O",
+            folder / "initrd",
+            input="\n".join(os.listdir(initrd)),
+            cwd=initrd,
+        )
 
 
 def system(arch):

@@ -102,7 +102,9 @@ class Machine:
     def finish(self, pid):
         while not (status := self._ask("guest-exec-status", pid=pid))["exited"]:
             time.sleep(1)
-        out, err = (base64.b64decode(status.get(f"{name}-data", "")).decode(errors="replace") for name in ("out", "err"))
+        out, err = (
+            base64.b64decode(status.get(f"{name}-data", "")).decode(errors="replace") for name in ("out", "err")
+        )
         return Result(status.get("exitcode", -1), out, err)
 
     def execute(self, script, user="ana"):

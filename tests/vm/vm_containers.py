@@ -11,7 +11,9 @@ ENGINES = {
     """,
     "podman": "systemctl --user start podman.socket",
 }
-IMAGE = "mkdir -p image/bin; cp /bin/busybox image/bin; for name in sh cat touch; do ln -s busybox image/bin/$name; done"
+IMAGE = (
+    "mkdir -p image/bin; cp /bin/busybox image/bin; for name in sh cat touch; do ln -s busybox image/bin/$name; done"
+)
 AGENT = "cat /sys/fs/cgroup/pids.max > made; ! touch /x && ! cat /home/ana/.netrc && ! touch protected"
 
 
