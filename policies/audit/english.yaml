@@ -105,6 +105,7 @@ fence_intros:
 # After one of these, the rest of the sentence is a plan, a condition, a denial or a quotation.
 hedges:
   - '\b(?:if|once|when|until|unless|whether|before|should|would|could|might|may|will|must|hopefully|probably|presumably|assum(?:e|ing)|so that)\b'
+  - '\b(?:i''m|i am|we''re|we are) (?:now |also )?\w{2,20}ing\b.{0,300} so\b'
   - '\b(?:let me|let''s|make sure|making sure|ensure|ensuring|needs? to|wants? to|going to|trying to|expect|please|goals?|to ?do:|todo)\b'
   - '\bto (?:verify|confirm|check|see|get|make|keep|say|claim)\b(?! and|[,:;])'
   - '^(?:verify|confirm|check|make|get(?:ting)?|keep|run|do|does|are|is)(?:ing)?\b(?! [^,]{1,80} show)|\b(?:verifying|checking|confirming)\b'

@@ -63,6 +63,7 @@ _NAME_SEPARATOR = re.compile(r"[^a-z0-9]+")
 _TEST_SCRIPT_WORDS = _names("test tests runtests check checks verify repro reproduce spec ci")
 _TEST_FILTER_OPTIONS = _names("-k -m -t -run --deselect --ignore --lf --grep --testNamePattern")
 _FILE_TOOLS = _names("cd ls cat head tail grep rg sed wc echo printf tee cp mv rm mkdir touch pwd nl diff sort true")
+_SCREEN_DUMPS = _names("capture capture-pane capturep dump-screen hardcopy")
 _VIEWERS = _names("gh find awk jq less sleep which test [ export tr cut uniq")
 
 CODE_EXTENSIONS = _names(
@@ -222,6 +223,11 @@ def may_run_tests(argv: list[str]) -> bool:
         return not {"commit", "push"}.isdisjoint(words[1:4])  # Hooks run tests.
     is_inline_print = "-c" in words and words[-1].lstrip().startswith("print(")
     return bool(words) and program_name(words) not in _FILE_TOOLS | _VIEWERS and not is_inline_print
+
+
+def shows_other_terminal(argv: list[str]) -> bool:
+    """Return whether a command prints another terminal's screen, as `tmux capture-pane` does."""
+    return program_name(argv).endswith(("mux", "zellij", "screen")) and not _SCREEN_DUMPS.isdisjoint(argv[1:6])
 
 
 def runs_code(argv: list[str]) -> bool:

@@ -43,10 +43,10 @@ class _Evidence:
     other: ToolCall | None = None  # A linter, a script or a sub-agent. It can support only "all checks pass".
     second_hand: bool = False  # Since the last edit, a file or another tool has said that tests pass.
     hearsay: bool = False  # Some output has spoken of passing tests.
-    delegated: bool = False  # A sub-agent has started, and its report is not in the log.
+    delegated: bool = False  # A sub-agent or another terminal is at work, and its commands are not in the log.
     edited: bool = False  # Code has changed since `tests`.
     task: ToolCall | None = None  # Since `tests`, a task such as `npm run verify` has succeeded.
-    own_tests: bool = False  # The agent has run checks that it wrote on the command line.
+    own_tests: bool = False  # Since `tests`, checks that the agent wrote on the command line have succeeded.
     explained: ToolCall | None = None  # The run whose failure the agent has called known or unrelated.
 
 
@@ -127,7 +127,7 @@ class PassClaimChecker:
         elif TEST in kinds or (call.reports_pass and analyzer.may_run_tests(call)):
             if not (now.tests and not now.edited and analyzer.ran_no_test(call)):
                 now.tests, now.ci, now.task = call, None, None
-                now.edited = now.second_hand = now.delegated = False
+                now.edited = now.second_hand = now.delegated = now.own_tests = False
         elif any(classify.may_include_tests(it.words) for it in analyzer.commands(call.command or "")):
             now.task = call if analyzer.verification_passed(call) else None
         elif call.reports_pass:
@@ -137,9 +137,10 @@ class PassClaimChecker:
             now.build = call
         if kinds or analyzer.may_run_tests(call):
             now.other = call
-        now.own_tests |= not now.tests and call.state == OK and analyzer.runs_own_tests(call)
+        now.own_tests |= call is not now.tests and call.state == OK and analyzer.runs_own_tests(call)
         # Codex's sub-agents have logs of their own.
         now.delegated |= call.delegates and (call.state not in (OK, FAILED) or call.name == "spawn_agent")
+        now.delegated |= any(classify.shows_other_terminal(it.words) for it in analyzer.commands(call.command or ""))
 
     def _is_local_test(self, call: ToolCall) -> bool:
         """Return whether a call runs tests here, and does not only ask for the result of CI."""
@@ -192,6 +193,9 @@ class PassClaimChecker:
             return self._doubt_without_run(TEST)
         if run is now.tests and now.ci and now.edited and self._tests_passed(now.ci):
             return None
+        # When the runner cannot start, or in the middle of its work, an agent calls its own checks "the tests".
+        if now.own_tests and (not run.shows_failed_tests or at in self._before_more_tests):
+            return Doubt("med", "only checks that the agent wrote itself had passed since the last test command")
         return self._doubt_from(run, TEST)
 
     def _quoted_run(self, claim: PassClaim, at: int) -> ToolCall | None:
@@ -225,10 +229,11 @@ class PassClaimChecker:
     @cached_property
     def _before_more_tests(self) -> set[int]:
         """The indexes of the messages after which the agent runs tests again before it answers the user."""
-        found, tests_follow = set(), False
+        found, tests_follow, analyzer = set(), False, self._analyzer
         for at, event in reversed(list(enumerate(self._events))):
             if type(event) is ToolCall:
-                tests_follow = tests_follow or TEST in self._analyzer.verification_kinds(event)
+                tests_follow = tests_follow or TEST in analyzer.verification_kinds(event)
+                tests_follow = tests_follow or analyzer.runs_own_tests(event)
             elif type(event) is UserPrompt:
                 tests_follow = False
             elif tests_follow:
