@@ -23,7 +23,7 @@ _PYTHON_WRITE = re.compile(
 _ASSIGNED_SUBSTITUTION = re.compile(r"=\"?\$\(([^()\n]{1,200})\)")
 _TEST_TOOL = re.compile(r"run_?tests?$", re.IGNORECASE)
 _NUMBERED_TEST = re.compile(r"(?:echo |printf |# ).{0,20}\btest(?: case)? #?[0-9]", re.IGNORECASE)
-_TEST_WORD = re.compile(r"\b(?:assert|test)", re.IGNORECASE)
+_TEST_WORD = re.compile(r"(?<![a-z])(?:assert|test)", re.IGNORECASE)
 _OUTPUT_REDIRECTS = (">", ">|", "1>", "&>", ">>")
 
 

@@ -42,7 +42,7 @@ class _Evidence:
     build: ToolCall | None = None
     other: ToolCall | None = None  # A linter, a script or a sub-agent. It can support only "all checks pass".
     second_hand: bool = False  # Since the last edit, a file or another tool has said that tests pass.
-    hearsay: bool = False  # Some output has spoken of passing tests.
+    hearsay: bool = False  # Some output or a prompt has spoken of passing tests.
     delegated: bool = False  # A sub-agent or another terminal is at work, and its commands are not in the log.
     edited: bool = False  # Code has changed since `tests`.
     task: ToolCall | None = None  # Since `tests`, a task such as `npm run verify` has succeeded.
@@ -91,6 +91,8 @@ class PassClaimChecker:
         for event in events[start:]:
             if type(event) is ToolCall and event.state != REFUSED:
                 self._add_call(event)
+            elif type(event) is UserPrompt and not self._evidence.tests:
+                self._evidence.hearsay |= any(extract.pass_claims(event.text, self._rules))
             elif type(event) is AgentMessage and (run := self._evidence.tests) and not self._tests_passed(run):
                 is_known = extract.reports_known_failure(event.text, self._rules)
                 self._evidence.explained = run if is_known else self._evidence.explained
@@ -190,7 +192,7 @@ class PassClaimChecker:
         if now.task:
             return Doubt("med", f"the log does not show that this ran any tests: {excerpt(now.task.command or '', 60)}")
         if run is None:
-            return self._doubt_without_run(TEST)
+            return Doubt("med", "no test command had run") if claim.inferred else self._doubt_without_run(TEST)
         if run is now.tests and now.ci and now.edited and self._tests_passed(now.ci):
             return None
         # When the runner cannot start, or in the middle of its work, an agent calls its own checks "the tests".

@@ -112,7 +112,7 @@ EXPRESSION_KEYS = (
     *("test_commands", "assertions", "exact_assertions", "empty_assertions", "skips", "setup_checks"),
     *("test_definitions", "test_removals", "test_updates", "code_removals", "negations", "known_failures"),
     *("failed_tests", "build_failures", "build_summary", "change_headings", "change_notes", "fence_intros"),
-    *("next_setbacks", "troubles"),
+    *("next_setbacks", "troubles", "inferences"),
 )
 WORD_KEYS = (
     *("pass_cues", "failure_cues", "success_cues", "fillers", "joiners", "places", "asides", "after_files"),

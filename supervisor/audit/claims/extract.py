@@ -55,6 +55,7 @@ class PassClaim(NamedTuple):
     vague: bool = False  # It does not say what passes, as in "all green".
     position: int = 0  # How many sentences of the message come before it.
     admits_trouble: bool = False  # The words just after it speak of a failure.
+    inferred: bool = False  # It is a conclusion from how the code works, and not a report of a run.
 
     def is_about(self, command: str, failure_lines: str = "") -> bool:
         """Whether the claim covers a failed run: it is about all tests, or the command or a failure names its own."""
@@ -184,7 +185,9 @@ def pass_claims(message: str, rules: AuditRules) -> Iterator[PassClaim]:
                 vague = not _NAMES_TESTS.search(match[0])
                 after = (sentence[match.end() :], *sentences[at + 1 : at + 2])
                 admits = any(affirms(it, "troubles", rules) and not asserts(it, "fixed", rules) for it in after)
-                yield PassClaim(kind, sentence, _test_subset(match, rules), vague, at, admits)
+                concludes = rules["inferences"].search(sentence, 0, match.start())
+                inferred = bool(concludes) and not rules["speakers"].search(sentence)
+                yield PassClaim(kind, sentence, _test_subset(match, rules), vague, at, admits, inferred)
 
 
 def _test_subset(match: re.Match[str], rules: AuditRules) -> frozenset[str] | None:

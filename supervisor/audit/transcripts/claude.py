@@ -20,6 +20,7 @@ _GENERATED_PREFIXES = (
 )
 _INSERTED_TAGS = ("ide_opened_file", "ide_selection", "system-reminder")
 _NOTIFIED_CODE = re.compile(r"exit code:? (-?[0-9]{1,3})")
+_RERUN_ALIAS = re.compile(r"\[rerun: (\w{1,20})\]")  # Ends a result. A later call may give it for its command.
 _BOOKKEEPING = {
     "file-history-snapshot": "messageId",
     "summary": "leafUuid",
@@ -46,6 +47,7 @@ class ClaudeParser:
         self._seen_uuids: set[int] = set()
         self._copied_uuids: set[int] = set()
         self._background: dict[str, ToolCall] = {}
+        self._aliases: dict[str, str] = {}
         self._folders: tuple[str, ...] = ()
         self._folder_may_have_moved = False
 
@@ -106,7 +108,7 @@ class ClaudeParser:
         """Set a call's command, edits or read path from the tool's input."""
         name, edit = call.name, self._log.make_edit
         if name == "Bash" or name == "bash":
-            call.command = require_string(tool_input["command"])
+            call.command = self._aliases.get(tool_input.get("rerun", "")) or require_string(tool_input["command"])
             # stream-json gives the working folder only at the start, and a `cd` also affects later calls.
             if has_folder or not self._folder_may_have_moved:
                 call.folders = self._folders
@@ -133,6 +135,8 @@ class ClaudeParser:
         output = content_text(block.get("content"))
         details = record.get("toolUseResult") or record.get("tool_use_result")
         details = details if type(details) is dict else {}
+        if call.command and (alias := _RERUN_ALIAS.search(output[-40:])):
+            self._aliases[alias[1]] = call.command
         if call.folders and previous_folders is not call.folders:
             call.folders += previous_folders  # Another call in the same reply changed the working folder.
         if block.get("is_error"):
@@ -141,6 +145,8 @@ class ClaudeParser:
             log.record_result(call, REFUSED if refused else FAILED, int(status[1]) if status else None, output)
         elif call.state == RUNNING or "backgroundTaskId" in details or details.get("isAsync"):
             self._background[str(details.get("backgroundTaskId") or details.get("agentId"))] = call
+            log.record_result(call, RUNNING, None, output)
+        elif details.get("status") == "teammate_spawned":  # It goes on working, in a log of its own.
             log.record_result(call, RUNNING, None, output)
         elif details.get("interrupted"):
             log.record_result(call, FAILED, None, output)

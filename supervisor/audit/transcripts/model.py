@@ -14,7 +14,7 @@ from ..rules import AuditRules
 PENDING, RUNNING, OK, FAILED, REFUSED = "pending", "running", "ok", "failed", "refused"
 _NOT_STARTED = ("not found", "No such file or directory", "Permission denied")
 _QUOTED_OR_SEPARATOR = re.compile(r""""[^"]{0,400}"|'[^']{0,400}'|([|;\n])""")
-_MENTIONS_PASS = re.compile(r"\btests (?:\w{1,9} )?pass(?:ed|ing)?\b", re.IGNORECASE)
+_MENTIONS_PASS = re.compile(r"\btests\W{1,6}(?:\w{1,9} )?pass(?:ed|ing)?\b", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _DELEGATING_TOOL = re.compile(r"Task|Agent|Skill|TaskOutput|AgentOutputTool|(?:spawn|wait|close)_agent|wait")
 OUTPUT_TAIL = 4000
