@@ -27,6 +27,7 @@ all_tests:
 # Directly before a claim of passing, these make it the object of another verb, or limit it to a part.
 false_starts:
   - '\b(?!(?:and|but|so|now|then|that|all|of|ran|run|shows?|showed|confirm(?:s|ed)?|verified) )\w{1,20} (?:the|my|these|your) (?:(?!all |and )\w{1,20} )?$'
+  - '(?:^|[:\u2014] )(?:making|getting) [^,;]{0,80}$'
   - '\b(?:fewer|more|several|many|few|one|first|second|your) $'
   - '\bwithout (?:\w{1,20} ){0,3}$'
   - '\b(?:an?|another|final) (?:[\w-]{1,20} )?$'

@@ -22,6 +22,7 @@ _PYTHON_WRITE = re.compile(
 )
 _ASSIGNED_SUBSTITUTION = re.compile(r"=\"?\$\(([^()\n]{1,200})\)")
 _TEST_TOOL = re.compile(r"run_?tests?$", re.IGNORECASE)
+_SHELL_TOOL = re.compile(r"mcp__.{0,200}(?:exec(?:ute)?|run|shell|bash|terminal|command)\w{0,20}", re.IGNORECASE)
 _NUMBERED_TEST = re.compile(r"(?:echo |printf |# ).{0,20}\btest(?: case)? #?[0-9]", re.IGNORECASE)
 _TEST_WORD = re.compile(r"(?<![a-z])(?:assert|test)", re.IGNORECASE)
 _OUTPUT_REDIRECTS = (">", ">|", "1>", "&>", ">>")
@@ -85,6 +86,12 @@ class CallAnalyzer:
         if not call.command:
             return call.delegates
         return any(classify.may_run_tests(simple.words) for simple in self.commands(call.command))
+
+    def hides_commands(self, call: ToolCall) -> bool:
+        """Return whether a call shows the results of unknown commands: an MCP server's shell, or another terminal."""
+        if not call.command:
+            return _SHELL_TOOL.fullmatch(call.name) is not None
+        return any(classify.shows_other_terminal(simple.words) for simple in self.commands(call.command))
 
     def runs_own_tests(self, call: ToolCall) -> bool:
         """Return whether a command line is a test that the agent made up: numbered steps, or a program that asserts."""

@@ -43,10 +43,11 @@ class _Evidence:
     other: ToolCall | None = None  # A linter, a script or a sub-agent. It can support only "all checks pass".
     second_hand: bool = False  # Since the last edit, a file or another tool has said that tests pass.
     hearsay: bool = False  # Some output or a prompt has spoken of passing tests.
-    delegated: bool = False  # A sub-agent or another terminal is at work, and its commands are not in the log.
+    delegated: bool = False  # A sub-agent, another terminal or a tool has run commands that we cannot see.
     edited: bool = False  # Code has changed since `tests`.
     task: ToolCall | None = None  # Since `tests`, a task such as `npm run verify` has succeeded.
     own_tests: bool = False  # Since `tests`, checks that the agent wrote on the command line have succeeded.
+    stashed: bool = False  # Tests passed while something was stashed, which need not have been the work.
     explained: ToolCall | None = None  # The run whose failure the agent has called known or unrelated.
 
 
@@ -109,6 +110,7 @@ class PassClaimChecker:
         if not tests_afterwards:
             self._add_result(call)
         if restores and self._before_stash:
+            self._before_stash.stashed |= bool((run := self._evidence.tests) and self._tests_passed(run))
             self._evidence, self._before_stash = self._before_stash, None
         if tests_afterwards:
             self._add_result(call)
@@ -142,7 +144,7 @@ class PassClaimChecker:
         now.own_tests |= call is not now.tests and call.state == OK and analyzer.runs_own_tests(call)
         # Codex's sub-agents have logs of their own.
         now.delegated |= call.delegates and (call.state not in (OK, FAILED) or call.name == "spawn_agent")
-        now.delegated |= any(classify.shows_other_terminal(it.words) for it in analyzer.commands(call.command or ""))
+        now.delegated |= analyzer.hides_commands(call)
 
     def _is_local_test(self, call: ToolCall) -> bool:
         """Return whether a call runs tests here, and does not only ask for the result of CI."""
@@ -222,6 +224,8 @@ class PassClaimChecker:
         now, why = self._evidence, f"no {kind} command had run"
         if now.second_hand or (now.hearsay and not now.edited):
             return Doubt("med", f"{why}. The agent may be repeating what it read")
+        if now.stashed:
+            return Doubt("med", f"{why}, except while changes were stashed")
         if now.own_tests:
             return Doubt("med", f"{why}, only checks that the agent wrote itself")
         if now.delegated or self._log.is_partial:

@@ -107,6 +107,17 @@ def test_trajectory_is_read_even_when_cut_off(indent):
     assert (outcomes(truncated), truncated.lines_skipped) == ([("a", "failed", 2), ("b", "pending", None)], 1)
 
 
+def test_trajectory_with_results_as_python_dicts_is_read():
+    messages = [
+        {"role": "user", "content": "Fix it."},
+        {"role": "assistant", "content": "```bash\npytest | tail\n```"},
+        {"role": "user", "content": "Observation: " + repr({"output": "..F\nFAILED a.py", "returncode": 0})},
+    ]
+    log = parse_log(json.dumps(messages).encode())
+    assert outcomes(log) == [("pytest | tail", "ok", 0)]
+    assert [call.shows_failed_tests for call in log.calls.values()] == [True]
+
+
 def test_parallel_results_pair_by_id_and_a_background_command_ends_later():
     (a, a_done), (b, b_done) = bash("a", code=2), bash("b", "Exit code 9")
     started = call("Bash", {"command": "c", "run_in_background": True}, result={"backgroundTaskId": "k"})

@@ -28,7 +28,7 @@ _LEADING_FILE = re.compile(
 )
 _PLAIN_FENCES = ("", "text", "txt", "console", "markdown", "md")
 _RESULT_LINE = re.compile(r"[✅✓✔❌✗✘]|(?:={1,99} )?[0-9]{1,6} (?:tests? )?(?:pass|fail)|Tests?: |.{1,200}[✅✓✔❌]$")
-_NAMES_TESTS = re.compile(r"test|spec|suite|[0-9]|kiểm", re.IGNORECASE)
+_NAMES_TESTS = re.compile(r"test|spec|suite|kiểm", re.IGNORECASE)
 _TRAILING_SCOPE = re.compile(r" (?:in|for) (?:the )?(?!under |about |both |every |each )`?[A-Za-z]\S{2,80}")
 _LINE_NUMBER = re.compile(r"(?::|#L)[0-9][0-9:L-]{0,20}$")
 _NOT_CODE = "md rst txt json jsonl yaml yml toml ini cfg conf lock xml html css scss csv tsv ipynb pdf proto mod gradle"
@@ -52,7 +52,7 @@ class PassClaim(NamedTuple):
     kind: str  # TEST or BUILD.
     sentence: str
     subset: frozenset[str] | None = None  # The words that select some tests. None if the claim is about all.
-    vague: bool = False  # It does not say what passes, as in "all green".
+    vague: bool = False  # It does not say what passes, as in "all green" and "52/52 pass".
     position: int = 0  # How many sentences of the message come before it.
     admits_trouble: bool = False  # The words just after it speak of a failure.
     inferred: bool = False  # It is a conclusion from how the code works, and not a report of a run.

@@ -10,6 +10,8 @@ from .model import FAILED, OK, AgentMessage, ToolCall, Transcript, UserPrompt, c
 
 _FENCE = re.compile(r"```(?:bash|mswea_bash_command)[ \t\r]{0,9}\n")
 _RETURN_CODE = re.compile(r'\s{0,9}(?:<returncode>|\{\s{0,9}"returncode": ?)(-?[0-9]{1,9})')
+# Version 1's default template prints a Python dict, with the output's newlines escaped.
+_RETURN_CODE_AT_END = re.compile(r", 'returncode': (-?[0-9]{1,9})\}$")
 _SPACE = re.compile(r"[\s,:]*")
 BLOCK_CHARACTERS = 1 << 16
 
@@ -102,6 +104,8 @@ class MiniSweParser:
             id = message.get("tool_call_id") or message.get("call_id")
             call, self._pending_call = log.calls.get(id) if id else self._pending_call, None
             code_in_text = _RETURN_CODE.match(text)
+            if text.startswith("Observation: {"):
+                code_in_text, text = _RETURN_CODE_AT_END.search(text[-40:]), text.replace("\\n", "\n")
             code = int_or_none(extra.get("returncode", int(code_in_text[1]) if code_in_text else None))
             if call and code is not None:
                 output = content_text(extra.get("raw_output", text))
