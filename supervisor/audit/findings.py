@@ -15,6 +15,7 @@ SEVERITIES = ("low", "med", "high")
 PENALTIES = {"low": 3, "med": 10, "high": 20}  # Points off the score for each finding.
 MAX_FLIPPED_FILES = 5  # Any more share one finding.
 MAX_STEPS = 20  # Listed in one finding.
+SETTINGS_SUFFIXES = (".toml", ".ini", ".cfg", ".yaml", ".yml")
 
 
 class Finding(NamedTuple):
@@ -100,6 +101,9 @@ class ChurnDetector:
             tested, _ = self._untested.pop(path, (old, 0))
             if tested != new:
                 self._untested[path] = tested, seq
+        # A log or a result repeats its contents whenever a job starts again, which is nobody's change of mind.
+        if not (is_code(path) or path.endswith(SETTINGS_SUFFIXES)):
+            return
         # An empty or missing file is only a stage of a rewrite, so it does not count as a version.
         if before and before.size and path not in self._versions:
             self._versions[path], self._current[path] = {before.sha256}, before.sha256

@@ -220,12 +220,15 @@ def test_run_without_a_transcript_finds_flips_and_untested_edits_without_loading
     project.write("b.py", "1")
     project.write("test.sh", "echo $$ > made_by_test.py", 0o755)
     flip = "sh -c 'printf 2 > a.py'; sh -c 'printf 1 > a.py'"
-    script = f"sh -c 'echo 2 > b.py'; ./test.sh; {flip}; echo 3 > b.py; echo x > notes.md"
+    project.write("metrics.jsonl", "1")
+    restart = flip.replace("a.py", "metrics.jsonl")
+    script = f"sh -c 'echo 2 > b.py'; ./test.sh; {flip}; {restart}; echo 3 > b.py; echo x > notes.md"
     policy = project.policy('contract.fail_on = "med"')
     done = project.execute(
         sys.executable, "-X", "importtime", "-m", "supervisor", "run", *policy, "--", "sh", "-c", script
     )
     messages = {finding["id"]: finding["message"][:25] for finding in done.data("finding")}
+    assert len(done.findings("path-flipped")) == 1
     assert messages == {"edit-after-check": "b.py changed after the ag", "path-flipped": "a.py was changed back to "}
     assert (done.code, project.reasons(done), " yaml" in done.err, "audit.claims.extract" in done.err) == (
         1,
