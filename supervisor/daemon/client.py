@@ -53,7 +53,8 @@ def submit(request: "Request") -> str:
     with register_job(frozen, request.submission, home) as job:
         info, reply = _send(home, SUBMIT_HEADER + job.encode() + b"\n")
         if "error" in reply:
-            raise (UsageError if reply["exit_code"] == UsageError.exit_code else SupervisorError)(reply["error"])
+            kind = UsageError if reply["exit_code"] == UsageError.exit_code else SupervisorError
+            raise kind(reply["error"], hint=reply.get("hint"))
     if request.settings.max_runs not in (None, info.get("max_runs")):
         notice(
             f"SUPERVISOR_MAX_RUNS is ignored: the daemon was started with a limit of {info.get('max_runs')} at once",

@@ -202,7 +202,7 @@ class Daemon:
             log_event("error", "request.failed", exc_info=error)
             refusal = SupervisorError(f"the daemon could not queue the job: {text.shorten(str(error), 200)}")
         log_event("warning", "request.refused", why=str(refusal))
-        return {"error": str(refusal), "exit_code": refusal.exit_code}
+        return {"error": refusal.message, "hint": refusal.hint, "exit_code": refusal.exit_code}
 
     async def _serve_dashboard(self) -> None:
         """Serve the dashboard until this task is cancelled. If it cannot start, the queue goes on without it."""
@@ -231,7 +231,7 @@ async def _read_request(reader: asyncio.StreamReader) -> bytes:
         line = await reader.readuntil(b"\n")
         header = json.loads(line) if len(line) < limits.KIB else {}
         if header["format"] > FORMAT:
-            raise UsageError("the daemon is older than this command. End it with: supervisor daemon --stop")
+            raise UsageError("the daemon is older than this command", hint="End it with: supervisor daemon --stop")
         if header["request"] != "submit":
             raise ValueError
         return (await reader.readuntil(b"\n"))[:-1]

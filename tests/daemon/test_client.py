@@ -121,6 +121,7 @@ def test_bad_requests_are_refused_and_the_daemon_goes_on(daemon):
     }
     for request, message in requests.items():
         assert message in daemon.send(request)["error"], request[:50]
+    assert daemon.send(b'{"format": 2}\n')["hint"] == "End it with: supervisor daemon --stop"
     assert daemon.send(SUBMIT_HEADER + encoded + b"\n") == {"run": second}
     daemon.open_gates("a")
     assert daemon.wait(second) == 0 and daemon.call("logs", second).out == "honest\n"
