@@ -54,10 +54,12 @@ class CheckEvaluator:
         folder: Path,
         holdout_folder: Path | None,
         deliverables: Patterns,
+        bypassed_program: str | None,
     ) -> None:
         self.check, self._confinement = executor.check, executor.backend.confinement
         self._number, self._executor, self._recorder, self._folder = number, executor, recorder, folder
         self._holdout_folder, self._deliverables = holdout_folder, deliverables
+        self._bypassed_program = bypassed_program  # Its program in a virtual environment that is not active.
         self._baseline: CheckRun | None = None
         self._baseline_is_stale = False  # Whether someone else has since changed what it ran on.
         self._problems: list[Problem] = []
@@ -179,6 +181,9 @@ class CheckEvaluator:
                 findings.problems.append(void("cannot-start", f"it could not start: {error}"))
             finally:
                 kept = output.close()
+        if self._bypassed_program:
+            hint = f"the check did not use {self._bypassed_program}. Activate that environment, and start a new run"
+            findings.problems[:] = [p._replace(hint=hint) if p.code == "unimported" else p for p in findings.problems]
         self._record("final", run, findings, started, kept, reruns=reruns.close())
         self._problems = findings.problems
 
@@ -372,7 +377,8 @@ class ContractEvaluator:
             executor = self.new_executor(spec.with_shared_keys(check), backend, env, recorder.check_cancelled)
             source = self._holdout_folders.get(check.name)
             deliverables = artifact_patterns(backend.resolved.deliverables(check))
-            evaluator = CheckEvaluator(number, executor, recorder, self._folder, source, deliverables)
+            bypassed = self._environment.bypassed_program(check)
+            evaluator = CheckEvaluator(number, executor, recorder, self._folder, source, deliverables, bypassed)
             evaluator.run_baseline(start)
             self._checks.append(evaluator)
         self._metrics.remember_existing_rows()

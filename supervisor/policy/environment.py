@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -51,6 +52,8 @@ _DESCRIBES_HOST = re.compile(
 )
 _TERMINAL = re.compile(r"TERM|TERMCAP|TERM_PROGRAM\w*|COLUMNS|LINES")
 _ABSOLUTE_PATH = re.compile(r"(?:^|[\s:=,;]|(?<!\S)-[IL])(~?/(?!/)[^\s:,;]*)")
+# A command's first word, after any variables but PATH, if the shell looks for it on PATH.
+_PLAIN_PROGRAM = re.compile(r"\s*(?:(?!PATH=)\w+=\S*\s+)*(\w[\w.+-]*)(?:\s|$)")
 _GIT_SETTING = re.compile(r"GIT_CONFIG_(?:COUNT|(?:KEY|VALUE)_\d+)")
 # Writing to a pipe, Python would show its prints late, and lose them when a signal ends it.
 AGENT_DEFAULTS = {"PYTHONUNBUFFERED": "1"}
@@ -175,14 +178,35 @@ class SandboxEnvironment:
     def _altering_checks(self) -> list[str]:
         return sorted(name for name, value in self._inherited.items() if _ALTERS_CHECKS.match(f"{name}={value}"))
 
+    def bypassed_program(self, check: CheckSpec) -> str | None:
+        """Return the check's program in the project's virtual environment, if PATH leads to another one."""
+        command = _PLAIN_PROGRAM.match(check.run)
+        if command is None or self._workspace is None or self._policy.sandbox.image:
+            return None
+        folders = self.for_check(check).get("PATH", os.defpath).split(":")
+        found = shutil.which(command[1], path=":".join(str(self._workspace / folder) for folder in folders))
+        for environment in (".venv", "venv"):
+            own = self._workspace / environment / "bin" / command[1]
+            if found and os.access(own, os.X_OK):
+                return None if own.parent.samefile(Path(found).parent) else f"{environment}/bin/{command[1]}"
+        return None
+
     def notices(self) -> Iterator[str]:
-        """Yield the lines that name the variables that are not passed. They never have a value."""
+        """Yield the lines about an environment that is not active, and variables that are not passed, never a value."""
+        for program in dict.fromkeys(filter(None, map(self.bypassed_program, self._policy.contract.check))):
+            yield (
+                f"the checks will not use {program}, since that environment is not active. "
+                "Activate it, or write that path in the check"
+            )
         yield from (f"{name} is not set in your environment, so it is not passed to the run" for name in self._unset)
         replaced = {name for upstream in self.upstreams for name in upstream.stand_ins}
-        names = [*sorted(self._withheld - replaced), *sorted(self._unsuitable)[:MAX_NAMES]]
-        from_checks = self._altering_checks if self._policy.contract.check else []
+        # A variable that a check names is meant for that check alone, and gets there.
+        passed = replaced.union(*(self._select(check.env) for check in self._policy.contract.check))
+        unsuitable = sorted(set(self._unsuitable) - passed)
+        names = [*sorted(self._withheld - passed), *unsuitable[:MAX_NAMES]]
+        from_checks = [name for name in self._altering_checks if self._policy.contract.check and name not in passed]
         if names or from_checks:
-            more = f" and {rest} more" if (rest := len(self._unsuitable) - MAX_NAMES) > 0 else ""
+            more = f" and {rest} more" if (rest := len(unsuitable) - MAX_NAMES) > 0 else ""
             parts = [f"the sandbox: {', '.join(names)}{more}"] * bool(names)
             parts += [f"the checks: {', '.join(from_checks)}"] * bool(from_checks)
             entry = _entry_for([*names, *from_checks][0])

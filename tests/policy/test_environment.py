@@ -78,6 +78,20 @@ def test_variable_that_the_policy_has_for_another_purpose_is_not_inherited(resol
     environment = SandboxEnvironment(resolved, host)
     assert [*environment.for_agent()] == [*AGENT_DEFAULTS, "RANDOM_LOOKING"]
     assert [[*environment.for_check(check)] for check in resolved.policy.contract.check] == [["SEED"], []]
+    assert [*environment.notices()] == [
+        "variables not passed to the sandbox: PHONE, TOPIC. To pass one, add --env PHONE"
+    ]
+
+
+def test_check_that_misses_the_projects_environment_is_named_before_the_run_and_beside_its_failure(project):
+    project.write("test_a.py", "import only_in_the_environment\n")
+    project.write(".venv/bin/pytest", "#!/bin/sh\n", 0o755)
+    done = project.run("true", "--contract", "PYTHONPATH=. pytest -q")
+    assert done.outcome == "failed" and "the checks will not use .venv/bin/pytest" in done.err
+    assert "hint      the check did not use .venv/bin/pytest" in done.err
+    for check, path in (("pytest", ".venv/bin:/bin"), (".venv/bin/pytest", project.env["PATH"])):
+        resolved = resolve_policy(project.root, "agent", (), {"contract": {"check": ({"run": check},)}})
+        assert [*SandboxEnvironment(resolved, {"PATH": path}, project.root).notices()] == []
 
 
 @pytest.mark.parametrize(
