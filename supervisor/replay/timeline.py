@@ -144,6 +144,12 @@ GIT_READ_ONLY_COMMANDS = _word_set(
 )
 
 
+def _as_typed(argv: list[bytes]) -> list[bytes]:
+    """Return an installed Python command without the two long paths that its start puts first, as in `pytest -q`."""
+    start = re.match(rb"/[^\0]*/python[\d.]*\0(?:-[EIsP]+\0)?/[^\0]*/bin/(?=[^/\0]+(?:\0|$))", line := b"\0".join(argv))
+    return line[start.end() :].split(b"\0") if start else argv
+
+
 def _housekeeping_name(argv: list[bytes]) -> str | None:
     """Return the name under which a command is folded, or None if it is not housekeeping."""
     name = os.fsdecode(os.path.basename(argv[0])) if argv else ""
@@ -252,7 +258,7 @@ class Timeline:
         return lineage[::-1]
 
     def _add_command(self, step: Step, data: CommandStart) -> None:
-        argv = [from_name(word) for word in data.argv[:MAX_TEXT_CHARACTERS]]
+        argv = _as_typed([from_name(word) for word in data.argv[:MAX_TEXT_CHARACTERS]])
         step.kind, step.housekeeping = "command", _housekeeping_name(argv)
         step.label = text.shorten(text.command_line(word[:MAX_TEXT_CHARACTERS] for word in argv), MAX_TEXT_CHARACTERS)
         folder = name_text(data.cwd or "")

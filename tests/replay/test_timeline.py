@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -38,6 +39,12 @@ def test_commands_are_a_tree_with_their_folder_status_changes_and_output(recorde
     assert next(line for line in shown.out.splitlines() if "$" in line).index("$") < copy.index("$") < change.index("+")
     assert " ! " in failure and "exit 3" in failure and " ! " not in copy
     assert "| it broke here" in shown.out and "| not good enough" in shown.out
+
+
+def test_installed_python_command_is_shown_as_it_was_typed(project):
+    project.write("bin/tool", f"#!{sys.executable} -E\n", 0o755)
+    project.run('PATH="$PWD/bin:$PATH"; tool -q; true')
+    assert "$ tool -q  [exit 0" in call(project, "replay").out
 
 
 def test_housekeeping_and_temporary_files_are_folded_until_asked_for(recorded):
