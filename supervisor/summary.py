@@ -318,6 +318,8 @@ def _next_command_rows(facts: Facts, judgement: Judgement | None, *, accepted: b
         name = text.command_line([from_name(failed.data.name)])
         yield "next", f"supervisor logs {facts.run} --check {name}"
         yield "", f"supervisor replay {facts.run}"
+        if facts.changes and not (facts.start.data.copy or facts.start.data.base):
+            yield "", f"to undo its changes: supervisor restore {facts.run}"
     elif any(reason.code == "agent-failed-no-changes" for reason in judgement.reasons):
         yield "next", f"supervisor logs {facts.run}"
     elif judgement.outcome in ("passed", "review"):

@@ -82,11 +82,15 @@ def test_gate_in_ci(clone):
     assert "inc() == 2" in (clone.home / "report.md").read_text()
     assert reader.follow() == []
     assert outcomes(clone) == [(None, "review"), (None, "passed")]
+    assert "0 commands" not in (clone.home / "report.md").read_text()
 
 
 def test_recovery_after_a_failure(clone):
     reader = Reader(clone, blocks_of("recovery.md"))
-    (failed,) = reader.follow("supervisor bisect")
+    (failed,) = reader.follow("supervisor show")
+    assert "to undo its changes: supervisor restore" in reader.output
+    assert reader.follow("supervisor bisect") == []
+    assert call(clone, "diff", clone.run_paths()[0], "--from", "").code == 125  # The reader forgot to set `good`.
     assert failed.startswith("1 supervisor run") and not (reader.folder / "notes").exists()
     # The reader copies the step from what bisect printed: it is the last one before the second edit.
     broke = clone.records()[0].changes("counter.py")[-1]["seq"]

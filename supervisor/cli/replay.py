@@ -94,7 +94,7 @@ def replay(
             )
         return _rerun_step(run, at, timeout or "1h", policy, env, allow_host, json)
     if to is not None:
-        return _check_out_step(run, at or "end", Path(os.path.expanduser(to)), json)
+        return _check_out_step(run, "end" if at is None else at, Path(os.path.expanduser(to)), json)
 
     from ..gitignore import Patterns
     from ..replay.history import parse_step
@@ -125,7 +125,7 @@ def _check_out_step(run: str, at: str, target: Path, json: bool) -> int:
         write_journal_json({"run": facts.run, "seq": seq, "tree": tree.digest(), "path": target.absolute()} | counts)
     else:
         counted = f"restored {built.restored:,} of {text.count(built.files, 'file')}"
-        write_lines(f"{counted} as of step {seq} in {target}")
+        write_lines(f"{counted} to {target}, as they were at step {seq}")
         write_rows([("tree", f"{tree.digest()[:16]}, as recorded in the journal")])
         write_paths("absent", built.absent)
     return 1 if built.faults else 0

@@ -99,11 +99,8 @@ def restore(
     counted = f"{report.done:,} of {text.count(report.done + report.left, 'change' if report.git else 'path')}"
     goal = "the start" if at.strip().lower() == "start" else f"step {seq}"
     done = f"{'would restore' if dry_run else 'restored'} {counted} to {goal} of {facts.run} in {workspace}"
-    write_lines(
-        done
-        if report.done or report.left
-        else f"nothing to restore: {workspace} has none of the run's work since {goal}"
-    )
+    nothing = f"nothing to restore: no change that the run made after {goal} is left in "
+    write_lines(done if report.done or report.left else nothing + text.join_first(paths or [str(workspace)]))
     report.write_rows()
     write_paths("left", dict.fromkeys(plan.outside, "changed by someone else"))
     if plan.conflicts:
@@ -125,9 +122,11 @@ class ChangeReport:
 
         parents = {folder for move in changes.moves for folder in real_parents(move.path)}
         listed = [move for move in changes.moves if is_plain(move.path)]
+        recorded = {move.path for move in listed if move.recorded}
         self.paths = {
             move.path: move.action
-            for move in sorted(listed, key=lambda move: (move.path, move.recorded))
+            # Recorded files come first, so that a `.venv` does not push them out of a list that is cut short.
+            for move in sorted(listed, key=lambda move: (move.path not in recorded, move.path, move.recorded))
             if move.recorded
             or move.path not in parents
             or (move.is_folder and move.was_folder)
@@ -137,7 +136,7 @@ class ChangeReport:
         self.git = [describe_git_move(*move) for move in changes.git_moves if move.name not in untold]
         files = sum(bool(split_git_path(m.path) and m.desired and not m.is_folder) for m in changes.moves)
         if files and git_details:
-            self.git.append(f"{text.count(files, 'file')} of its history or settings written")
+            self.git.append(f"{text.count(files, 'file')} written in .git")
         self.conflicts = conflicts
         self.skipped = {path: why for path, why in changes.failed.items() if not is_cache(path)}
         self.done, self.left = len(self.paths) + len(self.git), len(conflicts) + len(self.skipped)

@@ -52,7 +52,7 @@ def init(
         command = shlex.join(["--gpus", "1", "--metric", f"{job.file}:{job.key}", "--", *job.command])
         write_lines(f"Try it with: supervisor run {command}", "Then rank your runs with: supervisor compare")
     elif proposals:
-        write("Try it with: supervisor run -- true\n")
+        write("To try the checks with no agent: supervisor run -- true\n")
     else:
         write("Found no Python, npm, cargo or go project here. Add your check to the file, under [[contract.check]].\n")
 

@@ -216,7 +216,7 @@ def diff(
             changes = _changes_from(old, _files_at(*runs[1][1:], stores[1], at, "--at"))
         elif start is not None or at is not None:
             last = (facts.after or facts.last).seq if at is None else parse_step(at, facts, "--at")
-            changes = changes_between(folder, parse_step(start or "start", facts, "--from"), last)
+            changes = changes_between(folder, parse_step("start" if start is None else start, facts, "--from"), last)
         for path in changes:
             validate_path(to_journal_value(path))
         stats = list(count_lines(Patch(changes, stores[-1], binary=False, old_store=stores[0]))) if stat else []

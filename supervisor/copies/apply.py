@@ -110,7 +110,7 @@ class Application:
         if self.branch is not None or plan.is_empty:
             return None
         if len(self.runs) > 1:
-            return "a retry was only checked against the work of the run before it"
+            return "this run is a retry, and the run before it may have edited the tests"
         merged = {path: (found.sha256, found.kind) for path, found in self.workspace_files.items()}
         for move in filter(lambda move: move.recorded, plan.changes.moves):
             merged[move.path] = (move.desired.sha256 or "", move.desired.kind) if move.desired else ("", "")

@@ -36,7 +36,7 @@ class WaitExplainer:
             return f"{wants or 'its turn'} on {name_text(row['host'])}"
         if row["state"] == "waiting":
             busy = self._describe_holders(row["run"])
-            return f"{wants}: {busy}" if busy else "its workspace to be read"
+            return f"{wants}: {busy}" if busy else "the first snapshot of its files"
         if self._daemon is None:
             return "a daemon to start it"
         if wants and (first := self._in_line.get(tuple(row["wants"]))):

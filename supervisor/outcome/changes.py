@@ -100,9 +100,8 @@ def describe_git_move(repository: bytes, name: bytes, before: bytes | None, afte
     if name == STASH:
         gained = len(parse_items(name, after)) - len(parse_items(name, before))
         return _count_stashes(gained, "put back") + _where(repository)
-    return ("the staged files (git's index)" if name == INDEX else _describe_move(name, before, after)) + _where(
-        repository
-    )
+    change = "index (the staged files) rewritten" if name == INDEX else _describe_move(name, before, after)
+    return change + _where(repository)
 
 
 def _count_stashes(gained: int, verb: str = "made") -> str:

@@ -110,10 +110,11 @@ class Request:
 
     @property
     def notices(self) -> list[str]:
+        common = [*self.resolved.notices, *self.confinement.notices, *self.environment.notices()]
+        if self.base:  # No agent runs.
+            return common
         return [
-            *self.resolved.notices,
-            *self.confinement.notices,
-            *self.environment.notices(),
+            *common,
             *agent_warnings(self.policy.agent, self.argv),
             *gateway_notices(self.resolved, self.environment.upstreams, self.workspace),
         ]
@@ -147,7 +148,7 @@ def _find_predecessor(name: str, home: StateDir) -> str:
     try:
         folder = find_run(name, home)
     except UsageError as error:
-        raise UsageError(f"--after: {error}") from None
+        raise UsageError(f"--after: {error.message}", hint=error.hint) from None
     if folder.path.parent != home.runs:
         raise UsageError(f"--after: {name} is not a run in {home.runs}", hint="To list the runs: supervisor ps --all")
     return folder.path.name

@@ -31,7 +31,7 @@ DUMP_TIMEOUT_SECONDS = 1800
 DUMP_ERRORS = {
     10: "git is not installed",
     11: "git finds no repository that it can read at {folder}. Name one with -C",
-    12: 'the repository at {folder} has no commit "{rev}". Fetch it first',
+    12: 'the repository at {folder} has no commit "{rev}". Check the name, or fetch it first',
 }
 GITIGNORE = b".gitignore"
 KIND_BY_MODE = {b"100755": "exec", b"120000": "link"}

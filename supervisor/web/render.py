@@ -116,7 +116,8 @@ def _heading(report: Json) -> Iterator[str]:
     else:
         took = f"took {text.duration(report['seconds'])}" + ("" if report["outcome"] else " so far")
         cost = f" Model calls: {report['cost']['says']}." if report["cost"] else ""
-        yield f"{_code(report['command'])} {took}, with {text.count(report['commands'], 'command')}.{cost}"
+        commands = f", with {text.count(report['commands'], 'command')}" if report["commands"] else ""
+        yield f"{_code(report['command'])} {took}{commands}.{cost}"
 
 
 def _findings(report: Json) -> Iterator[str]:

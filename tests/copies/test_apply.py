@@ -137,12 +137,13 @@ def test_recheck_needs_the_secrets_of_the_checks_but_not_those_of_the_agent(proj
     secrets = {"AGENT_TOKEN": "made-up-agent-secret", "CHECK_TOKEN": "made-up-check-secret"}
     policy = project.policy("[[contract.check]]\nrun = 'test -n \"$CHECK_TOKEN\"'\nenv = ['CHECK_TOKEN']")
     command = ["sh", "-c", "touch new", "--api-key", "made-up-typed-secret"]
-    assert project.run(command, "--copy", "--env", "AGENT_TOKEN", *policy, env=secrets).code == 0
+    assert project.run(command, "--copy", "--env", "AGENT_TOKEN", "--max-cost", "1", *policy, env=secrets).code == 0
     project.write("meanwhile", "")
     refused = call(project, "apply")
     assert (refused.code, "CHECK_TOKEN" in refused.err, "AGENT_TOKEN" in refused.err) == (125, True, False)
     applied = project.cli("apply", "--json", env={"CHECK_TOKEN": secrets["CHECK_TOKEN"]})
     assert (applied.code, applied.json["recheck"]["outcome"]) == (0, "passed"), applied
+    assert "limits.cost" not in applied.err and "CHECK_TOKEN" not in applied.err
 
 
 def test_retry_is_rechecked_from_the_first_start_and_an_edit_meanwhile_stops_it(project):

@@ -59,6 +59,15 @@ def test_named_paths_alone_go_back_to_a_step(project):
     done = project.run("mkdir d; echo 1 | tee d/f g; /bin/true; echo 2 | tee d/f g")
     assert call(project, "restore", "last", "f", "--at", step_of(done, "/bin/true"), cwd=project.root / "d").code == 0
     assert [(project.root / name).read_text() for name in ("d/f", "g")] == ["1\n", "2\n"]
+    again = call(project, "restore", "last", "d", "--at", step_of(done, "/bin/true")).out
+    assert again.startswith("nothing to restore") and again.endswith(" is left in d\n")
+
+
+def test_projects_own_files_are_listed_before_those_of_its_environment(project):
+    for name in (".venv/a", "z.py"):
+        project.write(name, "1")
+    project.run("rm .venv/a z.py")
+    assert [row["path"] for row in call(project, "restore", "--json").json["restored"]] == ["z.py", ".venv/a"]
 
 
 def test_files_above_the_size_that_is_stored_are_restored_too(project):
