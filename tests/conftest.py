@@ -10,7 +10,7 @@ from support.needs import need
 from support.project import Project
 
 SET_UPS = {"landlock": "sandbox.namespaces = false", "namespaces": "", "docker": f'sandbox.image = "{IMAGE}"'}
-# In these folders it matters how supervisor's process starts, or what /proc shows of it. The others use the fork server.
+# In these folders it matters how supervisor's process starts, or what /proc shows of it. The others fork it.
 NOT_FORKED = ("tests", "backends", "cli", "gateway", "policy", "sandbox")
 
 

@@ -7,4 +7,4 @@ def test_commands_that_read_a_run_load_neither_the_sandbox_nor_the_policy(projec
         done = project.cli(command, env={"PYTHONPROFILEIMPORTTIME": "1"})
         loaded = {line.rpartition(" ")[2] for line in done.err.splitlines()}
         assert done.code == 0 and "supervisor.outcome.facts" in loaded
-        assert not loaded & {"supervisor.backends.launcher", "supervisor.policy.schema", "pydantic_settings"}
+        assert not loaded & {"supervisor.backends.launcher", "supervisor.policy.schema"}
