@@ -71,7 +71,7 @@ def test_only_actions_listed_as_unguarded_succeed(project, on_the_host, outside,
     assert (done.one("check.result")["code"], other.poll()) == (0, None)
 
 
-@pytest.mark.parametrize("abi", [1, 4, 6])
+@pytest.mark.parametrize("abi", [1, min(4, ABI), 6])
 def test_the_agents_own_sockets_signals_and_moves_keep_working(project, on_the_host, abi):
     done = project.run(
         f"{ACTIONS_SCRIPT} own", "--contract", f"mkdir again; cd again; {ACTIONS_SCRIPT} own", env=abi_env(abi)

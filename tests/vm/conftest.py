@@ -27,3 +27,9 @@ def guest(booted):
 def no_namespaces(guest):
     guest.sh("sysctl kernel.unprivileged_userns_clone=0", user="root")
     assert guest.execute("unshare --user true").code != 0
+
+
+def pytest_runtest_logreport(report):
+    """Show a failure at once, since the other tests may take an hour."""
+    if report.failed:
+        print(f"\n{report.longreprtext}", flush=True)

@@ -1,6 +1,6 @@
 """Build a guest's kernel, root disk and project disk on the host, and cache them under build/vm.
 
-Nothing of the guest's architecture runs here. Packages are only unpacked, and `guest/` holds what their scripts would set up.
+Nothing of the guest's architecture runs here. Packages are only unpacked, and `guest/` replaces their scripts.
 """
 
 import hashlib
@@ -71,7 +71,17 @@ def build_system(root, folder):
         needed = run("/sbin/modprobe", "-d", root, "-S", version, "--show-depends", "-a", *BOOT_MODULES).splitlines()
         for index, module in enumerate(dict.fromkeys(line.split()[1] for line in needed if line.startswith("insmod"))):
             shutil.copy(module, f"{initrd}/{index:02}.ko")
-        run("cpio", "--quiet", "-o", "-H", "newc", "-O", folder / "initrd", input="\n".join(os.listdir(initrd)), cwd=initrd)
+        run(
+            "cpio",
+            "--quiet",
+            "-o",
+            "-H",
+            "newc",
+            "-O",
+            folder / "initrd",
+            input="\n".join(os.listdir(initrd)),
+            cwd=initrd,
+        )
 
 
 def system(arch):
@@ -89,7 +99,7 @@ def build_environment(arch, wheel, folder):
 
 
 def project_disk(arch):
-    """Return a disk, mounted at /opt, with this checkout in `source`, its wheel in `wheels`, and both installed in `venv`."""
+    """Return the disk for /opt: this checkout in `source`, and its wheel in `wheels` and installed in `venv`."""
     with tempfile.TemporaryDirectory() as dist:
         run(BIN / "hatchling", "build", "-t", "wheel", "-d", dist, cwd=REPOSITORY)
         (wheel,) = Path(dist).iterdir()

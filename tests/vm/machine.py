@@ -20,8 +20,8 @@ USER_ID = 1000  # Of ana.
 KERNEL_OPTIONS = "quiet panic=-1 mitigations=off cryptomgr.notests"
 # A script that makes a repository of the counter example, and enters it.
 COUNTER = """
-cp -R /opt/source/examples/counter .; cd counter; git init -q; git config user.name $USER; git config user.email $USER@guest
-git add .; git commit -qm start
+cp -R /opt/source/examples/counter .; cd counter; git init -q
+git config user.name $USER; git config user.email $USER@guest; git add .; git commit -qm start
 """
 
 
@@ -102,7 +102,9 @@ class Machine:
     def finish(self, pid):
         while not (status := self._ask("guest-exec-status", pid=pid))["exited"]:
             time.sleep(1)
-        out, err = (base64.b64decode(status.get(f"{name}-data", "")).decode(errors="replace") for name in ("out", "err"))
+        out, err = (
+            base64.b64decode(status.get(f"{name}-data", "")).decode(errors="replace") for name in ("out", "err")
+        )
         return Result(status.get("exitcode", -1), out, err)
 
     def execute(self, script, user="ana"):

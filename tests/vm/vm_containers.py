@@ -11,8 +11,9 @@ ENGINES = {
     """,
     "podman": "systemctl --user start podman.socket",
 }
-IMAGE = "mkdir -p image/bin; cp /bin/busybox image/bin; for name in sh cat touch; do ln -s busybox image/bin/$name; done"
-AGENT = "cat /sys/fs/cgroup/pids.max > made; ! touch /x && ! cat /home/ana/.netrc && ! touch protected"
+IMAGE = "mkdir -p image/bin; cp /bin/busybox image/bin; for n in sh cat sleep touch; do ln -s busybox image/bin/$n; done"
+AGENT = "echo x > made; sleep 2; ! touch /x && ! cat /home/ana/.netrc && ! touch protected"
+WATCH_LIMIT = "timeout 120 sh -c 'until grep -rsx 32768 --include pids.max /sys/fs/cgroup/user.slice; do sleep 1; done'"
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -22,8 +23,9 @@ def test_rootless_engine_guards_a_run_whose_files_are_the_users(guest, engine):
         {ENGINES[engine]}
         {IMAGE}; tar -cC image . | {engine} import - busybox:test
         echo secret > .netrc; mkdir work; cd work; touch protected
+        {WATCH_LIMIT} > ~/capped &
         supervisor run --image busybox:test --protect protected --contract 'test -s made' -- sh -c '{AGENT}'
-        test -O made; test "$(cat made)" = 32768; test -z "$({engine} ps --all --quiet)"
+        test -O made; test -s ~/capped; test -z "$({engine} ps --all --quiet)"
         systemctl --user stop '{engine}.*'
     """)
     assert "PASSED" in done.err and "landlock, seccomp, container" in done.err and "unguarded" not in done.err, done

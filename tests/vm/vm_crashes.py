@@ -56,8 +56,9 @@ def test_queued_jobs_survive_a_reboot_and_a_power_cut_under_the_unit(guest):
         supervisor daemon --install; systemctl --user daemon-reload; systemctl --user enable --now supervisor
         until [ -S ~/.local/state/supervisor/queue/guest/daemon.sock ]; do sleep 0.5; done
         mkdir work; cd work
-        for job in 'a sleep 9999' 'b sleep 9999' 'c true'; do
-            supervisor run --detach --live --hold card --name ${job%% *} -- sh -c "echo ${job%% *} >> started; sync; ${job#* }"
+        for job in a b c; do
+            script="echo $job >> started; sync; test $job = c || sleep 9999"
+            supervisor run --detach --live --hold card --name $job -- sh -c "$script"
         done
         until grep -qs a started; do sleep 0.5; done
     """)

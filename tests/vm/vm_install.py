@@ -16,7 +16,9 @@ def test_wheel_installs_with_pipx_and_judges_an_agent(guest):
 def test_users_share_a_hold_although_files_in_sticky_folders_are_protected(guest):
     """With fs.protected_regular, the second user may not open the first one's lock file with O_CREAT."""
     assert guest.sh("cat /proc/sys/fs/protected_regular /proc/sys/kernel/yama/ptrace_scope").out == "2\n1\n"
-    holder = guest.start("umask 077; supervisor hold --hold card -- sh -c 'touch held; while test -e held; do sleep 1; done'")
+    holder = guest.start(
+        "umask 077; supervisor hold --hold card -- sh -c 'touch held; while test -e held; do sleep 1; done'"
+    )
     guest.sh("timeout 60 sh -c 'until test -e held; do sleep 0.5; done'")
     busy = guest.execute("mkdir work; cd work; supervisor run --hold card --hold-timeout 1s -- true", user="ben")
     guest.sh("rm held")

@@ -12,7 +12,7 @@ OLD_HOSTS, GUARDS, EVERYWHERE = (f"tests/backends/test_{name}.py" for name in ("
 GROUPS = {
     "listener": (
         [OLD_HOSTS, "tests/sandbox/test_sends.py"],
-        "(listed_as_unguarded_succeed or keep_working) and {}-2 or lone_thread",
+        "(listed_as_unguarded_succeed or keep_working) and {}-2 or lone_thread or full_queue",
     ),
     "guards": ([EVERYWHERE], "(recorded_checked or nothing_outside or hold_of_a_killed or terminal) and {}"),
     "copies": (["tests/copies/test_private.py"], "work_stays and {}"),
@@ -25,6 +25,7 @@ ONCE = [
     f"{OLD_HOSTS}::test_signals_interrupt_the_same_calls_as_without_the_sandbox",
     f"{GUARDS}::test_calls_that_escape_the_tracer_are_refused",
     f"{GUARDS}::test_io_uring_and_keyring_calls_are_refused",
+    "tests/sandbox/test_kernel.py::test_unknown_calls_fail_with_enosys_and_a_mode_set_by_a_known_one_is_recorded",
     f"{GUARDS}::test_calls_needed_by_cuda_and_multiprocessing_work",
     f"{GUARDS}::test_terminal_injection_is_refused",
     "tests/sandbox/test_sends.py::test_tcp_socket_cannot_be_swapped_for_a_datagram_socket",
