@@ -21,6 +21,8 @@ OPTIONS = (
 SYSCALL_STOP = 0x85  # SIGTRAP | 0x80
 NT_PRSTATUS, NT_ARM_SYSTEM_CALL = 1, 0x404
 R9, RAX, ORIG_RAX = 8, 10, 15
+X8, PC = 8, 32
+SVC, ADDRESS_TAG = struct.pack("<I", 0xD4000001), 1 << 56
 ERESTARTSYS, ERESTARTNOINTR = 512, 513
 PATH_MAX = PAGE = 4096
 SHORT_PATH_BYTES = 256
@@ -149,8 +151,20 @@ def swap_last_argument(tid: int, value: int) -> int:
 
 def restart_if_interrupted(tid: int, calls: set[int]) -> None:
     """If the signal being delivered interrupted one of `calls`, make that call restart instead of fail with EINTR."""
-    if MACHINE == "x86_64":  # On aarch64 the kernel has already decided whether to restart.
-        registers, iovec = _registers(tid)
+    registers, iovec = _registers(tid)
+    if MACHINE == "x86_64":
         if registers[ORIG_RAX] in calls and registers[RAX] == -ERESTARTSYS:
             registers[RAX] = -ERESTARTNOINTR
             request(SETREGSET, tid, NT_PRSTATUS, iovec)
+    elif registers[X8] in calls and _is_at_call(tid, registers[PC]):
+        # The kernel has moved back to the call. It changes that to EINTR after this stop, unless the tracer has set
+        # another address. A tag makes it another, and the processor drops the tag when it jumps there.
+        registers[PC] |= ADDRESS_TAG
+        request(SETREGSET, tid, NT_PRSTATUS, iovec)
+
+
+def _is_at_call(tid: int, address: int) -> bool:
+    try:
+        return read_up_to(tid, address % ADDRESS_TAG, len(SVC)) == SVC
+    except OSError:
+        return False
