@@ -68,6 +68,18 @@ def sync_folder(folder: Path) -> None:
         os.close(fd)
 
 
+def sync_disk(folder: Path) -> None:
+    """Write out all that is pending on a folder's disk. Syncing each of many small files would take minutes."""
+    import ctypes
+
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(fd):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    finally:
+        os.close(fd)
+
+
 def write_file(path: Path, data: bytes, *, replace: bool = True, mode: int = 0o600) -> None:
     """Write a file atomically and durably. Without `replace`, an existing file is silently kept."""
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
@@ -130,6 +142,14 @@ def open_regular(path: Path, *, follow: bool = True) -> int:
         os.close(fd)
         raise OSError(errno.EINVAL, "it is not a regular file", str(path))
     return fd
+
+
+def is_still_at(fd: int, path: Path) -> bool:
+    """Return whether an open file still has this name. Its link count cannot tell: NFS keeps it under another name."""
+    try:
+        return os.path.samestat(os.fstat(fd), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def read_file(path: Path, max_bytes: int, *, follow: bool = True, pipe: bool = False) -> bytes:

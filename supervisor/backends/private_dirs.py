@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import limits
-from ..fs import open_regular, pin_folder, read_file, real_path, remove_tree, scan_folder, write_file
+from ..fs import is_still_at, open_regular, pin_folder, read_file, real_path, remove_tree, scan_folder, write_file
 from ..locking import lock_if_supported, try_lock_once
 from ..policy import agent_settings, schema
 from ..policy.models import APIS, Upstream
@@ -421,19 +421,11 @@ def lock_workspace_folder(home: Path, workspace: Path) -> int:
         except FileNotFoundError:
             continue
         lock_if_supported(fd, shared=True)
-        if _is_same_file(fd, label):
+        if is_still_at(fd, label):
             with contextlib.suppress(OSError):  # If the disk is full, the folders are pruned only by their age.
                 os.ftruncate(fd, os.write(fd, os.fsencode(f"{os.uname().nodename}\0{workspace}\0")))
             return fd
         os.close(fd)
-
-
-def _is_same_file(fd: int, label: Path) -> bool:
-    """Return whether `fd` is still the file at `label`. A prune may remove it while we wait for the lock."""
-    try:
-        return os.path.samestat(os.fstat(fd), label.stat())
-    except FileNotFoundError:
-        return False
 
 
 def remove_unused(home: Path, seconds: float | None, keep: Collection[Path], *, dry_run: bool) -> tuple[list[str], int]:
@@ -453,7 +445,7 @@ def remove_unused(home: Path, seconds: float | None, keep: Collection[Path], *, 
                     stale = seconds is not None and time.time() - os.fstat(label.fileno()).st_mtime > seconds
                     # A damaged label names a workspace that is not this folder's.
                     gone = workspace_folder(home, Path(workspace)) == folder and _is_deleted(host, workspace)
-                    if not (stale or gone) or not _is_same_file(label.fileno(), folder / LABEL_FILE):
+                    if not (stale or gone) or not is_still_at(label.fileno(), folder / LABEL_FILE):
                         continue
                     if not dry_run:
                         # Rename it first, so that a run that starts now neither waits nor finds it half deleted.

@@ -25,7 +25,7 @@ from ..backends.copy_view import CopyView
 from ..backends.git_paths import enclosing_repository, find_git_paths
 from ..console import notice
 from ..errors import UsageError
-from ..fs import is_within, real_path, remove_tree, scan_folder, write_file
+from ..fs import is_within, real_path, remove_tree, scan_folder, sync_disk, write_file
 from ..gitignore import exact_pattern
 from ..journal.values import Name, from_name, name_text, to_journal_value, to_name
 from ..same_disk import storage_beside
@@ -130,6 +130,7 @@ class PrivateCopy:
             )
         (folder / "lock").touch()
         copy.record.ended = (folder / "lock").stat().st_ctime_ns
+        sync_disk(folder)  # After a power cut, a queued job would otherwise find empty files.
         copy.save()
         return copy
 
@@ -184,6 +185,8 @@ class PrivateCopy:
                     hint="Wait for its run to end. To find the run: supervisor ps",
                 )
             yield
+        if not (self.folder / RECORD).exists():
+            remove_tree(self.folder)  # On NFS, `remove` could not delete the folder while the lock file was open.
 
     def remove(self, home: StateDir) -> None:
         (self.folder / RECORD).unlink(missing_ok=True)
@@ -242,7 +245,7 @@ class PrivateCopy:
 
     @contextlib.contextmanager
     def attach(self, view: CopyView, run: str) -> Iterator[None]:
-        """Lock the copy, and prepare it for sandboxes that see it this way."""
+        """Lock the copy, and prepare it for sandboxes that see it this way. Their work is synced at the end."""
         with self.locked():
             self.record = self.open(self.root).record  # Another run may have changed it since the request was built.
             self.record.runs.append(run)
@@ -268,6 +271,8 @@ class PrivateCopy:
             finally:
                 for path, (source,) in view.shown.items() if view.is_mounted else ():
                     self._link_if_unused(path, source)
+                with contextlib.suppress(OSError):  # The run must be sealed anyway, and `apply` notices damage.
+                    sync_disk(self.folder)
 
     def _prepare_shown(self, view: CopyView, path: bytes, source: Path) -> None:
         target = self.root / os.fsdecode(path)

@@ -7,6 +7,7 @@ from functools import partial
 from .. import locking
 from ..console import notice
 from ..errors import SupervisorError
+from ..fs import is_still_at
 from ..outcome.facts import MALFORMED
 from ..runs.lookup import read_facts
 from ..state_dir import RunFolder, StateDir
@@ -21,7 +22,7 @@ from .work import RunWork
 def finish_transactions(home: StateDir) -> None:
     for name in home.transaction_ids():
         with contextlib.suppress(FileNotFoundError), open(home.transactions / name, "r+b") as mark:
-            if locking.try_lock_once(mark.fileno()) and os.fstat(mark.fileno()).st_nlink:
+            if locking.try_lock_once(mark.fileno()) and is_still_at(mark.fileno(), home.transactions / name):
                 try:
                     _finish(RunFolder(home.undos / name), home, roll_back=mark.read() == ALL_OR_NOTHING)
                 except (OSError, SupervisorError, *MALFORMED) as error:

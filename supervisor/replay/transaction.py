@@ -2,7 +2,7 @@
 
 1. What will be replaced is saved, with a journal that describes the change as if a run had made it.
 2. A locked file in the state folder says that the change is in progress.
-3. Each path is changed, and the locked file is removed. If it is found unlocked, `recovery.py` cleans up.
+3. Each path is changed and synced, and the locked file is removed. If it is found unlocked, `recovery.py` cleans up.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from .. import locking
 from ..errors import RecordingFailed
-from ..fs import create_atomically, sync_folder
+from ..fs import create_atomically, sync_disk, sync_folder
 from ..journal.chain import FORMAT
 from ..journal.entries import EntryData, FileKeep, IgnoredChanges, RunStart, TreeSnapshot
 from ..journal.values import Json, to_journal_value
@@ -153,7 +153,7 @@ class Transaction:
             os.fsync(fd)
         try:
             sync_folder(home.transactions)
-            for path, step in self._steps(temporary_name(undo), atomic):
+            for path, step in (*self._steps(temporary_name(undo), atomic), (b".", partial(sync_disk, self.disk.root))):
                 try:
                     if path not in self.failed:
                         step()
@@ -162,6 +162,7 @@ class Transaction:
                     if atomic:
                         return
             mark.unlink()
+            sync_folder(home.transactions)
         finally:
             os.close(fd)
         self._drop_failed()

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 from .. import limits, text
 from ..backends.scratch import KEPT, is_retained
 from ..console import ProgressBar, notice
-from ..fs import open_regular, remove_tree, scan_folder, sync_folder
+from ..fs import open_regular, remove_tree, scan_folder, sync_disk, sync_folder
 from ..journal.entries import TempFile, TempKept, masked
 from ..journal.values import to_journal_value
 from ..state_dir import RunFolder
@@ -230,19 +230,7 @@ def _copy_tree(source: Path, target: Path, in_a_hurry: Callable[[], bool]) -> No
                     deadline = min(deadline, time.monotonic() + limits.MAX_HURRIED_COPY_SECONDS)
                 if time.monotonic() > deadline:
                     raise OSError(errno.ETIME, "the run was stopped, and copying took too long")
-    _sync_disk(target)
-
-
-def _sync_disk(folder: Path) -> None:
-    """Write out all that is pending on a folder's disk. Syncing each of many small files would take minutes."""
-    import ctypes
-
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        if ctypes.CDLL(None, use_errno=True).syncfs(fd):
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    finally:
-        os.close(fd)
+    sync_disk(target)
 
 
 def _copy_entry(source: Path, status: os.stat_result, target: Path) -> Iterator[int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import structs
 
 from ..errors import UsageError
-from ..fs import sync_folder
+from ..fs import is_still_at, sync_folder
 from ..journal.entries import RunStart
 from ..journal.values import to_journal_value
 from ..locking import lock_if_supported, try_lock_once
@@ -110,7 +110,7 @@ def claim_dead_runs(home: StateDir, runs: list[str]) -> Iterator[tuple[str, Path
         except OSError:
             continue
         try:
-            if _lock_if_dead(fd):
+            if _lock_if_dead(fd) and is_still_at(fd, path):
                 yield run, path
         finally:
             os.close(fd)
@@ -124,4 +124,4 @@ def _lock_if_dead(fd: int) -> bool:
         pid, _, rest = os.read(fd, 256).decode("ascii", "replace").partition(" ")
         status = process_stat(int(pid)) if pid.isdigit() else None
         return status is None or status[0] == "Z" or rest != f"{status[19]} {boot_id()}"
-    return os.fstat(fd).st_nlink > 0
+    return True

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ..errors import UsageError
-from ..fs import atomic_writer, write_all
+from ..fs import atomic_writer, is_still_at, write_all
 from ..locking import is_locked, lock, lock_if_supported, try_lock_once, unlock
 from . import pack
 from .index import PackIndex
@@ -27,7 +27,7 @@ class Pins:
         while True:
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
             lock_if_supported(self._fd)  # Without locks, `prune` refuses to run.
-            if os.fstat(self._fd).st_nlink:  # Otherwise a prune deleted it before we had locked it.
+            if is_still_at(self._fd, self._path):  # Otherwise a prune deleted it before we had locked it.
                 break
             os.close(self._fd)
         self._failed = False
