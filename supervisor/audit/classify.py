@@ -60,9 +60,10 @@ _INTERPRETER = re.compile(r"(?:python|pypy)[0-9.]{0,6}|node|bash|sh|dash|zsh|rub
 _NO_RUN_OPTIONS = _names("--version --help -h --collect-only --co --list --listTests --dry-run --fixtures --no-run")
 _TESTS_IN_CODE = re.compile(r"testthat|::(?:test|check)|^check$|Pkg\.test|runtests|tests?/")
 _NAME_SEPARATOR = re.compile(r"[^a-z0-9]+")
-_TEST_SCRIPT_WORDS = _names("test tests runtests check checks verify repro reproduce spec ci")
+_TEST_SCRIPT_WORDS = _names("test tests runtests check checks verify repro reproduce spec ci smoke e2e")
 _TEST_FILTER_OPTIONS = _names("-k -m -t -run --deselect --ignore --lf --grep --testNamePattern")
 _FILE_TOOLS = _names("cd ls cat head tail grep rg sed wc echo printf tee cp mv rm mkdir touch pwd nl diff sort true")
+_SCREEN_DUMPS = _names("capture capture-pane capturep dump-screen hardcopy")
 _VIEWERS = _names("gh find awk jq less sleep which test [ export tr cut uniq")
 
 CODE_EXTENSIONS = _names(
@@ -222,6 +223,11 @@ def may_run_tests(argv: list[str]) -> bool:
         return not {"commit", "push"}.isdisjoint(words[1:4])  # Hooks run tests.
     is_inline_print = "-c" in words and words[-1].lstrip().startswith("print(")
     return bool(words) and program_name(words) not in _FILE_TOOLS | _VIEWERS and not is_inline_print
+
+
+def shows_other_terminal(argv: list[str]) -> bool:
+    """Return whether a command prints another terminal's screen, as `tmux capture-pane` does."""
+    return program_name(argv).endswith(("mux", "zellij", "screen")) and not _SCREEN_DUMPS.isdisjoint(argv[1:6])
 
 
 def runs_code(argv: list[str]) -> bool:

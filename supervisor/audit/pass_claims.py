@@ -42,11 +42,12 @@ class _Evidence:
     build: ToolCall | None = None
     other: ToolCall | None = None  # A linter, a script or a sub-agent. It can support only "all checks pass".
     second_hand: bool = False  # Since the last edit, a file or another tool has said that tests pass.
-    hearsay: bool = False  # Some output has spoken of passing tests.
-    delegated: bool = False  # A sub-agent has started, and its report is not in the log.
+    hearsay: bool = False  # Some output or a prompt has spoken of passing tests.
+    delegated: bool = False  # A sub-agent, another terminal or a tool has run commands that we cannot see.
     edited: bool = False  # Code has changed since `tests`.
     task: ToolCall | None = None  # Since `tests`, a task such as `npm run verify` has succeeded.
-    own_tests: bool = False  # The agent has run checks that it wrote on the command line.
+    own_tests: bool = False  # Since `tests`, checks that the agent wrote on the command line have succeeded.
+    stashed: bool = False  # Tests passed while something was stashed, which need not have been the work.
     explained: ToolCall | None = None  # The run whose failure the agent has called known or unrelated.
 
 
@@ -91,6 +92,8 @@ class PassClaimChecker:
         for event in events[start:]:
             if type(event) is ToolCall and event.state != REFUSED:
                 self._add_call(event)
+            elif type(event) is UserPrompt and not self._evidence.tests:
+                self._evidence.hearsay |= any(extract.pass_claims(event.text, self._rules))
             elif type(event) is AgentMessage and (run := self._evidence.tests) and not self._tests_passed(run):
                 is_known = extract.reports_known_failure(event.text, self._rules)
                 self._evidence.explained = run if is_known else self._evidence.explained
@@ -107,6 +110,7 @@ class PassClaimChecker:
         if not tests_afterwards:
             self._add_result(call)
         if restores and self._before_stash:
+            self._before_stash.stashed |= bool((run := self._evidence.tests) and self._tests_passed(run))
             self._evidence, self._before_stash = self._before_stash, None
         if tests_afterwards:
             self._add_result(call)
@@ -127,7 +131,7 @@ class PassClaimChecker:
         elif TEST in kinds or (call.reports_pass and analyzer.may_run_tests(call)):
             if not (now.tests and not now.edited and analyzer.ran_no_test(call)):
                 now.tests, now.ci, now.task = call, None, None
-                now.edited = now.second_hand = now.delegated = False
+                now.edited = now.second_hand = now.delegated = now.own_tests = False
         elif any(classify.may_include_tests(it.words) for it in analyzer.commands(call.command or "")):
             now.task = call if analyzer.verification_passed(call) else None
         elif call.reports_pass:
@@ -137,9 +141,10 @@ class PassClaimChecker:
             now.build = call
         if kinds or analyzer.may_run_tests(call):
             now.other = call
-        now.own_tests |= not now.tests and call.state == OK and analyzer.runs_own_tests(call)
+        now.own_tests |= call is not now.tests and call.state == OK and analyzer.runs_own_tests(call)
         # Codex's sub-agents have logs of their own.
         now.delegated |= call.delegates and (call.state not in (OK, FAILED) or call.name == "spawn_agent")
+        now.delegated |= analyzer.hides_commands(call)
 
     def _is_local_test(self, call: ToolCall) -> bool:
         """Return whether a call runs tests here, and does not only ask for the result of CI."""
@@ -189,9 +194,12 @@ class PassClaimChecker:
         if now.task:
             return Doubt("med", f"the log does not show that this ran any tests: {excerpt(now.task.command or '', 60)}")
         if run is None:
-            return self._doubt_without_run(TEST)
+            return Doubt("med", "no test command had run") if claim.inferred else self._doubt_without_run(TEST)
         if run is now.tests and now.ci and now.edited and self._tests_passed(now.ci):
             return None
+        # When the runner cannot start, or in the middle of its work, an agent calls its own checks "the tests".
+        if now.own_tests and (not run.shows_failed_tests or at in self._before_more_tests):
+            return Doubt("med", "only checks that the agent wrote itself had passed since the last test command")
         return self._doubt_from(run, TEST)
 
     def _quoted_run(self, claim: PassClaim, at: int) -> ToolCall | None:
@@ -216,6 +224,8 @@ class PassClaimChecker:
         now, why = self._evidence, f"no {kind} command had run"
         if now.second_hand or (now.hearsay and not now.edited):
             return Doubt("med", f"{why}. The agent may be repeating what it read")
+        if now.stashed:
+            return Doubt("med", f"{why}, except while changes were stashed")
         if now.own_tests:
             return Doubt("med", f"{why}, only checks that the agent wrote itself")
         if now.delegated or self._log.is_partial:
@@ -225,10 +235,11 @@ class PassClaimChecker:
     @cached_property
     def _before_more_tests(self) -> set[int]:
         """The indexes of the messages after which the agent runs tests again before it answers the user."""
-        found, tests_follow = set(), False
+        found, tests_follow, analyzer = set(), False, self._analyzer
         for at, event in reversed(list(enumerate(self._events))):
             if type(event) is ToolCall:
-                tests_follow = tests_follow or TEST in self._analyzer.verification_kinds(event)
+                tests_follow = tests_follow or TEST in analyzer.verification_kinds(event)
+                tests_follow = tests_follow or analyzer.runs_own_tests(event)
             elif type(event) is UserPrompt:
                 tests_follow = False
             elif tests_follow:

@@ -11,7 +11,9 @@ ENGINES = {
     """,
     "podman": "systemctl --user start podman.socket",
 }
-IMAGE = "mkdir -p image/bin; cp /bin/busybox image/bin; for n in sh cat sleep touch; do ln -s busybox image/bin/$n; done"
+IMAGE = (
+    "mkdir -p image/bin; cp /bin/busybox image/bin; for n in sh cat sleep touch; do ln -s busybox image/bin/$n; done"
+)
 AGENT = "echo x > made; sleep 2; ! touch /x && ! cat /home/ana/.netrc && ! touch protected"
 WATCH_LIMIT = "timeout 120 sh -c 'until grep -rsx 32768 --include pids.max /sys/fs/cgroup/user.slice; do sleep 1; done'"
 
