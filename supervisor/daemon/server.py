@@ -26,7 +26,7 @@ from ..procfs import is_peer_our_user
 from ..runs.listing_cache import SealedRunCache
 from ..settings import Settings
 from ..state_dir import StateDir
-from . import container_exit
+from . import shutdown
 from .backlog import BacklogPublisher
 from .client import INFO_BYTES, LOCK_FILE, create_queue_folder, read_info, short_socket_path
 from .control import describe_run, list_runs
@@ -48,8 +48,8 @@ def serve(settings: Settings, limit: int) -> None:
     try:
         with contextlib.closing(DaemonLock(home, {"version": VERSION, "max_runs": limit, "priorities": True})) as lock:
             asyncio.run(Daemon(settings, limit, lock).run())
-            if container_exit.is_main_process() and lock.is_in_place():
-                container_exit.end_runs(home)
+            if shutdown.runs_would_be_killed() and lock.is_in_place():
+                shutdown.end_runs(home)
     except OSError as error:
         raise home.unusable_error(error) from None
 

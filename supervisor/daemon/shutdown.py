@@ -1,6 +1,7 @@
-"""End the runs in good order when the daemon is a container's main process, whose exit kills all the others."""
+"""End the runs in good order when they would be killed after the daemon's exit: in a container, or at a shutdown."""
 
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -15,7 +16,22 @@ from .scheduler import log_event
 POLL_SECONDS = 0.1
 
 
-def is_main_process() -> bool:
+def runs_would_be_killed() -> bool:
+    return _is_main_process() or _is_systemd_stopping()
+
+
+def _is_systemd_stopping() -> bool:
+    """Whether this is a service of a user's systemd that is ending. What its services leave behind gets SIGKILL."""
+    if os.environ.get("SYSTEMD_EXEC_PID") != str(os.getpid()):
+        return False
+    try:
+        state = subprocess.run(["systemctl", "--user", "is-system-running"], capture_output=True, check=False)
+    except OSError:
+        return False
+    return state.stdout.strip() == b"stopping"
+
+
+def _is_main_process() -> bool:
     """Whether this is a container's first process, or the command of an init such as `docker-init -- COMMAND`."""
     if os.getppid() != 1:
         return os.getpid() == 1
@@ -33,7 +49,7 @@ def end_runs(home: StateDir) -> None:
     while SlotFiles(home).workers() or _live_runs(home):
         for run, pid in _live_runs(home).items():
             if pid not in signalled:
-                log_event("info", "job.stopping", run=run, why="the daemon's container is ending")
+                log_event("info", "job.stopping", run=run, why="the system is shutting down")
                 signalled.add(pid)
                 terminate(pid)
         time.sleep(POLL_SECONDS)

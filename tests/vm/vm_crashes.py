@@ -8,6 +8,7 @@ git init -q; git config user.name ana; git config user.email ana@guest; git add 
 """
 AGENT = "sed -i s/old/new/ 1*; git commit -qam work; seq 9000000 > model.pt"  # 68 MiB, which is not stored.
 DESCRIBE = "cd /srv/ana/work; git fsck --no-dangling; git log --format=%s; git status --short; cat 1* | uniq -c | xargs"
+WAIT_FOR_DAEMON = "until [ -S ~/.local/state/supervisor/queue/guest/daemon.sock ]; do sleep 0.5; done; sleep 1"
 BEFORE, APPLIED = "start\n40 old\n", "work\nstart\n?? model.pt\n40 new\n"
 
 
@@ -52,16 +53,18 @@ def test_power_cuts_before_during_and_after_apply(guest):
 
 def test_queued_jobs_survive_a_reboot_and_a_power_cut_under_the_unit(guest):
     guest.sh("loginctl enable-linger ana", user="root")
-    guest.sh("""
+    guest.sh(f"""
         supervisor daemon --install; systemctl --user daemon-reload; systemctl --user enable --now supervisor
-        until [ -S ~/.local/state/supervisor/queue/guest/daemon.sock ]; do sleep 0.5; done
+        {WAIT_FOR_DAEMON}
         mkdir work; cd work
         for job in a b c; do
-            script="echo $job >> started; sync; test $job = c || sleep 9999"
+            script="trap 'echo $job > saved; exit' TERM; echo $job >> started; sync"
+            test $job = c || script="$script; sleep 9999 & wait"
             supervisor run --detach --live --hold card --name $job -- sh -c "$script"
         done
         until grep -qs a started; do sleep 0.5; done
     """)
+    guest.sh(f"systemctl --user restart supervisor; {WAIT_FOR_DAEMON}; test ! -e work/saved")
     guest.reboot()
     # Root waits, since a login of ana's would start the unit too.
     guest.sh("timeout 300 sh -c 'until grep -q b /home/ana/work/started; do sleep 0.5; done'", user="root")
@@ -70,5 +73,5 @@ def test_queued_jobs_survive_a_reboot_and_a_power_cut_under_the_unit(guest):
 
     listed = guest.sh("supervisor wait c >&2; supervisor ps; systemctl --user disable --now supervisor").out
     assert [line.split()[1] for line in listed.splitlines()[1:]] == ["interrupted", "interrupted", "unchecked"]
-    assert guest.sh("cat work/started").out == "a\nb\nc\n"
+    assert guest.sh("cat work/started work/saved").out == "a\nb\nc\na\n"
     assert guest.sh("supervisor verify a --deep; supervisor verify b --deep").out.count("AUTHENTIC") == 2
