@@ -33,6 +33,7 @@ class Journal:
         self.path = path
         self.head = resume.head if resume else chain.GENESIS
         self.entries = resume.entries if resume else 0
+        self.sync_output: Callable[[], None] = lambda: None  # Called regularly, even if there is no new entry.
         self._sync_contents = sync_contents
         self._lines: list[bytes] = []
         self._salts: list[str] = []
@@ -95,6 +96,7 @@ class Journal:
                 self.sync()
             with contextlib.suppress(OSError):
                 os.utime(self._fd)  # A heartbeat, from which recovery learns the time of a crash.
+                self.sync_output()
 
     def truncate(self, whole_bytes: int) -> None:
         """Truncate the file after its last whole entry, so that nothing is appended to a torn line."""

@@ -51,7 +51,7 @@ class OutputLog:
     """
 
     def __init__(self, path: Path, mask: "SecretMask") -> None:
-        self.size = 0
+        self.size = self._synced = 0
         self.path = path
         self._mask = mask
         self._digest = sha256()
@@ -117,6 +117,16 @@ class OutputLog:
     def raise_if_failed(self) -> None:
         if self._failure is not None:
             raise self._failure
+
+    def sync(self) -> None:
+        """Sync the parts that have grown, so that a power cut does not take the last half minute. Raises OSError."""
+        with self._lock:
+            first = self._synced - self._synced % limits.MAX_OUTPUT_PART_BYTES
+            grown = [path for offset, path in self._parts.items() if offset >= first and self.size > self._synced]
+            self._synced = self.size
+        for path in grown:
+            with suppress(FileNotFoundError), open(path, "rb") as file:
+                os.fdatasync(file.fileno())
 
     def close(self) -> OutputDigest:
         """Write what was held back, sync all parts, and return their digests for the journal."""

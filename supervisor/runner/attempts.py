@@ -37,6 +37,7 @@ class Attempts:
     def __init__(self, run: Run, contract: Contract) -> None:
         self._run, self._contract, self._total = run, contract, run.request.policy.limits.attempts
         self._output = OutputLog(run.folder.path / AGENT_OUTPUT, run.request.environment.mask)
+        run.journal.sync_output = self._output.sync
         self._reader: JournalReader | None = None
         self._facts: Facts | None = None
         self._stdin_offset = None

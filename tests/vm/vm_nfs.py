@@ -23,8 +23,8 @@ def on_nfs(guest):
 def test_run_replay_and_prune_on_nfs(on_nfs):
     done = on_nfs(f"{COUNTER} supervisor run --hold card --contract 'pytest -q' -- ./agent.sh 2>&1")
     assert "PASSED" in done.out and "namespaces" in done.out, done
-    on_nfs("cd counter; supervisor restore last; git diff --exit-code; supervisor prune")
-    assert "AUTHENTIC" in on_nfs("supervisor verify last --deep").out
+    on_nfs("cd counter; supervisor restore last; git diff --exit-code")
+    assert "AUTHENTIC" in on_nfs("supervisor verify last --deep; supervisor prune last").out
     assert on_nfs("find -name '.nfs*'").out == ""
 
 
