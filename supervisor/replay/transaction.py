@@ -153,7 +153,9 @@ class Transaction:
             os.fsync(fd)
         try:
             sync_folder(home.transactions)
-            for path, step in (*self._steps(temporary_name(undo), atomic), (b".", partial(sync_disk, self.disk.root))):
+            steps = list(self._steps(temporary_name(undo), atomic))
+            steps.append((b".", partial(sync_disk, self.disk.root)))
+            for path, step in steps:
                 try:
                     if path not in self.failed:
                         step()
