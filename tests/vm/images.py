@@ -1,6 +1,6 @@
 """Build a guest's kernel, root disk and project disk on the host, and cache them under build/vm.
 
-Nothing of the guest's architecture runs here. Packages are only unpacked, and `guest/` holds what their scripts would set up.
+Nothing of the guest's architecture runs here. Packages are only unpacked, and `guest/` replaces their scripts.
 """
 
 import hashlib
@@ -99,7 +99,7 @@ def build_environment(arch, wheel, folder):
 
 
 def project_disk(arch):
-    """Return a disk, mounted at /opt, with this checkout in `source`, its wheel in `wheels`, and both installed in `venv`."""
+    """Return the disk for /opt: this checkout in `source`, and its wheel in `wheels` and installed in `venv`."""
     with tempfile.TemporaryDirectory() as dist:
         run(BIN / "hatchling", "build", "-t", "wheel", "-d", dist, cwd=REPOSITORY)
         (wheel,) = Path(dist).iterdir()

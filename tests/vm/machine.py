@@ -20,8 +20,8 @@ USER_ID = 1000  # Of ana.
 KERNEL_OPTIONS = "quiet panic=-1 mitigations=off cryptomgr.notests"
 # A script that makes a repository of the counter example, and enters it.
 COUNTER = """
-cp -R /opt/source/examples/counter .; cd counter; git init -q; git config user.name $USER; git config user.email $USER@guest
-git add .; git commit -qm start
+cp -R /opt/source/examples/counter .; cd counter; git init -q
+git config user.name $USER; git config user.email $USER@guest; git add .; git commit -qm start
 """
 
 
