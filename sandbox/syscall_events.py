@@ -218,6 +218,9 @@ class SyscallReporter:
         self._targets: dict[int, list[bytes]] = {}
         self._folders = WritableFolderCache(paths, events)
         self._untested_dirs: dict[int, bytes] = {}  # By task. Each is cached as writable if the call succeeds.
+        self._unreported: dict[
+            int, tuple[bytes, bytes]
+        ] = {}  # By task, the command and path of a creation in progress.
         self._changing: set[int] = set()
         self.creating: dict[int, bytes] = {}
         self.dirty = False  # Whether the workspace may differ from what the host has recorded.
@@ -259,6 +262,7 @@ class SyscallReporter:
     def leave(self, tid: int, command: bytes, on_return: int, result: int) -> None:
         """Handle the return of a system call, as the flags from `enter` ask."""
         targets = self._targets.pop(tid, [])
+        self._unreported.pop(tid, None)
         if (folder := self._untested_dirs.pop(tid, None)) and result >= 0:
             self._folders.add(folder)
         if result in DENIED_RESULTS:
@@ -328,6 +332,8 @@ class SyscallReporter:
         may_race = path and (self._changing or folder in self._untested_dirs.values())
         if may_race or folder not in self._folders.writable:
             self._untested_dirs[tid] = folder
+            if path:
+                self._unreported[tid] = command, path
             return self._save_targets(tid, proc_path) | SEND_OPENED
         if path and self._folders.writable[folder]:
             self._events.send_later(b"ignored", command, b"create", path)
@@ -392,6 +398,10 @@ class SyscallReporter:
     def _send_before(self, tid: int, command: bytes, action: bytes, *paths: bytes) -> int:
         self.dirty = True
         self._changing.add(tid)
+        for creator, (by, path) in list(self._unreported.items()):
+            if path in paths:  # Another task has just made it. The host must not take it for an outside change.
+                del self._unreported[creator]
+                self._events.send(b"opened", by, path)
         self._events.send_and_wait(b"before", b"%d" % tid, command, action, *paths)
         return SEND_AFTER
 

@@ -88,7 +88,7 @@ def verdict_line(reason, after=SHORTER):
         (
             verdict_line(CLAIMS[0]) + verdict_line(CLAIMS[0], TEXT.upper()) + verdict_line("rude \x1b[2J") * 2,
             ["ruling-refuted", "ruling-no-rule"],
-            "1 upheld, 1 refuted, 2 no rule",
+            "1 upheld, 1 refuted, 2 with no rule",
         ),
         (verdict_line(CLAIMS[0]) + verdict_line(CLAIMS[0])[:30], ["rulings-unusable"], "line 2 is cut off"),
         ('{"value": 1, "reason": "x", "before": "a"}', ["rulings-unusable"], '"after"'),

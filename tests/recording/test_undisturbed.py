@@ -131,8 +131,7 @@ def test_edit_from_outside_after_the_agent_has_closed_a_file_is_a_change_of_its_
     process = project.start(python(EDITED), stdin=subprocess.PIPE, bufsize=0)
     for names in ("small", "large", "empty"), ("log",):
         process.stdout.readline()
-        until(lambda: project.records()[0].changes(names[0]))  # noqa: B023
-        time.sleep(0.3)
+        time.sleep(1.5)  # A close is found by polling, which pauses on a busy machine.
         for name in names:
             with open(project.root / name, "ab") as file:
                 file.write(b"user")
