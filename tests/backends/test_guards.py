@@ -140,7 +140,7 @@ def test_workspace_or_grant_containing_supervisors_state_or_code_is_refused(proj
     for flags in (["-C", project.base], ["--allow-write", project.base], ["--allow-write", sys.prefix]):
         done = project.run("true", *flags)
         assert (done.code, done.made_run) == (125, False)
-        assert "the agent would have access to" in done.err or "the agent could" in done.err
+        assert ("the agent could" if sys.prefix in flags else "the agent would have access to") in done.err
 
 
 def test_host_imports_nothing_from_the_workspace(project):

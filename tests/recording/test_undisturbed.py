@@ -114,15 +114,16 @@ def test_file_that_replaces_an_open_one_from_outside_is_not_the_agents(project, 
 
 
 EDITED = """
-import os, socket
+import os, socket, time
 for name, size in ('small', 1), ('large', 2 << 20), ('empty', 0):
     with open(name, 'wb') as file: file.write(bytes(size))
 log = open('log', 'wb', 0); log.write(b'1')
-here, there = socket.socketpair()
-with open('sent', 'wb') as file: socket.send_fds(here, [b'.'], [file.fileno()])
 print(flush=True); input()
 log.close(); print(flush=True); input()
 open('large', 'ab').write(b'again')
+here, there = socket.socketpair()
+with open('sent', 'wb') as file: socket.send_fds(here, [b'.'], [file.fileno()])
+time.sleep(0.3)
 os.write(socket.recv_fds(there, 1, 1)[1][0], b'late'); print(flush=True); input()
 """
 
@@ -131,7 +132,7 @@ def test_edit_from_outside_after_the_agent_has_closed_a_file_is_a_change_of_its_
     process = project.start(python(EDITED), stdin=subprocess.PIPE, bufsize=0)
     for names in ("small", "large", "empty"), ("log",):
         process.stdout.readline()
-        time.sleep(1.5)  # A close is found by polling, which pauses on a busy machine.
+        time.sleep(1)  # A close is found by polling, which pauses on a busy machine.
         for name in names:
             with open(project.root / name, "ab") as file:
                 file.write(b"user")
