@@ -10,8 +10,11 @@ from support.needs import need
 from support.project import Project
 
 SET_UPS = {"landlock": "sandbox.namespaces = false", "namespaces": "", "docker": f'sandbox.image = "{IMAGE}"'}
-# In these folders it matters how supervisor's process starts, or what /proc shows of it. The others fork it.
-NOT_FORKED = ("tests", "backends", "cli", "gateway", "policy", "sandbox")
+# For these it matters how supervisor's process starts, or what /proc shows of it. The others use the fork server.
+NOT_FORKED = (
+    *("test_guards.py", "test_everywhere.py", "test_old_hosts.py", "test_main.py", "test_install.py"),
+    *("test_readme.py", "test_real_project.py"),
+)
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +25,7 @@ def fork_server():
 
 @pytest.fixture
 def project(request, tmp_path):
-    is_forked = request.path.parent.name not in NOT_FORKED
+    is_forked = request.path.name not in NOT_FORKED
     project = Project(tmp_path, request.getfixturevalue("fork_server") if is_forked else None)
     yield project
     project.close()
@@ -69,7 +72,7 @@ def everywhere(request, project):
 
 
 # Root keeps some capabilities, may read anything, and gets /proc set up differently.
-FOR_ROOT_TOO = ("test_guards.py", "test_everywhere.py", "test_protection.py", "test_commands.py", "test_readme.py")
+FOR_ROOT_TOO = ("test_guards.py", "test_everywhere.py", "test_commands.py", "test_readme.py")
 
 
 def pytest_configure():

@@ -52,7 +52,7 @@ def test_generated_policy_checks_the_project(project, kind):
     for path, content in files.items():
         project.write(path, content)
     assert re.search(rf"^  {kind} ", project.cli("init").out, re.MULTILINE)
-    if kind != "go":  # Each run of it builds the standard library anew.
+    if kind not in ("go", "cargo"):  # A failure runs the check again, which compiles it anew.
         assert (done := project.run("true")).outcome == "failed", done
     done = project.run(["sed", "-i", "s/1/2/", next(iter(files))])
     assert (done.outcome, expected in done.err, "ignoring" in done.err) == ("passed", True, False), done

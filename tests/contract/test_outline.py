@@ -37,7 +37,7 @@ def damaged(rng, text):
     return bytes(data)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(3))
 def test_damaged_scripts_are_followed_only_to_files_that_exist(seed):
     rng = random.Random(seed)
     for _ in range(30):

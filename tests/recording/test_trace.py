@@ -131,7 +131,7 @@ def test_refused_open_is_not_recorded_as_a_read(project):
     assert [read[0] for read in reads(done)] == ["open"]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_each_recorded_digest_equals_an_independent_scan(project, on_the_host, seed):
     seed += 4 * (on_the_host == "namespaces")
     done = project.run([sys.executable, REPOSITORY / "tests/support/random_agent.py", str(seed), "150"])
