@@ -71,7 +71,7 @@ def test_commit_that_lacks_a_judged_file_does_not_meet_the_gate(project):
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
-    [(["--base", "nowhere", "--contract", "true"], "Fetch it first"), (["--base", "base"], "nothing to check")],
+    [(["--base", "nowhere", "--contract", "true"], "fetch it first"), (["--base", "base"], "nothing to check")],
 )
 def test_bad_input_is_named(project, arguments, expected):
     done = project.cli("check", *arguments)
