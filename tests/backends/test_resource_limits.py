@@ -41,20 +41,24 @@ def test_too_many_processes_are_killed_after_the_grace_period(project, everywher
     assert (end_reason(done), done.code, is_running(worker)) == ("processes", 137, False)
 
 
-def test_burst_of_forks_is_killed_at_the_ceiling_whatever_the_grace_period(project):
-    code = """import os, signal, time
+# Not a shell, which would be suspended at the first sample above the limit.
+BURST = """import os, signal, sys, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-for _ in range(600):
+for _ in range(int(sys.argv[1])):
     if not os.fork(): os.write(1, b"."); break
 time.sleep(600)"""
-    done = project.run([sys.executable, "-ISc", code], *limit_flags(project, processes=5, grace="1h"))
+
+
+def test_burst_of_forks_is_killed_at_the_ceiling_whatever_the_grace_period(project):
+    done = project.run([sys.executable, "-ISc", BURST, "600"], *limit_flags(project, processes=5, grace="1h"))
     assert (end_reason(done), done.code, len(done.out) <= process_ceiling(5)) == ("processes", 137, True), done
     assert "it had 6 processes, and limits.processes is 5" in done.err
 
 
 def test_untraced_burst_that_is_killed_at_once_still_names_its_limit(project):
-    script = "trap '' TERM; for i in $(seq 110); do sleep 600 & done; wait"
-    done = project.run(script, "--recorder", "sample", *limit_flags(project, processes=5, grace="1h"))
+    done = project.run(
+        [sys.executable, "-ISc", BURST, "110"], "--recorder", "sample", *limit_flags(project, processes=5, grace="1h")
+    )
     assert (end_reason(done), done.code) == ("processes", 137)
 
 
