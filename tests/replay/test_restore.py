@@ -45,7 +45,7 @@ def test_only_the_runs_changes_are_touched_and_later_edits_are_conflicts(project
     spared = {name: (project.root / name).stat() for name in ("data/x", "notes", "other", ".gitignore", "a")}
 
     done = call(project, "restore", "--json")
-    assert (done.code, paths(done, "restored"), paths(done, "conflicts")) == (1, ["b", "data/y", "new/f"], ["a"])
+    assert (done.code, paths(done, "restored"), paths(done, "conflicts")) == (1, ["b", "new/f", "data/y"], ["a"])
     assert all((project.root / name).stat().st_ctime_ns == was.st_ctime_ns for name, was in spared.items())
     assert not (project.root / "new").exists()
 
