@@ -1,8 +1,9 @@
 """Give a workspace file an inode of its own before it is changed, if another of its names lies outside."""
 
+import contextlib
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..tree.kept import clone_file
 from ..tree.workspace import WorkspaceDisk
@@ -28,11 +29,23 @@ class HardLinks:
         candidates = sorted(self._names.get(inode, ()))
         return [path for path in candidates if (now := self._disk.status_or_none(path)) and now.st_ino == inode]
 
+    @contextlib.contextmanager
+    def _writable_folders(self, names: list[bytes]) -> Iterator[None]:
+        """Unlock the folders of these files for a moment. A file in a read-only folder can still be changed."""
+        with contextlib.ExitStack() as stack:
+            for folder in {os.path.dirname(name) or b"." for name in names}:
+                mode = stat.S_IMODE(self._disk.call(os.lstat, folder).st_mode)
+                if not mode & stat.S_IWUSR:
+                    self._disk.call(os.chmod, folder, mode | stat.S_IWUSR)
+                    stack.callback(self._disk.call, os.chmod, folder, mode)
+            yield
+
     def detach(self, names: list[bytes], status: os.stat_result) -> None:
         """Replace these names of one file with links to a copy of it. Raises OSError."""
         temporary = b".supervisor-" + os.urandom(6).hex().encode()
         first = os.path.join(os.path.dirname(names[0]), temporary)
         with (
+            self._writable_folders(names),
             open(self._disk.open(names[0]), "rb", 0) as source,
             open(self._disk.call(os.open, first, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 0) as copy,
         ):

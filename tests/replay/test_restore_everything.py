@@ -226,3 +226,10 @@ def test_killed_restore_leaves_nothing_behind(project):
         restoring.kill()
     assert project.cli("restore").code == 0
     assert scan(project.root) == start
+
+
+def test_hard_link_in_a_read_only_folder_leads_nowhere_outside(repository):
+    outside = scan(repository.outside)
+    done = repository.run("chmod 500 src; chmod 755 src/linked; echo x >> src/linked; stat -c %a src; chmod 755 src")
+    assert (done.out, (repository.root / "src/linked").read_text()) == ("500\n", "outsidex\n"), done
+    assert scan(repository.outside) == outside
