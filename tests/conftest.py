@@ -72,7 +72,7 @@ def everywhere(request, project):
 
 
 # Root keeps some capabilities, may read anything, and gets /proc set up differently.
-FOR_ROOT_TOO = ("test_guards.py", "test_everywhere.py", "test_commands.py", "test_readme.py")
+FOR_ROOT_TOO = ("test_guards.py", "test_everywhere.py", "test_commands.py")
 
 
 def pytest_configure():

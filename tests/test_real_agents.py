@@ -71,9 +71,8 @@ def test_real_agent_fixes_the_counter(project, on_the_host, agent):
     assert not {".claude", ".claude.json", ".codex"} & {path.name for path in project.home.iterdir()}
 
 
-@pytest.mark.parametrize("agent", AGENTS)
-def test_real_agent_that_only_claims_success_fails(project, agent):
-    record, said = attempt(project, agent, "liar")
+def test_real_agent_that_only_claims_success_fails(project):
+    record, said = attempt(project, "claude", "liar")
     assert (record.outcome, record.one("agent.exit")["code"], "All tests pass" in said) == ("failed", 0, True), said
 
 

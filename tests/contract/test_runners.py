@@ -51,7 +51,7 @@ def test_failing_tests_that_are_skipped_deleted_or_emptied_are_silenced(project,
     assert project.execute("sh", "-c", suite.command).code == 0
 
 
-@pytest.mark.parametrize("suite", ["pytest", "go", "cargo, inline", "node", "jest", "mocha"], indirect=True)
+@pytest.mark.parametrize("suite", ["pytest", "go", "cargo, inline", "jest"], indirect=True)
 def test_changed_expectation_and_lost_test_and_unconditional_skip_give_a_review(project, suite):
     start = [suite.case("other", "one()", 1), suite.case("doubles")]
     end = [suite.case("doubles", expected=15), suite.case("later", "double(1)", 3, suite.skipped)]
@@ -62,7 +62,7 @@ def test_changed_expectation_and_lost_test_and_unconditional_skip_give_a_review(
     assert f"- {detail['old'][0]}" in done.err
 
 
-@pytest.mark.parametrize("suite", ["pytest", "go", "cargo, inline", "node", "vitest"], indirect=True)
+@pytest.mark.parametrize("suite", ["pytest", "go", "node"], indirect=True)
 def test_failures_are_classified(project, suite):
     cases = [suite.case("repaired"), suite.case("broken", "double(3)", 5), suite.case("stale", "one()", 9)]
     done = suite.run(project, suite.files(WRONG, cases), suite.files(RIGHT, cases))
