@@ -13,7 +13,9 @@ from ..tree.git_folder import (
     STASH,
     STASH_REF,
     GitFolder,
+    format_items,
     is_valid_ref,
+    parse_items,
     split_git_path,
     state_name,
     top_stash,
@@ -70,6 +72,8 @@ class GitRestore:
                 self._conflicts[repository + b"/" + name] = ALSO_CHANGED
                 return
             desired = first
+        if name == INDEX and desired != current and (items := parse_items(name, desired)) and b"" not in items:
+            desired = format_items(name, items)  # Without its cache of trees, which the run may have made and pruned.
         if desired != current and (name in LIST_FILES or is_valid_ref(name, desired)):
             self._changes.git_moves.append(GitMove(repository, name, current, desired))
         if name == STASH and (top := top_stash(desired)) != folder.read(STASH_REF):

@@ -233,3 +233,11 @@ def test_hard_link_in_a_read_only_folder_leads_nowhere_outside(repository):
     done = repository.run("chmod 500 src; chmod 755 src/linked; echo x >> src/linked; stat -c %a src; chmod 755 src")
     assert (done.out, (repository.root / "src/linked").read_text()) == ("500\n", "outsidex\n"), done
     assert scan(repository.outside) == outside
+
+
+def test_restored_index_names_no_tree_that_the_run_made_and_pruned(repository):
+    shell(repository, "echo staged > staged; git add staged")
+    start = git_state(repository)
+    assert repository.run("git write-tree; git rm -q --cached staged; git gc -q --prune=now").code == 0
+    assert call(repository, "restore").code == 0
+    assert git_state(repository) == start
