@@ -32,6 +32,12 @@ OBJECTS = re.compile(rb"(?:objects|lfs|rr-cache)(?:/.*)?|reftable/.*\.(?:ref|log
 SCRATCH = re.compile(rb"[A-Z_]+|gc\.\w+|info/refs|.*\.lock", re.DOTALL)
 
 
+def _without_caches(name: bytes, value: bytes | None) -> bytes | None:
+    """Drop an index's cache of trees, since the run may have made those trees and then pruned them."""
+    items = parse_items(name, value) if name == INDEX else {}
+    return format_items(name, items) if items and b"" not in items else value
+
+
 class GitRestore:
     """Adds moves and conflicts to a plan for undoing what `work` did after the step `seq`."""
 
@@ -58,7 +64,7 @@ class GitRestore:
         desired = current = folder.read(name)
         first = load(later[0].before)
         try:
-            for change in reversed(later) if current != first else ():
+            for change in reversed(later) if current not in (first, _without_caches(name, first)) else ():
                 if name in LIST_FILES:
                     desired = merge_list(name, load(change.after), desired, load(change.before))
                 elif desired == load(change.after):
@@ -72,8 +78,8 @@ class GitRestore:
                 self._conflicts[repository + b"/" + name] = ALSO_CHANGED
                 return
             desired = first
-        if name == INDEX and desired != current and (items := parse_items(name, desired)) and b"" not in items:
-            desired = format_items(name, items)  # Without its cache of trees, which the run may have made and pruned.
+        if desired != current:
+            desired = _without_caches(name, desired)
         if desired != current and (name in LIST_FILES or is_valid_ref(name, desired)):
             self._changes.git_moves.append(GitMove(repository, name, current, desired))
         if name == STASH and (top := top_stash(desired)) != folder.read(STASH_REF):
