@@ -8,6 +8,7 @@ from support.docker_engine import IMAGE, Engine
 from support.fork_server import ForkServer
 from support.needs import need
 from support.project import Project
+from support.queueing import DaemonDriver
 
 SET_UPS = {"landlock": "sandbox.namespaces = false", "namespaces": "", "docker": f'sandbox.image = "{IMAGE}"'}
 # For these it matters how supervisor's process starts, or what /proc shows of it. The others use the fork server.
@@ -29,6 +30,14 @@ def project(request, tmp_path):
     project = Project(tmp_path, request.getfixturevalue("fork_server") if is_forked else None)
     yield project
     project.close()
+
+
+@pytest.fixture
+def daemon(project):
+    project.env["SUPERVISOR_DASHBOARD"] = "false"
+    daemon = DaemonDriver(project)
+    yield daemon
+    daemon.close()
 
 
 @pytest.fixture(scope="session")

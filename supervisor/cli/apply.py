@@ -11,7 +11,17 @@ from ..console import write_stderr
 from ..errors import UsageError
 from ..state_dir import RunFolder, StateDir
 from . import common
-from .common import JsonOption, RunArgument, Texts, option, write_journal_json, write_lines, write_paths, write_rows
+from .common import (
+    DryRunOption,
+    JsonOption,
+    RunArgument,
+    Texts,
+    option,
+    write_journal_json,
+    write_lines,
+    write_paths,
+    write_rows,
+)
 from .restore import ChangeReport
 
 if TYPE_CHECKING:
@@ -33,9 +43,7 @@ def apply(
     force: Annotated[
         bool, typer.Option("--force", help="Apply even if the run did not pass, and do not run the checks again.")
     ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", "-n", help="Show what would be done, and change nothing.")
-    ] = False,
+    dry_run: DryRunOption = False,
     json: JsonOption = False,
 ) -> int:
     """Merge the changes and commits in a run's private copy into the workspace. This can be undone.

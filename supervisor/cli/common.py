@@ -29,6 +29,7 @@ RunArgument = Annotated[
     ),
 ]
 CommandArgument = Annotated[Texts, typer.Argument(metavar="-- COMMAND...", help="The command and its arguments.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", "-n", help="Show what would be done, and change nothing.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 MAX_PATHS = 20

@@ -12,7 +12,16 @@ import typer
 from .. import text
 from ..errors import UsageError
 from . import common
-from .common import JsonOption, RunArgument, Texts, write_journal_json, write_lines, write_paths, write_rows
+from .common import (
+    DryRunOption,
+    JsonOption,
+    RunArgument,
+    Texts,
+    write_journal_json,
+    write_lines,
+    write_paths,
+    write_rows,
+)
 
 if TYPE_CHECKING:
     from ..replay.transaction import Transaction
@@ -27,9 +36,7 @@ def restore(
     force: Annotated[
         bool, typer.Option("--force", help="Overwrite conflicting edits too. They are saved first.")
     ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", "-n", help="Show what would be done, and change nothing.")
-    ] = False,
+    dry_run: DryRunOption = False,
     directory: Annotated[str | None, typer.Option("-C", metavar="DIR", help="The workspace, if it has moved.")] = None,
     json: JsonOption = False,
 ) -> int:

@@ -11,7 +11,7 @@ import pyte
 import pytest
 
 from support.project import SUPERVISOR, python, until
-from support.queueing import DaemonDriver, gate
+from support.queueing import gate
 from support.terminal import is_raw, open_terminal
 
 SECRET = "ghp_Zq8x1Vb7Kd3Lm9Np2Rs5Tu4Wy6Ac0Ef1Gh3J"
@@ -31,14 +31,6 @@ def main(screen):
             keys.append(key)
 curses.wrapper(main)
 """
-
-
-@pytest.fixture
-def daemon(project):
-    project.env["SUPERVISOR_DASHBOARD"] = "false"
-    daemon = DaemonDriver(project)
-    yield daemon
-    daemon.close()
 
 
 class Window:
