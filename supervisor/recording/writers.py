@@ -1,8 +1,8 @@
 """Find out who wrote a run's artifacts and metrics files: its own processes, someone else, or both.
 
-Someone else's write shows in one of four ways. The file changes while the run does not have it open. It is closed more
-often than the run opened it. A process still has it open when the run's have ended. Or a neighbour announces it.
-All paths here are real paths on the host.
+Someone else's write shows in one of four ways. The file changes while the run does not have it open. It is closed, or
+replaced by a rename, more often than the run did that. A process still has it open when the run's have ended. Or a
+neighbour announces it. All paths here are real paths on the host.
 """
 
 import contextlib
@@ -159,7 +159,7 @@ class Writers:
             counter.close()
             self._counter = None
             for path, output in self._outputs.items():
-                was_replaced = counter.arrivals[path] > output.arrivals and not path.startswith(self._root)
+                was_replaced = counter.arrivals[path] > output.arrivals
                 is_sure = output.is_countable and not self.is_blind and not self._was_moved(path)
                 if is_sure and (was_replaced or counter.closes[path] > output.opens):
                     found[path] = SOMEONE_ELSE

@@ -45,7 +45,7 @@ def test_output_counts_only_if_nobody_else_wrote_to_it(project, recorder):
         first += [f"cd {top}; exec {fd}>>while-open.jsonl {fd + 1}>>still-open.jsonl; {row} >&{fd}; {row} >&{fd + 1}"]
         first += [f"{row} >> {name}.jsonl" for name in ("between", "after", "swapped", "alone", "rewritten")]
         second += [f"cd {top}; {row} >> between.jsonl; {row} >> before.jsonl; {row} > rewritten.jsonl"]
-    script = "; ".join([*first, "sleep .4", pause(project, "up"), *second])
+    script = "; ".join([*first, pause(project, "up"), *second])
     flags = metrics(f"{top}/{name}.jsonl" for top in tops for name in expected)
     flags += ["--artifact", "while-open.jsonl", "--artifact", "alone.jsonl", "--recorder", recorder]
     process = project.start(script, "--allow-write", project.outside, *flags)
