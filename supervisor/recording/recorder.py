@@ -37,10 +37,9 @@ from ..policy.secrets import MAX_DOTENV_BYTES, is_dotenv
 from ..replay.secrets import SecretNotingWriter
 from ..state_dir import RunFolder
 from ..store.reader import ContentMissing, Store
-from ..tree import tree
 from ..tree.index import Change, TreeIndex, parent_folders
 from ..tree.kept import KeptFiles
-from ..tree.tree import Version, file_change, same_content
+from ..tree.tree import Version, file_change, same_content, store_manifest
 from . import git
 from .artifacts import REFUSED_LINK, OutputFile, OutputTracker, literal_part
 from .coding_agents import CodingAgentDetector
@@ -397,7 +396,7 @@ class Recorder:
             self.record_gap("contents", "record.budget is spent, so some files were hashed and not stored")
 
         if self._manifest[0] != index.tree.edits:
-            self._manifest = index.tree.edits, self._store.put(tree.encode(index.tree.files), always=True)[0]
+            self._manifest = index.tree.edits, store_manifest(index.tree.files, self._store)
         unread = {*index.unreadable, *(path for top in index.unreadable for path in index.tree.below(top))}
         read = len(index.tree.files) - len(unread & index.tree.files.keys())
         return TreeSnapshot(

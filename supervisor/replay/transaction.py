@@ -27,7 +27,7 @@ from ..store.reader import ContentMissing, Store
 from ..store.writer import StoreWriter
 from ..tree.git_folder import GitFolder, git_change
 from ..tree.kept import KeptFiles, LeftPath, describe, encode_left_paths
-from ..tree.tree import Tree, Version, encode, file_change
+from ..tree.tree import Tree, Version, file_change, store_manifest
 from ..tree.workspace import Stamp, UnlockingDisk, real_parents
 from .checkout import Content
 
@@ -291,7 +291,7 @@ class Transaction:
                 stamp = content.stamp if content else None
                 left[move.path] = LeftPath(FIRST_CHANGE_STEP, move.status is not None, stamp, False)
         entries += filter(None, (git_change(*move, store) for move in self.git_moves))
-        count, manifest = len(saved.files), store.put(encode(saved.files), always=True)[0]
+        count, manifest = len(saved.files), store_manifest(saved.files, store)
         snapshot = TreeSnapshot("before", saved.digest(), count, count, [], manifest, None)
         if self.disk.git_folder:
             snapshot.git_folder = to_journal_value(self.disk.git_folder)

@@ -29,10 +29,9 @@ from ..runs.pending import PendingJob
 from ..state_dir import RunFolder, StateDir
 from ..store.reader import Store
 from ..store.writer import StoreWriter
-from ..tree import tree as manifest
 from ..tree.disk import SafeDisk
 from ..tree.index import TreeIndex, parent_folders
-from ..tree.tree import Tree, file_change, same
+from ..tree.tree import Tree, file_change, same, store_manifest
 from ..verdict.sign import load_signing_key, seal_run, write_verdict
 from ..verdict.timestamp import anchor_if_configured
 from .job_copy import apply_job_copy
@@ -186,7 +185,7 @@ def _scan_after_crash(folder: RunFolder, facts: Facts, home: StateDir, stack: co
             read=len(index.tree.files),
             found=len(index.tree.files) + len(index.unreadable),
             unreadable=unreadable_paths(index),
-            manifest=store.put(manifest.encode(tree.files), always=True)[0],
+            manifest=store_manifest(tree.files, store),
             git=None,
         )
         store.publish()

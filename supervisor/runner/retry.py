@@ -11,7 +11,6 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
@@ -63,10 +62,11 @@ def save_request(
     passed = _passed_variables(resolved, without_hold(environ), Path(project))
     agent_only = passed.keys() - _passed_variables(resolved, without_hold(environ), Path(project), checks_only=True)
     listed = [*resolved.policy.sandbox.env, *(entry for check in resolved.policy.contract.check for entry in check.env)]
+    prefixes = tuple(entry[:-1] for entry in listed if entry.endswith("*"))
     unsaved = {
         name: _checksum(start.run, passed.pop(name))
         for name, value in list(passed.items())
-        if PASSPHRASE.fullmatch(value) and not any(fnmatchcase(name, entry) for entry in listed)
+        if PASSPHRASE.fullmatch(value) and not (name in listed or name.startswith(prefixes))
     }
     request = {
         "format": FORMAT,

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,7 +32,8 @@ MAX_CACHED_CHUNKS = 16  # Larger files need no cache, since they are read at mos
 BUFFER_BYTES = 1024 * 1024
 MIN_COMPRESS_BYTES = 256
 BURST = 64  # New objects in a row.
-MAX_UNINDEXED = 100_000
+MAX_BURST_OBJECT_BYTES = 4096
+MAX_UNINDEXED = 30_000
 CATCH_UP_SECONDS = 5
 
 
@@ -40,6 +41,10 @@ class HashedChunk(NamedTuple):
     data: bytes
     digest: bytes
     hash_state: "HASH"  # The object's hash state at this chunk's end.
+
+
+def split_into_chunks(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
 
 class StoreWriter:
@@ -81,8 +86,7 @@ class StoreWriter:
     def put(self, data: bytes, *, always: bool = False) -> tuple[str, bool]:
         """Store `data`; return its digest and whether it was stored. `always` exempts our records from the budget."""
         if len(data) > CHUNK_BYTES:
-            chunks = (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
-            return self.put_chunks(chunks, always=always)
+            return self.put_chunks(split_into_chunks(data), always=always)
         digest = sha256(data).digest()
         return digest.hex(), self._put_blob(digest, data, always)
 
@@ -172,8 +176,8 @@ class StoreWriter:
 
     def _put_blob(self, digest: bytes, data: bytes, always: bool) -> bool:
         """Store one chunk or small object unless it is there already. Return False if it exceeds the budget."""
-        # An index lookup takes longer than writing a tiny object, so a burst of new ones skips most lookups.
-        in_burst = len(data) < MIN_COMPRESS_BYTES and self._new_in_a_row > BURST and self._new_in_a_row % BURST
+        # An index lookup takes longer than writing a small object, so a burst of new ones skips most lookups.
+        in_burst = len(data) < MAX_BURST_OBJECT_BYTES and self._new_in_a_row > BURST and self._new_in_a_row % BURST
         if digest in self._unindexed:
             return True
         if self._end + len(data) > CHUNK_BYTES:

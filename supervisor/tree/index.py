@@ -196,7 +196,7 @@ class TreeIndex:
 
     def _first_walk(self, walk: Iterator[WalkEntry], cached: dict[bytes, bytes]) -> Iterator[WalkEntry]:
         """Count the entries and note their hard links. In a copy, change the `cached` signatures into its own."""
-        count_at, too_many = limits.MAX_FILES_IN_TREE // 80 + 1, limits.MAX_FILES_IN_TREE + 1
+        count_at, too_many = len(cached) + limits.MAX_FILES_IN_TREE // 80 + 1, limits.MAX_FILES_IN_TREE + 1
         for number, (path, status) in enumerate(walk, start=1):
             if number == count_at:  # Before a list of too many files fills memory.
                 self._check_file_count(self.disk.count(self.ignore_rules))
@@ -269,8 +269,11 @@ class TreeIndex:
         is_large = at_start and total > LARGE_SCAN_BYTES
         if is_large:
             self._store.wait_for_prune(lambda: on_progress(0))
-        for path in sorted(sizes):
-            size, before = sizes.pop(path), done
+        paths = sorted(sizes)
+        ordered = [sizes[path] for path in paths]
+        sizes.clear()
+        for path, size in zip(paths, ordered, strict=True):
+            before = done
             if (cached := self._to_read_back.pop(path, None)) and self._store.reuse(cached[1].sha256):
                 self._signatures[path], version = cached
                 self.tree.set(path, version)
@@ -279,7 +282,6 @@ class TreeIndex:
                 yield from self._read(path, size, on_progress)
             files += 1
             on_progress(before + size - done)
-        sizes.clear()
         if is_large:
             # Now, so that a run which starts beside this one, or after it was killed, does not repeat the work.
             self._store.finish_pack()
@@ -308,10 +310,11 @@ class TreeIndex:
     def save_cache(self) -> None:
         """Save the index for later runs. Call this only after the store has been synced to disk."""
         if self._cache_outdated:
-            signatures = {path: it for path, it in self._signatures.items() if path not in self._unverified}
+            signatures = self._signatures
             if self._is_copy:
                 signatures = {p: there for p, (here, there) in self._in_origin.items() if signatures.get(p) == here}
-            self._cache.save(CachedFiles(signatures, self.tree.files))
+            verified = (path for path in signatures if path not in self._unverified)
+            self._cache.save(verified, CachedFiles(signatures, self.tree.files))
             self._cache_outdated = False
 
 

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import zstandard
 from msgspec import MsgspecError, msgpack
@@ -15,9 +17,12 @@ from ..fs import read_file, write_file
 from ..store.writer import StoreWriter
 from .tree import Version
 
-FILES_PER_BLOCK = 10_000  # Only one block at a time is uncompressed.
+FILES_PER_BLOCK = 2000  # Only one block at a time is uncompressed.
 Header = tuple[float, dict[str, str]]  # When the contents were last read back, and the signatures of their packs.
-Block = tuple[list[bytes], list[bytes], list[Version]]  # Paths, with their signatures and versions.
+# Paths, their signatures, and a list for each field of their versions. As literals, the kinds take no memory.
+Block = tuple[
+    list[bytes], list[bytes], list[str], list[int], list[Literal["file", "exec", "link"]], list[int], list[bool]
+]
 
 
 class CachedFiles(NamedTuple):
@@ -43,23 +48,23 @@ class ScanCache:
             read_back_at, packs = msgpack.decode(_decompress(header), type=Header)
             vouched = abs(time.time() - read_back_at) < limits.MAX_UNREAD_SECONDS
             for block in blocks:
-                paths, signatures, versions = msgpack.decode(_decompress(block), type=Block)
+                paths, signatures, *fields = msgpack.decode(_decompress(block), type=Block)
                 files.signatures.update(zip(paths, signatures, strict=True))
-                files.versions.update(zip(paths, versions, strict=True))
-            stored = [version.sha256 for version in files.versions.values() if version.stored]
+                files.versions.update(zip(paths, map(Version, *fields), strict=True))
+            stored = (version.sha256 for version in files.versions.values() if version.stored)
             if vouched := vouched and self._store.reuse_unread(stored, packs):
                 self._read_back_at = read_back_at
         except (OSError, ValueError, MsgspecError, zstandard.ZstdError):
             return CachedFiles({}, {}), False
         return files, vouched
 
-    def save(self, files: CachedFiles) -> None:
-        """Save the files that have a signature. Call this only after the store has been synced to disk."""
+    def save(self, paths: Iterator[bytes], files: CachedFiles) -> None:
+        """Save these of the files. Call this only after the store has been synced to disk."""
         compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
-        parts, paths = [compress(msgpack.encode((self._read_back_at, self._store.relied_on)))], list(files.signatures)
-        for start in range(0, len(paths), FILES_PER_BLOCK):
-            some = paths[start : start + FILES_PER_BLOCK]
-            block = some, [files.signatures[path] for path in some], [files.versions[path] for path in some]
+        parts = [compress(msgpack.encode((self._read_back_at, self._store.relied_on)))]
+        while some := list(islice(paths, FILES_PER_BLOCK)):
+            fields = zip(*(files.versions[path] for path in some), strict=True)
+            block = some, [files.signatures[path] for path in some], *fields
             parts.append(compress(msgpack.encode(block)))
         with contextlib.suppress(OSError):  # The cache only saves time, so a failure is harmless.
             self._path.parent.mkdir(exist_ok=True)

@@ -1,6 +1,5 @@
 """A tree of file versions, whose digest is kept up to date as paths change, and its manifest in the store."""
 
-import io
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
@@ -10,6 +9,7 @@ from msgspec import Struct
 
 from ..journal.entries import FileChange, FileState
 from ..journal.values import canonical, to_name
+from ..store.writer import StoreWriter, split_into_chunks
 
 MANIFEST_FORMAT = 1
 ROWS_PER_BATCH = 1000  # A manifest's rows take three times the memory of their JSON.
@@ -134,13 +134,17 @@ class Tree:
         return None if version is None else f"{version.kind} {version.sha256} ".encode() + name + b"\0"
 
 
-def encode(files: Mapping[bytes, Version]) -> bytes:
-    """Return the manifest of a tree's files as canonical JSON."""
-    paths = sorted(files)
-    batches = (paths[start : start + ROWS_PER_BATCH] for start in range(0, len(paths), ROWS_PER_BATCH))
-    manifest = io.BytesIO()
-    manifest.write(b'{"files":[')
-    for number, batch in enumerate(batches):
-        manifest.write(b"," * bool(number) + canonical([(to_name(path), *files[path]) for path in batch])[1:-1])
-    manifest.write(b'],"format":%d}' % MANIFEST_FORMAT)
-    return manifest.getvalue()
+def store_manifest(files: Mapping[bytes, Version], store: StoreWriter) -> str:
+    """Store the manifest of a tree's files as canonical JSON, and return its digest."""
+
+    def chunks() -> Iterator[bytes]:
+        paths, pending = sorted(files), b'{"files":['
+        for start in range(0, len(paths), ROWS_PER_BATCH):
+            rows = canonical([(to_name(path), *files[path]) for path in paths[start : start + ROWS_PER_BATCH]])
+            pending += b"," * bool(start) + rows[1:-1]
+            if start + ROWS_PER_BATCH < len(paths):
+                *whole, pending = split_into_chunks(pending)
+                yield from whole
+        yield from split_into_chunks(pending + b'],"format":%d}' % MANIFEST_FORMAT)
+
+    return store.put_chunks(chunks(), always=True)[0]

@@ -1,13 +1,16 @@
 import random
+from contextlib import closing
+
+import pytest
 
 from supervisor.journal.values import canonical, from_name, loads
-from supervisor.tree import tree as manifest
-from supervisor.tree.tree import Tree, Version
+from supervisor.store.reader import Store
+from supervisor.store.writer import StoreWriter, split_into_chunks
+from supervisor.tree.tree import Tree, Version, store_manifest
 from support import independent
 
 
-def test_incremental_digest_equals_one_computed_from_scratch(monkeypatch):
-    monkeypatch.setattr(manifest, "ROWS_PER_BATCH", 1)
+def test_incremental_digest_equals_one_computed_from_scratch():
     rng, tree, files = random.Random(1), Tree(), {}
     assert tree.digest() == independent.sha(b"")
     for step in range(3000):
@@ -21,8 +24,19 @@ def test_incremental_digest_equals_one_computed_from_scratch(monkeypatch):
         assert sorted(tree.below(b"a")) == sorted(p for p in files if p.startswith(b"a/"))
         if step % 3 == 0:
             assert tree.digest() == independent.digest(files)
-    decoded = manifest.Tree()
-    encoded = manifest.encode(tree.files)
-    assert encoded == canonical(loads(encoded)) and len(tree.files) > 1
-    decoded.add_all({from_name(name): Version(*fields) for name, *fields in loads(encoded)["files"]})
-    assert decoded.digest() == independent.digest(files)
+    (rebuilt := Tree()).add_all(tree.files)
+    assert rebuilt.digest() == independent.digest(files) and len(files) > 1
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000, 1001, 3000])
+def test_manifest_is_canonical_and_is_stored_in_the_chunks_of_any_other_content(tmp_path, count):
+    files = {
+        b"\xff" * (n % 2) + b"%d" % n: Version(independent.sha(b"%d" % n), n, "file", 0o644, True) for n in range(count)
+    }
+    with closing(StoreWriter(tmp_path, 0)) as writer:
+        digest = store_manifest(files, writer)
+        writer.publish()
+    with closing(Store(tmp_path)) as store:
+        parts = list(store.stream(digest))
+    assert (data := b"".join(parts)) == canonical(loads(data)) and parts == list(split_into_chunks(data))
+    assert {from_name(name): Version(*fields) for name, *fields in loads(data)["files"]} == files
