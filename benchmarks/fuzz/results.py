@@ -11,7 +11,8 @@ from target import TESTS, ByteMutator, Target, json_lines, mutate_json, mutate_l
 
 from supervisor.contract import event_files, figure, metric_series, probe
 from supervisor.contract.adapters import junit
-from supervisor.contract.metric_files import KeyMissing, read_last_value
+from supervisor.contract.metric_files import read_last_value
+from supervisor.contract.metric_rows import KeyMissing
 from supervisor.contract.results import TestResults, Unusable
 
 ROWS = [{"step": 1, "loss": 2.5, "lr": 1e-4}, {"step": 2, "eval": {"loss": [1.5]}}, {"step": 3, "loss": "nan"}]

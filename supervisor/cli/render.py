@@ -50,15 +50,14 @@ def write_patch(
 
     readable = readable or os.isatty(1)
     with open(1, "wb", closefd=False) as out:
-        patch = Patch(changes, store, binary=not readable, old_store=old_store)
+        patch = Patch(changes, store, binary=not readable, old_store=old_store, why_missing=why_missing)
         for line in patch:
             out.write(_format_patch_line(line) if readable else line)
     for path, why in patch.left_out.items():
-        why = why_missing if why_missing and why.startswith("the store has no") else why
         notice(f"not in the patch: {text.printable(path)} ({why})")
     if patch.left_out:
         notice(f"showed {len(changes) - len(patch.left_out):,} of {text.count(len(changes), 'changed path')}")
-    return any(why.startswith(("the store has no whole", "the store's copy")) for why in patch.left_out.values())
+    return patch.lacks_content
 
 
 def _format_patch_line(line: bytes) -> bytes:

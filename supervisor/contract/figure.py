@@ -27,7 +27,8 @@ from .commands import Expansion, expand
 from .evaluator_files import EvaluatorFiles
 from .execute import CheckExecutor, CheckRun, TreeRunner, make_paths_relative
 from .holdout import source_of
-from .metric_files import KeyMissing, LastValue, read_last_value
+from .metric_files import LastValue, read_last_value
+from .metric_rows import KeyMissing
 from .results import Unusable, read_file
 from .workspace_copy import Files
 from .yardstick import Changes, is_allowed, read_stored

@@ -24,20 +24,10 @@ from ..recording.recorder import Recorder
 from ..recording.usage import sample_interval
 from ..tree.disk import stat_signature
 from . import event_files
-from .metric_files import (
-    JSON_DECODER,
-    LOG_LISTS,
-    CsvSearch,
-    JsonSearch,
-    KeyMissing,
-    detect_format,
-    find_tag,
-    is_json_object,
-    may_contain,
-    normalize,
-    oldest_first,
-    parse_number,
-)
+from .metric_csv import CsvSearch
+from .metric_files import detect_format, find_tag, may_contain, oldest_first, parse_number
+from .metric_json import JSON_DECODER, LOG_LISTS, JsonSearch, is_json_object
+from .metric_rows import KeyMissing, normalize
 from .results import Unusable
 
 STEP_NAMES = ("step", "global_step", "trainer/global_step", "_step", "iteration", "iter", "epoch")

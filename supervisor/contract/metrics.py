@@ -18,7 +18,8 @@ from ..recording.artifacts import EVENT_FILE_MARK, REFUSED_LINK, OutputFile
 from ..recording.recorder import Recorder
 from ..recording.writers import COPY_HINT, SOMEONE_ELSE
 from ..tree.disk import stat_signature
-from .metric_files import BLOCK_BYTES, KeyMissing, LastValue, oldest_first, read_last_value
+from .metric_files import LastValue, oldest_first, read_last_value
+from .metric_rows import BLOCK_BYTES, KeyMissing
 from .results import Unusable
 
 

@@ -8,7 +8,7 @@ from hashlib import sha1
 
 from .. import limits
 from ..outcome.facts import Changes
-from ..store.reader import ContentMissing, Store
+from ..store.reader import ContentDamaged, ContentMissing, Store
 from ..tree.tree import Version
 
 MODES = {"file": b"100644", "exec": b"100755", "link": b"120000"}
@@ -18,14 +18,27 @@ MAX_LINE_PAIRS = 2_000_000
 _ESCAPES = {9: b"\\t", 10: b"\\n", 13: b"\\r", 34: b'\\"', 92: b"\\\\"}
 
 
+class _Unpatchable(ContentMissing):
+    """A patch cannot have this content, though nothing is wrong with the store."""
+
+
 class Patch:
     """The lines of a patch. After iterating, `left_out` has each path that is not in it, with the reason."""
 
-    def __init__(self, changes: Changes, store: Store, *, binary: bool, old_store: Store | None = None) -> None:
-        """`old_store` has the earlier versions, if they are another run's."""
+    def __init__(
+        self,
+        changes: Changes,
+        store: Store,
+        *,
+        binary: bool,
+        old_store: Store | None = None,
+        why_missing: str | None = None,
+    ) -> None:
+        """`old_store` has the earlier versions, if they are another run's. `why_missing` is such as "pruned"."""
         self.changes = changes
         self._store, self._old_store = store, old_store or store
-        self._binary = binary
+        self._binary, self._why_missing = binary, why_missing
+        self.lacks_content = False  # Whether the store has lost something that it should have.
         self.left_out: dict[bytes, str] = {}
 
     def __iter__(self) -> Iterator[bytes]:
@@ -39,7 +52,9 @@ class Patch:
             try:
                 old, new = self.read_both(before, after)
             except ContentMissing as error:
-                self.left_out[path] = str(error)
+                is_absent = not isinstance(error, _Unpatchable | ContentDamaged)
+                self.left_out[path] = (is_absent and self._why_missing) or str(error)
+                self.lacks_content |= not isinstance(error, _Unpatchable)
                 continue
             if before and after and (before.kind == "link") != (after.kind == "link"):
                 yield from self._diff_file(path, before, None, old, b"")
@@ -55,9 +70,9 @@ class Patch:
         if version is None:
             return b""
         if not version.stored:
-            raise ContentMissing("its content was not stored")
+            raise _Unpatchable("its content was not stored")
         if version.size > limits.MAX_PATCHED_FILE_BYTES:
-            raise ContentMissing("too large for a patch")
+            raise _Unpatchable("too large for a patch")
         return store.read(version.sha256, version.size)
 
     def _diff_file(

@@ -48,9 +48,9 @@ class ScanCache:
             read_back_at, packs = msgpack.decode(_decompress(header), type=Header)
             vouched = abs(time.time() - read_back_at) < limits.MAX_UNREAD_SECONDS
             for block in blocks:
-                paths, signatures, *fields = msgpack.decode(_decompress(block), type=Block)
+                paths, signatures, *_ = columns = msgpack.decode(_decompress(block), type=Block)
                 files.signatures.update(zip(paths, signatures, strict=True))
-                files.versions.update(zip(paths, map(Version, *fields), strict=True))
+                files.versions.update(zip(paths, map(Version, *columns[2:]), strict=True))
             stored = (version.sha256 for version in files.versions.values() if version.stored)
             if vouched := vouched and self._store.reuse_unread(stored, packs):
                 self._read_back_at = read_back_at

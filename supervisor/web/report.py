@@ -247,10 +247,10 @@ def _files(changes: Changes, store: Store, mask: SecretMask, why_missing: str | 
 
 
 def _patch(path: bytes, change: NetChange, store: Store, mask: SecretMask, limit: int, why_missing: str | None) -> Json:
-    patch = Patch({path: change}, store, binary=False)
+    patch = Patch({path: change}, store, binary=False, why_missing=why_missing)
     patch_lines = list(patch)
     if why := patch.left_out.get(path):
-        return {"note": why_missing if why_missing and why.startswith("the store has no") else why}
+        return {"note": why}
     lines = list(_number_lines(patch_lines))
     if not lines:
         binary = any(line.startswith(b"Binary files ") for line in patch_lines)

@@ -10,7 +10,8 @@ import pytest
 
 from supervisor import limits
 from supervisor.contract.event_files import masked_crc32c
-from supervisor.contract.metric_files import KeyMissing, read_last_value
+from supervisor.contract.metric_files import read_last_value
+from supervisor.contract.metric_rows import KeyMissing
 from supervisor.contract.results import Unusable
 
 SAMPLES = Path(__file__).parent / "event_files"

@@ -10,8 +10,9 @@ import tracemalloc
 import pytest
 
 from supervisor import limits
-from supervisor.contract import metric_files
-from supervisor.contract.metric_files import KeyMissing, read_last_value
+from supervisor.contract import metric_files, metric_json
+from supervisor.contract.metric_files import read_last_value
+from supervisor.contract.metric_rows import KeyMissing
 from supervisor.contract.results import Unusable
 
 NAN = math.nan
@@ -20,7 +21,8 @@ EVERY_SECOND_EPOCH = "epoch,loss,acc\n0,3,NA\n1,2,0.4\n2,1,NA\n3,1,0.5\n"
 
 
 def set_block_size(monkeypatch, size):
-    monkeypatch.setattr(metric_files, "BLOCK_BYTES", size)
+    for module in (metric_files, metric_json):
+        monkeypatch.setattr(module, "BLOCK_BYTES", size)
 
 
 def read(name, content, key="acc"):
