@@ -24,7 +24,7 @@ def main(program: str = "supervisor") -> None:
     _open_standard_streams()
     _remove_cwd_from_import_path()
     # Imports and scans make many objects and few cycles; collecting at the usual rate would only cost time.
-    gc.set_threshold(100_000, 20, 20)
+    gc.set_threshold(250_000, 20, 20)
     code = dispatch(sys.argv[1:], program)
     gc.freeze()
     sys.exit(code)

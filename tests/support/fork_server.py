@@ -20,6 +20,7 @@ import time
 
 MAX_REQUEST_BYTES = 100_000
 READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG")  # A Python reads such variables only when it starts.
+LATE_IMPORTS = ("psutil", "watchfiles", "pathspec.patterns.gitignore.basic", "tree_sitter_bash", "tree_sitter_python")
 SERVER_ENV = {"LANG": "C.UTF-8"}
 
 
@@ -85,13 +86,17 @@ def _read_all(pipes, timeout):
 
 
 def _serve():
-    import pydantic_settings  # noqa: F401
-
     import supervisor
+    from supervisor import settings
+    from supervisor.policy.schema import Policy
 
     for module in pkgutil.walk_packages(supervisor.__path__, "supervisor."):
         if not module.name.endswith("__main__") and ".sandbox." not in module.name:
             importlib.import_module(module.name)
+    for library in LATE_IMPORTS:
+        importlib.import_module(library)
+    Policy.model_validate({}).model_dump()  # Pydantic builds a validator on first use.
+    settings._settings_from_environment()
     gc.freeze()
     with socket.socket(fileno=os.dup(0)) as client:
         while (received := socket.recv_fds(client, MAX_REQUEST_BYTES, 2))[0]:
