@@ -8,6 +8,8 @@ from ..errors import SupervisorError
 from ..journal.entries import JobApply
 from ..journal.values import Name, name_text, to_name
 from ..journal.writer import Journal
+from ..outcome.ending import command_noun
+from ..outcome.facts import Facts
 from ..outcome.rules import judge
 from ..runs.lookup import read_facts
 from ..state_dir import RunFolder, StateDir
@@ -35,8 +37,7 @@ def _apply(folder: RunFolder, journal: Journal, home: StateDir) -> JobApply | No
         if not (facts.start.data.copy and (root := Path(name_text(facts.start.data.copy))).is_dir()):
             return None
         if facts.sandbox:
-            judgement = judge(facts)
-            result = apply_job(folder, home, ended_well=judgement.exit_code == 0 or judgement.outcome == "review")
+            result = apply_job(folder, home, ended_well=_ended_well(facts))
         else:  # Its command never ran.
             PrivateCopy.open(root).remove(home)
             result = JobApplied(is_whole=True)
@@ -45,6 +46,14 @@ def _apply(folder: RunFolder, journal: Journal, home: StateDir) -> JobApply | No
     why = "these conflict with changes in your folder" if result.conflicts else "the job did not succeed"
     counted = (*first_names(result.applied), *first_names(result.conflicts))
     return JobApply(result.is_whole, *counted, None if result.is_whole else why)
+
+
+def _ended_well(facts: Facts) -> bool:
+    """Whether all changes are applied. A job that was told to end has saved a checkpoint, which its retry needs."""
+    judgement = judge(facts)
+    was_told_to_end = bool(facts.agent and facts.agent.data.ended != "exit" and facts.after)
+    may_resume = was_told_to_end and judgement.outcome != "void" and command_noun(facts) == "job"
+    return judgement.exit_code == 0 or judgement.outcome == "review" or may_resume
 
 
 def first_names(paths: Collection[bytes]) -> tuple[list[Name], int]:

@@ -73,6 +73,18 @@ def test_only_new_files_are_applied_after_a_conflict_or_a_crash(project, daemon,
     assert daemon.call("prune", "--keep", "0", "--records").code == daemon.call("verify", killed, "--deep").code == 0
 
 
+def test_checkpoint_that_a_stopped_job_overwrote_reaches_the_folder(project, daemon, release):
+    project.write("checkpoint", "10\n"), project.write("notes", "old\n")
+    script = f"echo 500 > checkpoint; echo 1 > {project.outside}/up; sleep 600"
+    job = daemon.submit(script, "--hold", "card", "--allow-write", project.outside)
+    project.write("notes", "new\n")
+    release()
+    project.wait_for(project.outside / "up")
+    assert daemon.call("stop", job).out.split() == [job, "interrupted"]
+    assert daemon.record(job).one("job.files")["put_back"] == ["notes"]
+    assert read(project, "checkpoint", "notes") == ["500\n", "new\n"]
+
+
 def test_what_a_run_wrote_causes_no_copy_and_a_policy_edit_voids_only_the_agents_run(project, daemon):
     policy = '[[contract.check]]\nrun = "%s"\n'
     project.write("supervisor.toml", policy % "true"), project.write("own.toml", ""), project.write("total", "0\n")
