@@ -27,7 +27,7 @@ from ..outcome.facts import Facts
 from ..policy.load import resolve_policy
 from ..replay.recovery import finish_transactions
 from ..runs.copy_state import Applied, CopyState
-from ..runs.lookup import read_facts, read_start
+from ..runs.lookup import read_facts, read_start, submitted_at
 from ..settings import load_settings
 from ..state_dir import RunFolder, StateDir
 from ..store.reader import Store
@@ -246,9 +246,15 @@ def open_application(folder: RunFolder, home: StateDir) -> Iterator[Application]
 
 
 def discard(folder: RunFolder, home: StateDir) -> PrivateCopy:
-    """Remove a run's copy, with all that was not applied."""
+    """Remove a run's copy, with all that was not applied. Raises UsageError if a later run has worked in it."""
     facts = read_facts(folder)
     with _lock_copy(folder, facts, home) as copy:
+        for other in reversed(copy.record.runs):
+            if (start := read_start(home.run(other))) and submitted_at(start) > submitted_at(facts.start):
+                raise UsageError(
+                    f"the copy of run {facts.run} also holds the work of its retry, run {other}",
+                    hint=f"To delete the work of both: supervisor discard {other}",
+                )
         runs = [*copy.record.runs, facts.run]
         state = CopyState.read(home.run(runs[0]))
         state.ended = "discarded"

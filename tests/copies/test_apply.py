@@ -149,8 +149,10 @@ def test_recheck_needs_the_secrets_of_the_checks_but_not_those_of_the_agent(proj
 def test_retry_is_rechecked_from_the_first_start_and_an_edit_meanwhile_stops_it(project):
     project.write("log", "")
     check = f"test $(wc -l < log) = 2 && while test -e {project.outside}/wait; do echo > waiting; sleep .02; done"
-    project.run("echo line >> log", "--copy", "--contract", check, "--allow-read", str(project.outside))
+    first = project.run("echo line >> log", "--copy", "--contract", check, "--allow-read", str(project.outside))
     assert project.cli("retry").code == 0
+    refused = call(project, "discard", first.id)
+    assert (refused.code, "the work of its retry" in refused.err) == (125, True), refused
     (project.outside / "wait").touch()
     process = project.spawn(SUPERVISOR, "apply", "--json")
     until(lambda: list(project.state.glob("copies/*/tree/*/waiting")))
