@@ -20,9 +20,12 @@ from typing import TYPE_CHECKING
 from .. import text
 from ..console import notice
 from ..errors import UsageError
+from ..procfs import process_link
 from .detached import attached_descendants
 
 if TYPE_CHECKING:
+    import psutil
+
     from .watch import Excess
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -68,7 +71,8 @@ class UnguardedCommand:
             return 128 + signal.SIGKILL
         if not reply.isdigit():
             raise UsageError(f"cannot start {self._name}: {reply}")
-        return int(reply) or (128 + signal.SIGTERM if self._exceeded else 0)  # It did not finish its work.
+        # If we ended it, it did not finish its work. A suspended shell dies of the SIGHUP that follows the SIGTERM.
+        return 128 + signal.SIGTERM if self._exceeded and int(reply) in (0, 128 + signal.SIGHUP) else int(reply)
 
     def stop_for(self, excess: "Excess") -> None:
         """End the command because it uses more than its share of a GPU. Thread-safe."""
@@ -168,38 +172,59 @@ def _run_keeper(channel: socket.socket, argv: Sequence[str], program: str, grace
 class _Ending:
     """Ends a running command in steps, so that a trainer can save a checkpoint while its workers still run.
 
-    SIGTERM goes first to each topmost process that is not a shell, and to the rest once those have exited.
-    SIGKILL follows when the grace period ends.
+    SIGTERM goes to each topmost process that is not a shell, and to the next ones once those have exited. Shells are
+    suspended meanwhile, and get it last. SIGKILL follows when the grace period ends.
     """
 
     def __init__(self, grace: float) -> None:
-        import psutil
-
         self.deadline = time.monotonic() + grace
         self.exit_codes: dict[int, int] = {}
-        self._first: list[psutil.Process] | None = []
-        shells = {os.getpid()}
-        for pid in attached_descendants():
-            with contextlib.suppress(psutil.Error):
-                if (process := psutil.Process(pid)).ppid() not in shells:
-                    continue
-                # A script's name is its file's, so a shell is known by its program.
-                if os.path.basename(process.exe()) in SHELLS:
-                    shells.add(pid)
-                else:
-                    process.terminate()
-                    self._first.append(process)
         _signal_descendants(signal.SIGCONT)
+        self._awaited: list[psutil.Process] | None = _terminate_topmost()
 
     def advance(self, exited: dict[int, int]) -> bool:
         """Take the next step if it is due, and return whether every process has gone."""
         self.exit_codes |= exited
         if time.monotonic() >= self.deadline:
             _signal_descendants(signal.SIGKILL)
-        elif self._first is not None and not any(process.is_running() for process in self._first):
-            self._first = None
-            _signal_descendants(signal.SIGTERM, signal.SIGHUP, signal.SIGCONT)  # An interactive shell ignores SIGTERM.
+        elif self._awaited is not None and not any(map(_is_alive, self._awaited)):
+            self._awaited = _terminate_topmost() or None
+            if self._awaited is None:  # An interactive shell ignores SIGTERM.
+                _signal_descendants(signal.SIGTERM, signal.SIGHUP, signal.SIGCONT)
         return not _has_children()
+
+
+def _terminate_topmost() -> "list[psutil.Process]":
+    """Send SIGTERM to the topmost processes that are not shells, and return them. Suspend the shells above them.
+
+    The later commands of a pipeline are spared, or the job's next print would fail.
+    """
+    import psutil
+
+    pids, shells, signalled = attached_descendants(), {os.getpid()}, []
+    outputs = {process_link(pid, name) for pid in pids for name in ("fd/1", "fd/2")}
+    pipes = {link for link in outputs if link.startswith(b"pipe:")}
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            if (process := psutil.Process(pid)).ppid() not in shells or not _is_alive(process):
+                continue
+            # A script's name is its file's, so a shell is known by its program.
+            if os.path.basename(process.exe()) in SHELLS:
+                shells.add(pid)
+                process.suspend()  # Or it would go on to its next line.
+            elif process_link(pid, "fd/0") not in pipes:
+                process.terminate()
+                signalled.append(process)
+    return signalled
+
+
+def _is_alive(process: "psutil.Process") -> bool:
+    """Whether a process has not exited. The child of a suspended shell stays a zombie."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _spawn(program: str, argv: Sequence[str], env: dict[str, str], signals_to_reset: list[signal.Signals]) -> int:

@@ -23,7 +23,7 @@ from supervisor.holds.status import FREE, HELD, ResourceState, overview
 from supervisor.limits import GIB
 from support.holds import FakeGpus, hold_line, start_holder, start_waiter, uuid
 from support.needs import need_programs
-from support.project import REPOSITORY, Project, python, unique_sleep, until
+from support.project import REPOSITORY, SUPERVISOR, Project, python, unique_sleep, until
 
 BEFORE_SHARES = "b71ca7d"
 
@@ -190,6 +190,17 @@ def test_only_the_job_that_exceeds_its_share_is_stopped(project, rig, take):
     assert (hold.poll(), script.poll()) == (None, None)
     rig.set("0.pids", f"{c}=8193 {script.pid}=8193")
     assert (project.finish(hold).code, script.wait()) == (143, -signal.SIGTERM)
+
+
+def test_ended_hold_lets_a_piped_trainer_save_and_skips_the_next_line(project, rig):
+    # It stands for any program that is not a shell.
+    trainer = project.write(project.outside / "trainer", Path("/bin/sh").read_bytes(), 0o755)
+    work = "trap 'sleep .1; echo saving && echo > saved; exit' TERM; sleep 600 & echo $$ > up; wait"
+    script = '"$0" -c "$1" | tee log; echo > next'
+    hold = project.spawn(SUPERVISOR, "hold", "--gpu", "0", "--gpu-memory", "1GiB", "sh", "-c", script, trainer, work)
+    rig.set("0.pids", project.wait_for("up"))
+    done = project.finish(hold)
+    assert [done.code, *((project.root / name).exists() for name in ("saved", "next"))] == [143, True, False], done
 
 
 def test_excess_on_a_nearly_full_card_is_urgent_only_with_neighbours(project, rig, take, monkeypatch):
