@@ -145,6 +145,15 @@ def _require_writable(noun: str, pattern: str, policy: Policy, confinement: Conf
         raise UsageError(f"{subject} leads to {path}, which is hidden from the agent", hint="Choose another path")
     if path == workspace or not is_within(path, [workspace]):
         return
+    for shown, (source, *_) in copy.shown.items() if copy and not copy.has_overlays else ():
+        # A shown file is copied when it is written, and a build cache starts empty.
+        is_read_only = source.is_dir() and not (source / "CACHEDIR.TAG").exists()
+        if is_read_only and is_within(path, [workspace / os.fsdecode(shown)]):
+            raise UsageError(
+                f"{subject} is in the folder {os.fsdecode(shown)}, which is too large to copy. "
+                "It would be read-only, since this host cannot mount overlays",
+                hint="Have the job write to a new folder, or leave out --copy",
+            )
     relative = os.fsencode(path.relative_to(workspace))
     if Patterns([*policy.record.inputs, *policy.contract.protect]).match(relative, folder=is_folder):
         raise UsageError(

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from supervisor import limits
+from supervisor.copies.files import MAX_SHOWN_IN_FOLDER
 from support import independent
 from support.inprocess import call
 from support.project import BIN, until
@@ -123,6 +124,14 @@ def test_copy_is_of_the_moment_of_submission_and_a_retry_goes_on_in_it(project):
 
 def test_refused_run_leaves_no_copy(project):
     assert project.run(["./missing"], "--copy").code == 125
+    assert not list(project.state.glob("copies/*"))
+
+
+def test_job_is_refused_if_its_output_folder_would_be_read_only(project, landlock_alone):
+    for number in range(MAX_SHOWN_IN_FOLDER + 1):
+        os.truncate(project.write(f"out/checkpoint-{number}/model.pt", ""), LARGE)
+    done = project.run("true", "--copy", "--metric", "out/**/trainer_state.json:eval_loss")
+    assert (done.code, "in the folder out, which is too large to copy" in done.err) == (125, True), done
     assert not list(project.state.glob("copies/*"))
 
 
