@@ -20,6 +20,8 @@ HIGHER_IS_BETTER = re.compile(
     r"accura|precision|recall|reward|bleu|rouge|throughput|per.sec|exact.match|win.?rate|pass@"
     r"|(?<![a-z])(?:acc|f1|auc|auroc|map|m?iou|dice|r2|mrr|ndcg|psnr|ssim)(?![a-z])"
 )
+# In scikit-learn's `neg_log_loss`, high is better. In the `neg_loss` of contrastive learning, low is.
+NEGATED = re.compile(r"(?<![a-z])neg(?:ative)?(?![a-z])")
 DIRECTIONS = dict.fromkeys(("min", "lower", "low", "lowest", "minimize", "minimise", "down"), "min") | dict.fromkeys(
     ("max", "higher", "high", "highest", "maximize", "maximise", "up"), "max"
 )
@@ -69,7 +71,8 @@ def parse_goal(contract: "ContractPolicy") -> Goal | None:
 def better_direction(key: str, values: Iterable[MetricValue]) -> str | None:
     """Return "min" or "max" by a metric's name, or else by the side on which it is bounded. None if neither tells."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", key).lower()
-    if (lower := bool(LOWER_IS_BETTER.search(name))) != bool(HIGHER_IS_BETTER.search(name)):
+    lower, higher = bool(LOWER_IS_BETTER.search(name)), bool(HIGHER_IS_BETTER.search(name))
+    if lower != higher and not NEGATED.search(name):
         return "min" if lower else "max"
     sides = {(value.min is None, value.max is None) for value in values} - {(True, True)}
     return "min" if sides == {(True, False)} else "max" if sides == {(False, True)} else None

@@ -75,3 +75,4 @@ def test_direction_comes_from_the_name_or_else_from_the_bound():
     assert {direction(key, 0) for key in ("eval/loss", "valLoss", "WER", "test_rmse", "val_mae")} == {"min"}
     assert {direction(key, None, 1) for key in ("val_acc", "eval_f1", "mAP", "rougeL", "samples_per_second")} == {"max"}
     assert [direction("power", *bounds) for bounds in ((), (0, 1), (0,), (None, 1))] == [None, None, "max", "min"]
+    assert [direction("test_neg_mean_squared_error", *bounds) for bounds in ((), (-2,))] == [None, "max"]
