@@ -124,8 +124,12 @@ class HeldResources:
 
     def neighbours(self) -> list[ResourceState]:
         """Return a state for each other holder on the machine, and for each resource that is used without a hold."""
-        found = []
-        for state in self.inspector.all_states():
+        found, states = [], self.inspector.all_states()
+        # Without a GPU of our own, the driver is started only if it must name a neighbour's.
+        if not self.inspector.gpus and any(it.locked and it.resource.startswith(("GPU-", "MIG-")) for it in states):
+            with contextlib.suppress(nvml.DriverError):
+                states = replace(self.inspector, gpus={it.uuid: it for it in nvml.list_gpus() if it.uuid}).all_states()
+        for state in states:
             if state.resource not in self.resources:
                 labels: list[HolderLabel | None] = [*state.labels] or [None] * (state.state != FREE)
             else:

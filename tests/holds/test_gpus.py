@@ -174,6 +174,7 @@ def test_neighbours_at_acquire_and_release_are_in_the_journal_and_the_summary(pr
     assert done.outcome == "passed"
     assert all(message in done.err for message in ("GPU 1 held by nightly", "lane-a on GPU 0", "no hold) on GPU 1"))
     assert project.cli("show", "--json").json["holds"] == [uuid(1)]
+    assert "lane-a on GPU 0" in project.run("true", "--hold", "licence").err
 
 
 def test_table_shows_holders_outside_processes_and_the_queue_with_labels_escaped(project, rig):
