@@ -278,9 +278,9 @@ def stop(
     from ..runs.liveness import has_ended
     from ..runs.lookup import find_run
 
-    if [bool(runs), group is not None, all].count(True) != 1:
+    if (given := [bool(runs), group is not None, all].count(True)) != 1:
         raise UsageError(
-            "no run was given",
+            "RUN, --group and --all cannot be combined" if given else "no run was given",
             hint="Use one of: supervisor stop RUN..., supervisor stop --group GROUP, supervisor stop --all",
         )
     home = StateDir(common.command_settings().home)
