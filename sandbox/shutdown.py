@@ -155,10 +155,13 @@ class Shutdown:
                 continue
             # Renewed only while something is ending, or processes that write to each other would wait for ever.
             if (is_busy or process.key not in self._draining_until) and self._is_reader(process, processes):
-                self._draining_until[process.key] = now + DRAIN_SECONDS
+                self._draining_until[process.key] = float("inf")
             elif process.children and self._must_keep_running(process):
-                self._draining_until[process.key] = now + DRAIN_SECONDS
+                self._draining_until[process.key] = float("inf")
                 pending += process.children
+            elif process.key in self._draining_until:
+                # Counted from now: the previous call may be long ago, and the writer may have exited only just now.
+                self._draining_until[process.key] = min(self._draining_until[process.key], now + DRAIN_SECONDS)
             if now < self._draining_until.get(process.key, 0):
                 continue
             # After `exec > >(tee log)`, that child ends only once the shell has.

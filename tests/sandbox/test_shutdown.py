@@ -5,7 +5,8 @@ import signal
 
 import psutil
 
-from support.project import REPOSITORY, until
+from supervisor.journal.values import parse_timestamp
+from support.project import REPOSITORY, growing_limits, is_alive, python, until
 
 TRAIN = "python3 -S trainer.py"
 # Each runs a trainer of its own name.
@@ -61,7 +62,11 @@ def test_job_saves_nothing_if_all_its_processes_are_signalled_at_once(project):
     write_trainer(project)
     process = project.spawn(*TRAIN.split(), "job", start_new_session=True)
     until(lambda: names(project, "up"))
+    (worker,) = psutil.Process(process.pid).children()
+    process.send_signal(signal.SIGSTOP)  # Saving takes longer than the worker's exit.
     os.killpg(process.pid, signal.SIGTERM)
+    until(lambda: not is_alive(worker.pid))
+    process.send_signal(signal.SIGCONT)
     assert (process.wait(), names(project, "saved")) == (0, set())
 
 
@@ -80,17 +85,46 @@ def test_job_saves_when_a_scheduler_signals_every_process(project, namespaces):
 
 def test_at_a_limit_the_rest_is_signalled_when_the_grace_period_ends(project, namespaces):
     # Neither is a shell by name. Both note when they get the signal, and the parent never exits.
-    child = 'trap "date +%s.%N > signalled; exit" TERM; while :; do sleep .05; done'
-    project.write("parent.sh", f"./job -c '{child}' & trap 'date +%s.%N > first' TERM; while :; do wait; done")
+    child = 'trap ": > signalled.note; exit" TERM; while :; do sleep 600 & wait; done'
+    project.write("parent.sh", f"trap ': > first.note' TERM; ./job -c '{child}' & while :; do wait; done")
     script = 'cp "$(readlink -f /bin/sh)" job; exec ./job parent.sh'
-    done = project.run(script, "--timeout", "0.7s", *project.policy('limits.grace = "0.6s"'))
+    notes = [project.root / f"{name}.note" for name in ("first", "signalled")]
+    for seconds in growing_limits(0.5):
+        for path in notes:
+            path.unlink(missing_ok=True)
+        done = project.run(script, "--timeout", str(seconds), *project.policy(f"limits.grace = {seconds}"))
+        if all(path.exists() for path in notes):
+            break
     assert (done.one("agent.exit")["ended"], done.one("agent.exit")["signal"]) == ("timeout", 9)
-    assert float(project.wait_for("signalled")) - float(project.wait_for("first")) > 0.2
+    # Measured from before the job's start, so that a delay can only make it longer.
+    started = parse_timestamp(done.entries[done.one("sandbox.start")["seq"]]["time"])
+    assert notes[1].stat().st_mtime - started > 2 * seconds - 0.02
 
 
 def test_pipeline_is_read_to_its_end_at_a_limit(project, with_mounts):
-    done = project.run("sleep 600 | { cat; echo drained; }; echo went on", "--timeout", "0.5s")
+    done = project.run_out_of_time("sleep 600 | { : > up; cat; echo drained; }; echo went on")
     assert done.out == "drained\n", done
+
+
+LATE_KEEPER = """
+import signal, subprocess, time
+from sandbox import shutdown
+shutdown.DRAIN_SECONDS = 0.05
+writer = subprocess.Popen(["sleep", "600"], stdout=subprocess.PIPE)
+reader = subprocess.Popen(["sleep", "600"], stdin=writer.stdout)
+ending = shutdown.Shutdown(signal.SIGTERM, 0)
+ending.end_within(600)
+ending.advance()
+writer.wait()
+time.sleep(2 * shutdown.DRAIN_SECONDS)
+ending.advance()
+reader.kill()
+print(writer.returncode, reader.wait())
+"""
+
+
+def test_readers_time_to_drain_begins_when_its_writer_is_found_gone(project):
+    assert project.execute(*python(LATE_KEEPER), cwd=REPOSITORY).out == "-15 -9\n"
 
 
 def test_processes_that_read_each_other_do_not_wait_for_the_grace_period(project):

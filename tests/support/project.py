@@ -28,6 +28,14 @@ def until(condition, what="the condition"):
     return value
 
 
+def growing_limits(seconds):
+    """Yield ever longer time limits, for a job that must get ready before its limit. Leave the loop once it has."""
+    while seconds < TIMEOUT:
+        yield seconds
+        seconds *= 4
+    raise AssertionError("the job never got ready before its time limit")
+
+
 def is_alive(pid):
     try:
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
@@ -172,6 +180,14 @@ class Project:
     def run(self, command, *flags, **options):
         """Run a command under `supervisor run`. A string is run as a shell script."""
         return self.cli("run", *flags, "--", *_argv(command), **options)
+
+    def run_out_of_time(self, command, *flags):
+        """Run a command into its time limit. It must make the file `up` first, and gets more time until it does."""
+        for seconds in growing_limits(0.3):
+            done = self.run(command, "--timeout", str(seconds), *flags)
+            if (self.root / "up").exists():
+                break
+        return done
 
     def start(self, command, *flags, **options):
         return self.spawn(SUPERVISOR, "run", *flags, "--", *_argv(command), **options)
