@@ -108,9 +108,10 @@ for _ in range(300):
     with socket.create_connection(server.getsockname()) as client, server.accept()[0]: client.sendall(b"x")
     os.rename("f", "d/f"); os.rename("d/f", "f"); os.kill(os.getpid(), signal.SIGCONT)
 def give_up(*_): raise KeyboardInterrupt
-signal.signal(signal.SIGALRM, give_up); signal.setitimer(signal.ITIMER_REAL, .5)
+signal.setitimer(signal.ITIMER_REAL, 0); signal.signal(signal.SIGALRM, give_up)
 (full := socket.socket(socket.AF_UNIX)).bind("full"); full.listen(0); clients = []
 try:
+    signal.setitimer(signal.ITIMER_REAL, .5)
     while True: clients.append(socket.socket(socket.AF_UNIX)); clients[-1].connect("full")
 except KeyboardInterrupt: print("interrupted")"""
 

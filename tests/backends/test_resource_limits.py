@@ -9,7 +9,7 @@ from supervisor.errors import UsageError
 from supervisor.policy.load import validate_layer
 from support.holds import FakeGpus
 from support.needs import with_private_mounts
-from support.project import SUPERVISOR, is_running, python, unique_sleep
+from support.project import SUPERVISOR, growing_limits, is_running, python, unique_sleep, until
 
 SAVE_ON_TERM = "trap 'echo saved > checkpoint; exit 0' TERM; "
 MEMORY_HOG = "dd if=/dev/zero bs=40M count=1 2>/dev/null | sleep 600"
@@ -78,18 +78,20 @@ def test_idle_agent_is_ended_though_it_polls_and_the_checks_run(project, everywh
 
 def test_agent_with_a_busy_gpu_is_not_idle(project):
     rig = FakeGpus(project, 1)
-    running = project.start(
-        "echo 1 > up; sleep 1.4; echo 1 > late; sleep 600", "--gpus", "1", *limit_flags(project, idle="0.7s")
-    )
-    project.wait_for("up")
-    rig.set("0.used", 50)
-    project.wait_for("late")
-    rig.set("0.used", 0)
+    for seconds in growing_limits(0.7):
+        script = f"echo 1 > up-{seconds}; sleep {2 * seconds}; echo 1 > late; sleep 600"
+        running = project.start(script, "--gpus", "1", *limit_flags(project, idle=f"{seconds}s"))
+        project.wait_for(f"up-{seconds}")
+        rig.set("0.used", 50)  # Not before the start, or the GPU would not be free.
+        until(lambda running=running: (project.root / "late").exists() or running.poll() is not None)
+        rig.set("0.used", 0)
+        if (project.root / "late").exists():
+            break
     assert end_reason(project.finish(running)) == "idle"
 
 
 def test_filling_disk_ends_the_agent_while_there_is_room_for_a_checkpoint(project):
-    script = f"{SAVE_ON_TERM} while :; do head -c 2000000 /dev/zero >> big; sleep 0.05; done"
+    script = f"{SAVE_ON_TERM} head -c 20000000 /dev/zero > big; sleep 600 & wait"
     project.write(project.outside / "agent", script)
     flags = " ".join(limit_flags(project, disk_free="70MiB"))
     run = f"{SUPERVISOR} run {flags} -- sh {project.outside}/agent; cat checkpoint"

@@ -68,7 +68,7 @@ def test_stop_ends_detached_waiting_and_suspended_runs(daemon, project):
     foreground = project.start(gate("b"))
     until(lambda: sorted(daemon.order) == ["a", "b"])
     daemon.wait_for_states([waiting], "waiting")
-    assert not int(daemon.call("logs", running).out.split()[1], 16) & 1
+    assert not int(until(lambda: daemon.call("logs", running).out).split()[1], 16) & 1
     daemon.kill()
 
     foreground.send_signal(signal.SIGSTOP)

@@ -103,7 +103,8 @@ def test_path_in_the_machines_folder_is_that_resource_and_is_never_unlinked(proj
     with Hold(project.locks / "card.lock", holder="script"):
         (status_file := project.root / "out").touch()
         # Start it as an orphan: as our descendant, it would inherit the hold.
-        project.execute("sh", "-c", "(sleep .1; supervisor hold --hold card --hold-timeout 0 true; echo $? > out) &")
+        orphan = "until [ -e go ]; do sleep .02; done; supervisor hold --hold card --hold-timeout 0 true; echo $? > out"
+        project.execute("sh", "-c", f"( ({orphan}) & ); touch go")
         assert status_file.read_text() == "75\n"
         assert try_hold(project, "--hold", "card").code == 0
     assert (project.locks / "card.lock").read_text() == ""

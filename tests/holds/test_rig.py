@@ -20,7 +20,7 @@ from supervisor.holds.status import overview
 from supervisor.locking import lock
 from supervisor.policy.schema import Policy
 from support.holds import FakeGpus, start_holder, uuid
-from support.project import SUPERVISOR, python, until
+from support.project import SUPERVISOR, growing_limits, python, until
 
 HOUR = 3_600_000
 
@@ -69,10 +69,12 @@ def test_longest_hold_counts_every_attempt_and_check():
 def test_timeout_ends_a_suspended_hold_and_lets_the_trainer_save_first(project):
     trainer = "sleep 600 & trap 'sleep .1; kill -0 $! && echo saved; exit' TERM; echo up > up; wait"
     program = project.write(project.outside / "trainer", Path("/bin/sh").read_bytes(), 0o755)
-    hold = project.spawn(
-        SUPERVISOR, "hold", "--hold", "x", "--timeout", "0.7", "sh", "-c", '"$0" -c "$1"; :', program, trainer
-    )
-    project.wait_for("up")
+    command, up = ("sh", "-c", '"$0" -c "$1"; :', program, trainer), project.root / "up"
+    for seconds in growing_limits(0.7):
+        hold = project.spawn(SUPERVISOR, "hold", "--hold", "x", "--timeout", str(seconds), *command)
+        until(lambda hold=hold: up.exists() or hold.poll() is not None)
+        if up.exists():
+            break
     hold.send_signal(signal.SIGSTOP)
     done = project.finish(hold)
     assert (done.code, done.out, "which is its --timeout" in done.err) == (124, "saved\n", True), done

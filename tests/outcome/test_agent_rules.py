@@ -28,20 +28,20 @@ def install_claude(project, script):
 
 
 @pytest.mark.parametrize(
-    ("script", "flags", "ending"),
+    ("script", "is_late", "ending"),
     [
-        ("touch a; exit 1", (), "the job failed with exit status 1"),
-        ("touch a; kill -SEGV $$", (), "the job crashed with SIGSEGV"),
-        ("touch a; kill -KILL $$", (), "the job was killed by SIGKILL"),
-        ("trap 'exit 0' TERM; touch a; sleep 600 & wait", ("--timeout", "1s"), "the job ran out of time"),
+        ("touch a; exit 1", False, "the job failed with exit status 1"),
+        ("touch a; kill -SEGV $$", False, "the job crashed with SIGSEGV"),
+        ("touch a; kill -KILL $$", False, "the job was killed by SIGKILL"),
+        ("trap 'exit 0' TERM; sleep 600 & : > up; wait", True, "the job ran out of time"),
     ],
 )
-def test_agent_that_changed_something_and_did_not_finish_needs_a_review(project, script, flags, ending):
-    done = project.run(script, *CHECK, *flags)
+def test_agent_that_changed_something_and_did_not_finish_needs_a_review(project, script, is_late, ending):
+    done = (project.run_out_of_time if is_late else project.run)(script, *CHECK)
     assert outcome(project, done) == (3, "review", ["agent-unfinished"]), done
     assert first_line(done).endswith(ending)
     assert done.err.endswith(f"supervisor diff {done.id}, then supervisor accept {done.id}\n")
-    assert ("--ignore-exit" in done.err) == bool(flags)
+    assert ("--ignore-exit" in done.err) == is_late
 
 
 def test_logs_and_the_files_of_checks_and_of_supervisor_are_no_change(project):

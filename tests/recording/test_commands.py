@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
 from support.independent import raw
 from support.needs import compile_c, need_programs
-from support.project import SUPERVISOR, python
+from support.project import SUPERVISOR, python, until
 
 
 def exit_statuses(record):
@@ -109,12 +110,15 @@ def test_debugger_is_explained_under_tracing_and_works_when_sampled_or_in_a_chec
 
 def test_where_ptrace_is_forbidden_commands_are_sampled_with_a_notice(project):
     need_programs("strace")
-    script = "echo a > f; sleep 1.5; exit 4"
+    script = "echo a > f; cat; exit 4"
     # A process has only one tracer.
-    done = project.execute("strace", "-f", "-o", "/dev/null", "-e", "trace=none", SUPERVISOR, "run", "sh", "-c", script)
-    assert done.code == 4
-    assert "will be sampled" in done.err
+    strace = ("strace", "-f", "-o", "/dev/null", "-e", "trace=none")
+    process = project.spawn(*strace, SUPERVISOR, "run", "sh", "-c", script, stdin=subprocess.PIPE)
+    (done,) = until(lambda: [record for record in project.records() if len(record.data("command.start")) > 1])
+    ended = project.finish(process)
+    assert ended.code == 4
+    assert "will be sampled" in ended.err
     assert project.cli("show", "--json").json["recorder"] == "sample"
-    assert exit_statuses(done) == [(["sleep", "1.5"], None, None), (["sh", "-c", script], 4, None)]
+    assert exit_statuses(done) == [(["cat"], None, None), (["sh", "-c", script], 4, None)]
     assert done.changes("f")[-1]["command"] is None
     assert done.changes("f")[-1]["seq"] < done.data("command.exit")[-1]["seq"]

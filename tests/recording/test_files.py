@@ -195,9 +195,9 @@ def test_events_lost_while_we_were_stopped_are_found_by_the_closing_scan(project
 
 
 def test_run_goes_on_by_scanning_when_watches_run_out(project):
-    script = (
-        "echo 0 > /proc/sys/user/max_inotify_watches; supervisor run --recorder sample -- sh -c 'touch a; sleep 1.5'"
-    )
+    script = f"""echo 0 > /proc/sys/user/max_inotify_watches
+        until grep -qs '"watching"' {project.state}/runs/*/journal.jsonl; do sleep .05; done |
+        supervisor run --recorder sample -- sh -c 'touch a; cat'"""
     done = with_private_mounts(project, script)
     assert done.changes("a")
     assert "watching" in [gap["what"] for gap in done.data("record.gap")]

@@ -132,7 +132,10 @@ def test_edit_from_outside_after_the_agent_has_closed_a_file_is_a_change_of_its_
     process = project.start(python(EDITED), stdin=subprocess.PIPE, bufsize=0)
     for names in ("small", "large", "empty"), ("log",):
         process.stdout.readline()
-        time.sleep(1)  # A close is found by polling, which pauses on a busy machine.
+        # A close is found by polling. Outlast its longest pause, and then wait for a sign that it has run again.
+        time.sleep(0.5)
+        project.write(mark := f"after-{names[0]}", "x")
+        until(lambda mark=mark: project.records()[0].changes(mark), mark)
         for name in names:
             with open(project.root / name, "ab") as file:
                 file.write(b"user")

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.inprocess import call
-from support.project import REPOSITORY, SUPERVISOR
+from support.project import REPOSITORY, SUPERVISOR, until
 
 LARGE = 1_100_000
 SMALL_KEEP = "record.keep = 2000"
@@ -205,10 +205,8 @@ def test_what_the_agent_locked_with_chmod_is_restored(project):
 def test_killed_run_is_restored_from_what_it_had_kept(repository):
     project = repository
     start, start_git = scan(project.root), git_state(project)
-    agent = project.start(
-        "rm -rf .git node_modules large empty; sleep 1; echo up > up; sleep 60", *project.policy(SMALL_KEEP)
-    )
-    project.wait_for("up")
+    agent = project.start("rm -rf .git node_modules large empty; echo up > up; sleep 600", *project.policy(SMALL_KEEP))
+    until(lambda: any(record.changes("up") for record in project.records()))
     agent.kill()
     agent.wait()
     assert project.cli("restore").code in (0, 1)

@@ -11,7 +11,7 @@ from supervisor.errors import UsageError
 from supervisor.policy.load import flag_layer
 from supervisor.policy.secrets import SecretMask
 from supervisor.recording.output import OutputLog, read_output_log
-from support.project import until
+from support.project import growing_limits, until
 from support.terminal import open_shell
 
 TWICE = ("--attempts", "2")
@@ -94,12 +94,15 @@ def test_held_out_tests_leak_nothing_into_the_feedback(project):
 
 def test_feedback_names_paths_and_limits_and_is_bounded_plain_and_masked(project):
     policy = project.policy(
-        'limits.timeout = "0.4s"\ncontract.scope = ["out/"]\ncontract.artifacts = ["out/model"]\n[[contract.check]]\n'
+        'contract.scope = ["out/"]\ncontract.artifacts = ["out/model"]\n[[contract.check]]\n'
         'run = "seq 100000; printf \'\\\\033[31m\\\\0\'; echo $MY_TOKEN; false"\nenv = ["MY_TOKEN"]'
     )
-    done = project.run(
-        by_attempt("touch stray; sleep 600", PRINT_FEEDBACK), *TWICE, *policy, env={"MY_TOKEN": "hunter2hunter2"}
-    )
+    script, stray = by_attempt("touch stray; sleep 600", PRINT_FEEDBACK), project.root / "stray"
+    for seconds in growing_limits(0.4):
+        stray.unlink(missing_ok=True)
+        done = project.run(script, *TWICE, "--timeout", str(seconds), *policy, env={"MY_TOKEN": "hunter2hunter2"})
+        if stray.exists() and done.data("agent.exit")[-1]["ended"] == "exit":
+            break
     for said in (
         "stopped at a limit: it ran for",
         "allowed paths: stray",

@@ -103,7 +103,7 @@ def test_under_nohup_a_hang_up_changes_nothing(project):
 
 
 def test_time_limit_gives_124_or_with_ignore_exit_leaves_it_to_the_checks(project):
-    alone = project.run('trap "" TERM; sleep 600', "--timeout", "0.3s", *project.policy(SHORT_GRACE))
+    alone = project.run_out_of_time('trap "" TERM; : > up; sleep 600', *project.policy(SHORT_GRACE))
     assert (alone.code, alone.outcome) == (124, "unchecked")
     assert (alone.one("agent.exit")["ended"], alone.one("agent.exit")["signal"]) == ("timeout", 9)
     assert project.run("sleep 600", "--timeout", "0.3", "--contract", "true", "--ignore-exit").code == 0

@@ -98,11 +98,12 @@ def test_ctrl_z_returns_a_sane_prompt_and_fg_resumes(project, recorder):
 
 def test_ctrl_z_then_bg_lets_the_run_finish(project):
     shell = open_shell(project)
-    shell.sendline("supervisor run --contract true -- sh -c 'echo up > up; exec sleep 2'")
+    shell.sendline("supervisor run --contract true -- sh -c 'mkfifo go; echo up > up; read a < go'")
     project.wait_for("up")
     shell.sendcontrol("z")
     shell.expect_exact(PROMPT)
     shell.sendline("bg")
+    project.write("go", "\n")
     shell.expect("PASSED")
 
 

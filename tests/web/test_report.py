@@ -13,7 +13,7 @@ from support.inprocess import call
 from support.markup import HOSTILE, TAG
 from support.mock_model import MockModel
 from support.needs import need_programs
-from support.project import Project, python, until
+from support.project import Project, growing_limits, python, until
 
 ROWS = "#rows li .said"
 
@@ -218,8 +218,12 @@ def test_format_follows_the_file_extension_and_usage_errors_are_explained(failed
 
 
 def test_page_shows_each_attempt_and_the_limit_that_ended_the_last(project, browser):
-    script = "if [ -e once ]; then touch twice; sleep 600; fi; touch once"
-    done = project.run(script, "--attempts", "2", "--timeout", "2s", "--contract", "test -e twice")
+    script, twice = "if [ $SUPERVISOR_ATTEMPT = 2 ]; then touch twice; sleep 600; fi", project.root / "twice"
+    for seconds in growing_limits(0.4):
+        twice.unlink(missing_ok=True)
+        done = project.run(script, "--attempts", "2", "--timeout", str(seconds), "--contract", "test -e twice")
+        if twice.exists() and done.data("agent.exit")[0]["ended"] == "exit":
+            break
     browser.open(write_report(project, done.id))
     first, second = browser.texts("#attempts li")
     assert first.startswith("1 failed check-1 exit 0") and second.startswith("2 passed check-1 SIGTERM (timeout)")
