@@ -66,6 +66,7 @@ def test_job_gets_its_submitters_environment_and_never_the_daemons(daemon, proje
     for path in (daemon.database, daemon.home.queue, daemon.info["socket"]):
         assert not stat.S_IMODE(os.stat(path).st_mode) & 0o077
 
+    project.wait_for("order")
     daemon.kill()
     daemon.open_gates("a")
     assert daemon.wait(first) == 0

@@ -8,6 +8,7 @@ import http.server
 import json
 import re
 import shutil
+import signal
 import socket
 import threading
 from urllib.parse import urlsplit
@@ -272,9 +273,12 @@ def test_worker_is_ended_when_idle_or_too_slow(project, monkeypatch):
         worker = server.PageWorker()
         job = {"view": "holds", "gzip": False}
         assert (await worker.build(job)).status == 200
+        (stuck := worker._process).send_signal(signal.SIGSTOP)
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, "MAX_DASHBOARD_BUILD_SECONDS", 0.02)
+            assert ((await worker.build(job)).status, stuck.returncode) == (503, -signal.SIGKILL)
+        assert (await worker.build(job)).status == 200
         await asyncio.wait_for(worker._process.wait(), 60)
-        monkeypatch.setattr(limits, "MAX_DASHBOARD_BUILD_SECONDS", 0.02)
-        assert (await worker.build(job)).status == 503
 
     for name, value in project.env.items():
         monkeypatch.setenv(name, value)
