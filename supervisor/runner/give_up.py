@@ -18,16 +18,24 @@ HOW_TO_GIVE_UP = (
     "The user will read it, and you will not be started again."
 )
 MARKED_LINE = re.compile(r"[ *]*SUPERVISOR-GIVE-UP:[ *]*(.*)")
-LAST_LINES = 20
+LAST_LINES, SEARCH_BYTES = 20, 256 * limits.KIB
 
 
 def read_reason(temp_link: Path, output: OutputLog, since: int) -> str | None:
     """Return the reason why the agent gave up, or None if it did not. Its output starts at the offset `since`."""
     reason = _read_file(temp_link)
-    if reason is None and (size := min(output.size - since, 4 * limits.MAX_GIVE_UP_CHARACTERS)):
+    if reason is None and (size := min(output.size - since, SEARCH_BYTES)):
         lines = [line for line in text.plain_output(read_output_tail(output.path, size)).split("\n") if line.strip()]
-        reason = next((match[1] for line in lines[-LAST_LINES:][::-1] if (match := MARKED_LINE.match(line))), None)
+        reason = _find_marked(lines[-LAST_LINES:])
     return reason if reason is None else reason.strip() or "it gave no reason"
+
+
+def _find_marked(lines: list[str]) -> str | None:
+    """Return what follows the last marker: the rest of its line or, if it stands alone as a heading, the next lines."""
+    for number in reversed(range(len(lines))):
+        if match := MARKED_LINE.match(lines[number]):
+            return match[1].strip() or "\n".join(lines[number + 1 :])
+    return None
 
 
 def _read_file(temp_link: Path) -> str | None:

@@ -128,6 +128,10 @@ def test_only_this_attempts_own_line_or_file_gives_up(tmp_path):
     assert read_reason(tmp_path, output, 0) is None
     output.add(None, b"\n**SUPERVISOR-GIVE-UP:** the data is missing\nTokens: 9\n")
     assert read_reason(tmp_path, output, 0) == "the data is missing"
+    output.add(None, b"**SUPERVISOR-GIVE-UP:**\n\nthe tests contradict\nthe spec\n")
+    assert read_reason(tmp_path, output, 0) == "the tests contradict\nthe spec"
+    output.add(None, b"SUPERVISOR-GIVE-UP: no data\n" + b"a long line of statistics " * 1000)
+    assert read_reason(tmp_path, output, 0) == "no data"
     assert read_reason(tmp_path, output, output.size) is None
     (tmp_path / "t/supervisor-give-up.txt").symlink_to(tmp_path / "output.log")
     assert read_reason(tmp_path, output, output.size) == "it gave no reason"
