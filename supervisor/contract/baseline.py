@@ -193,5 +193,5 @@ class CheckContext:
     def filter_old_failure(self, problem: Problem) -> list[Problem]:
         """Apply `allow_already_failing` to a failure that also occurred at the start. Return what remains of it."""
         if not self.check.allow_already_failing:
-            return [problem._replace(hint="if the task is not to fix those tests, add --allow-already-failing")]
+            return [problem._replace(hint="if fixing this is not part of the task, add --allow-already-failing")]
         return [downgraded] if (downgraded := self.downgrade_if_packages_gone(problem)) is not problem else []

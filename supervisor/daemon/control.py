@@ -125,7 +125,8 @@ def _build_row(
     if state == "unknown" and (end := lookup.read_end(folder)):  # It has ended since we looked.
         return _build_row(folder, lookup.read_opening_entries(folder), end)
     submitted = lookup.submitted_at(facts.start)
-    began, until = None if state in PENDING_STATES else facts.began, parse_timestamp(end.time) if end else time.time()
+    began = None if state in PENDING_STATES else facts.began
+    until = parse_timestamp(facts.ran_until) if end else time.time()
     waited = (parse_timestamp(began) if began else until) - parse_timestamp(submitted)
     seconds = waited if state in PENDING_STATES else until - parse_timestamp(began) if began else 0
     return {
@@ -187,7 +188,7 @@ def _describe_result(facts: Facts) -> str | None:
         ran, failed = sum(tests.ran for tests in counts), sum(tests.failed for tests in counts)
         parts.append(f"{failed:,} of {text.count(ran, 'test')} failed" if failed else text.count(ran, "test"))
     if uncounted := [check.status for check in checks if not check.tests]:
-        parts.append(f"{uncounted.count('passed')} of {text.count(len(uncounted), 'check')}")
+        parts.append(f"{uncounted.count('passed')} of {text.count(len(uncounted), 'check')} passed")
     for metric in (entry.data for entry in facts.metrics if entry.data.value is not None):
         parts.append(f"{name_text(metric.key)} {float(metric.value or 0):.5g}")
     return text.printable(", ".join(parts)) or None

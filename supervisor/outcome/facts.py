@@ -196,9 +196,14 @@ class Facts:
         return self.start.time
 
     @property
+    def ran_until(self) -> str:
+        """The time of the journal's last entry or, if the run died, of that. It may have been sealed hours later."""
+        return self.stop.time if self.stop and self.stop.data.why == "died" else self.last.time
+
+    @property
     def seconds(self) -> float:
-        """The time for which the run has run, up to the journal's last entry. Waiting does not count."""
-        return max(0.0, parse_timestamp(self.last.time) - parse_timestamp(self.began or self.last.time))
+        """The time for which the run has run. Waiting does not count."""
+        return max(0.0, parse_timestamp(self.ran_until) - parse_timestamp(self.began or self.ran_until))
 
     @property
     def cut_short(self) -> bool:

@@ -17,7 +17,7 @@ from ..errors import Altered, RecordingFailed, SupervisorError
 from ..fs import atomic_writer
 from ..journal.entries import EntryData, FileChange, RecordGap, RunStop, TreeSnapshot
 from ..journal.reader import JournalReader
-from ..journal.values import name_text
+from ..journal.values import name_text, parse_timestamp
 from ..journal.writer import SYNC_SECONDS, Journal
 from ..outcome.facts import MALFORMED, Facts, gather_facts
 from ..procfs import boot_id
@@ -88,11 +88,13 @@ def _seal(folder: RunFolder, home: StateDir) -> None:
     if facts.stop and facts.end is facts.last and folder.journal.stat().st_size == reader.whole_bytes:
         write_verdict(folder, facts, reader, key)
     else:
+        # The journal's heartbeat says when the run was last alive. A power cut may have lost the latest beats.
+        died = max(min(folder.journal.stat().st_mtime_ns, time.time_ns()), _nanoseconds(facts.last.time))
         with contextlib.ExitStack() as stack:
             found = _scan_after_crash(folder, facts, home, stack) if facts.before and facts.sandbox else []
             found += filter(None, [None if facts.temp else keep_temp_files(folder, lambda: True)])
             journal = stack.enter_context(contextlib.closing(Journal(folder.journal, lambda: None, resume=reader)))
-            _append_closing_entries(folder, journal, facts, reader.whole_bytes, found)
+            _append_closing_entries(folder, journal, facts, reader.whole_bytes, found, died)
             if facts.submitted and facts.submitted.copy and not facts.job_apply:
                 apply_job_copy(folder, journal, home)
             facts = seal_run(folder, journal, key)
@@ -101,6 +103,10 @@ def _seal(folder: RunFolder, home: StateDir) -> None:
     notice(f"the supervisor process of run {facts.run} had died. The run now has a verdict: {facts.end.data.outcome}.")
     log("info", "run.recovered", run=facts.run, outcome=facts.end.data.outcome)
     anchor_if_configured(folder, facts)
+
+
+def _nanoseconds(timestamp: str) -> int:
+    return round(parse_timestamp(timestamp) * 1e6) * 1000
 
 
 def _read_complete_entries(reader: JournalReader) -> Facts | None:
@@ -120,7 +126,7 @@ def _read_complete_entries(reader: JournalReader) -> Facts | None:
 
 
 def _append_closing_entries(
-    folder: RunFolder, journal: Journal, facts: Facts, complete_bytes: int, found: list[EntryData]
+    folder: RunFolder, journal: Journal, facts: Facts, complete_bytes: int, found: list[EntryData], died: int
 ) -> None:
     """Cut off a dead run's torn tail, then journal its lost calls, why it stopped, and the entries `found`."""
     world = facts.sandbox.data.world if facts.sandbox else None
@@ -133,14 +139,17 @@ def _append_closing_entries(
         closing.append(RunStop(why="died", message=f"{cause} after step {facts.last.seq} ({when} UTC)"))
     journal.truncate(complete_bytes)
     try:
-        for data in (*closing, *found):
+        for data in closing:
+            journal.append(data, died)
+        for data in found:
             journal.append(data)
         journal.sync()
     except RecordingFailed as failure:
         journal.resume_after_failure()
         written = journal.entries - facts.last.seq - 1
-        for data in (*closing[written:], _failed_scan_entry(str(failure))):
-            journal.append(data)
+        for data in closing[written:]:
+            journal.append(data, died)
+        journal.append(_failed_scan_entry(str(failure)))
     journal.release_reserve()
 
 

@@ -96,3 +96,4 @@ def test_summary_explains_a_void_run_and_leaves_out_features_that_are_not_in_use
         "the result cannot be trusted, so the run does not pass",
     )
     assert not {"world", "stamped"} & rows.keys()
+    assert project.cli("ps", "--all", "--json").json[0]["result"] == "0 of 1 check passed"

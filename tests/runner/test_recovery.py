@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from supervisor.journal.values import parse_timestamp
 from supervisor.state_dir import StateDir
 from support import forging, independent
 from support.inprocess import call
@@ -36,6 +37,16 @@ def as_if_killed(passed, project, journal):
 
 def journal_of(record):
     return (record.path / "journal.jsonl").read_bytes()
+
+
+def test_time_of_a_killed_run_ends_at_its_last_heartbeat_however_late_it_is_sealed(passed, project):
+    entries = passed.done.entries[: passed.done.one("sandbox.start")["seq"] + 1]
+    journal = independent.chained([entry | {"time": "2020-01-01T22:00:00.000000Z"} for entry in entries])
+    record = as_if_killed(passed, project, journal)
+    os.utime(record.path / "journal.jsonl", (0, parse_timestamp("2020-01-01T22:10:00.000000Z")))
+    assert call(project, "ps", "--all", "--json").json[0]["seconds"] == 600
+    assert call(project, "show", record.id).out.split()[:3] == ["INTERRUPTED", record.id, "10m"]
+    assert call(project, "verify", record.id).code == 0
 
 
 def test_next_command_seals_a_killed_run_and_records_the_workspace_as_found(project):
