@@ -43,7 +43,7 @@ def test_power_cuts_before_during_and_after_apply(guest):
         kill -STOP $!; grep -x old 139
     """)
     cut_and_boot(guest)
-    assert "put back as it was" in guest.sh("supervisor ps").err
+    assert "so its changes were undone" in guest.sh("supervisor ps").err
     assert guest.sh(DESCRIBE).out == BEFORE
 
     guest.sh("cd /srv/ana/work; supervisor apply last")
