@@ -3,7 +3,8 @@
     touch WAIT ACTION PATH...   with WAIT 1, the call waits until the host has kept what it may destroy
     read COMMAND PATH           the first open of a workspace file for reading, if the plan asks for those
 
-The ACTION `blind` has no path: the command's memory could not be read. Every call goes on as it would without us.
+The ACTION `blind` has no path: the command's memory could not be read. The host answers 1, or with the errno with
+which the call must fail. Every other call goes on as it would without us.
 """
 
 import errno
@@ -30,6 +31,10 @@ from .wire import EventSender, LaunchPlan
 HARMLESS_ERRORS = (errno.EFAULT, errno.ENAMETOOLONG, errno.ENOENT, errno.ESRCH, errno.EOVERFLOW)
 
 
+class Refused(OSError):
+    """The host has answered that the call must fail."""
+
+
 class ChangeWatch:
     def __init__(self, plan: LaunchPlan, events: EventSender) -> None:
         self._paths = WorkspacePaths(plan)
@@ -46,6 +51,8 @@ class ChangeWatch:
                     self._report_read(call)
                     return None
                 self._report_change(call)
+            except Refused:
+                raise
             except OSError as error:
                 if error.errno not in HARMLESS_ERRORS:
                     self._events.send(b"touch", b"0", b"blind")
@@ -90,7 +97,8 @@ class ChangeWatch:
     def _send(self, wait: bytes, action: bytes, *paths: bytes) -> None:
         if any(paths):
             send = self._events.send_and_wait if wait == b"1" else self._events.send
-            send(b"touch", wait, action, *paths)
+            if (answer := send(b"touch", wait, action, *paths)) and answer != b"1":
+                raise Refused(ord(answer), "")
 
 
 def _open_flags(call: PendingSyscall) -> int:

@@ -128,13 +128,13 @@ def _registers(tid: int) -> tuple[ctypes.Array[ctypes.c_int64], ctypes.Array[cty
     return registers, iovec
 
 
-def refuse_call(tid: int) -> None:
-    """Skip the system call at the current seccomp stop, and make it return EPERM."""
+def refuse_call(tid: int, code: int) -> None:
+    """Skip the system call at the current seccomp stop, and make it fail with this errno."""
     registers, iovec = _registers(tid)
     if MACHINE == "x86_64":
-        registers[ORIG_RAX], registers[RAX] = -1, -errno.EPERM
+        registers[ORIG_RAX], registers[RAX] = -1, -code
     else:
-        registers[0] = -errno.EPERM
+        registers[0] = -code
         number = ctypes.c_int(-1)
         _checked_request(SETREGSET, tid, NT_ARM_SYSTEM_CALL, (ctypes.c_uint64 * 2)(ctypes.addressof(number), 4))
     _checked_request(SETREGSET, tid, NT_PRSTATUS, iovec)

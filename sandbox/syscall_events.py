@@ -1,6 +1,7 @@
 """Turn traced system calls into events for the host. COMMAND is the id that trace_loop.py gave to an exec.
 
-    before TID COMMAND ACTION PATH...   the tracee waits until the host has read what the action may destroy
+    before TID COMMAND ACTION PATH...   the tracee waits until the host has read what the action may destroy. The
+                                        host answers 1, or with the errno with which the call must fail
     after TID OK                        that call has returned
     creating TID COMMAND PATH           a new file is about to be opened for writing; we do not stop at the return
     created TID                         that call has returned by now
@@ -253,7 +254,7 @@ class SyscallReporter:
             report_traced_connect(self._events, command, tid, call[1], call[2])
         elif name == "ptrace" or (name == "clone" and call[1] & CLONE_UNTRACED):
             self._events.send(b"debugger", command)
-            _refuse_or_kill(tid)
+            _refuse_or_kill(tid, errno.EPERM)
         elif name in ("mount", "unshare", "clone"):
             with contextlib.suppress(OSError):
                 self._events.send(b"denied", command, b"mount", os.readlink(b"/proc/%d/exe" % tid))
@@ -363,7 +364,14 @@ class SyscallReporter:
         self._save_targets(tid, *proc_paths)
         if name == "linkat" and call[5] & (AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
             paths[0] = self._paths.from_proc_path(proc_paths[0]) or b""
-        return self._send_before(tid, command, action, *paths) if any(paths) else SEND_DENIED
+        if not any(paths):
+            return SEND_DENIED
+        if (answer := self._ask_before(tid, command, action, *paths)) == b"1":
+            return SEND_AFTER
+        self._changing.discard(tid)
+        del self._targets[tid]
+        _refuse_or_kill(tid, ord(answer))
+        return 0
 
     def _enter_mkdir(self, tid: int, proc_path: bytes) -> int:
         """Handle the start of mkdir. It destroys nothing, so the tracee does not wait."""
@@ -396,14 +404,17 @@ class SyscallReporter:
                 self._send_after(tid, True)
 
     def _send_before(self, tid: int, command: bytes, action: bytes, *paths: bytes) -> int:
+        self._ask_before(tid, command, action, *paths)
+        return SEND_AFTER
+
+    def _ask_before(self, tid: int, command: bytes, action: bytes, *paths: bytes) -> bytes:
         self.dirty = True
         self._changing.add(tid)
         for creator, (by, path) in list(self._unreported.items()):
             if path in paths:  # Another task has just made it. The host must not take it for an outside change.
                 del self._unreported[creator]
                 self._events.send(b"opened", by, path)
-        self._events.send_and_wait(b"before", b"%d" % tid, command, action, *paths)
-        return SEND_AFTER
+        return self._events.send_and_wait(b"before", b"%d" % tid, command, action, *paths)
 
     def _send_after(self, tid: int, succeeded: bool) -> None:
         self._changing.discard(tid)
@@ -414,9 +425,9 @@ class SyscallReporter:
         self._events.send(*fields)
 
 
-def _refuse_or_kill(tid: int) -> None:
+def _refuse_or_kill(tid: int, code: int) -> None:
     try:
-        ptrace.refuse_call(tid)
+        ptrace.refuse_call(tid, code)
     except OSError:
         with contextlib.suppress(OSError):
             os.kill(tid, signal.SIGKILL)

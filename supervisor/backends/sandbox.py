@@ -90,6 +90,11 @@ class Channel:
         with suppress(ConnectionError):
             self._wakeup.send(b"1" if yes else b"0", socket.MSG_NOSIGNAL)
 
+    def refuse(self, code: int) -> None:
+        """Answer that the call at which the tracer is waiting must fail with this errno."""
+        with suppress(ConnectionError):
+            self._wakeup.send(bytes([code]), socket.MSG_NOSIGNAL)
+
     def wait(self, seconds: float, also: Iterable[int] = ()) -> set[int]:
         """Wait until it is time to call `receive`, or one of `also` is readable. Return the readable descriptors."""
         poller, wakeup = select.poll(), self._wakeup.fileno()

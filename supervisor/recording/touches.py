@@ -5,6 +5,7 @@ all that a check or a sampled agent changes. A path is *active* from a call that
 it open. It then has the stamp that the run left, and any later stamp is someone else's work.
 """
 
+import errno
 import os
 import stat
 import time
@@ -119,8 +120,9 @@ class Touches:
         self._note_arrivals()
         for event in events:
             if event[0] == b"touch" and event[1] == b"1":
-                self.before_change(event[2], event[3:])
-                sandbox.channel.answer(True)
+                if not self.refuse_move_of_shown(sandbox, event[2], event[3]):
+                    self.before_change(event[2], event[3:])
+                    sandbox.channel.answer(True)
             elif event[0] == b"touch":
                 if event[2] == b"blind":
                     self.is_blind = True
@@ -154,6 +156,19 @@ class Touches:
     def may_have_changed(self, matches: Callable[[bytes], object]) -> bool:
         """Whether the run's processes may have changed a path that `matches` accepts."""
         return self.was_blind or any(map(matches, self._touches)) or any(map(matches, self._forgotten))
+
+    def refuse_move_of_shown(self, sandbox: Sandbox, action: bytes, source: bytes) -> bool:
+        """Fail a stopped call that renames a copy's shown folder, or one above it. Return whether it is such a call.
+
+        Only the link or the mount would move, and not the files. After EXDEV, `mv` copies and then removes them.
+        """
+        if not (action == b"rename" and self._copy and is_in_workspace(source)):
+            return False
+        moved = (top for top in self._copy.shown if (top + b"/").startswith(source + b"/"))
+        if not any(_is_folder(self._disk.status_or_none(top)) for top in moved):
+            return False
+        sandbox.channel.refuse(errno.EXDEV if self._copy.has_overlays else errno.EBUSY)
+        return True
 
     def before_change(self, action: bytes, paths: Sequence[bytes]) -> None:
         """Keep what a stopped call may destroy."""

@@ -253,8 +253,9 @@ class TracingObserver(Observer):
             elif kind == b"exit":
                 self._on_exit(*fields)
             elif kind == b"before":
-                writes.on_before_call(fields[0], step(fields[1]), fields[2], fields[3:])
-                answer(True)
+                if not touches.refuse_move_of_shown(self._sandbox, fields[2], fields[3]):
+                    writes.on_before_call(fields[0], step(fields[1]), fields[2], fields[3:])
+                    answer(True)
             elif kind == b"folder":
                 answer(self._index.ignore_rules.ignores_folder(fields[0]))
             elif kind == b"ignored":
