@@ -104,6 +104,18 @@ class ApplyPlan:
         self.changes.prepare()
         self.conflicts |= self.changes.failed
         self.changes.failed = {}
+        self._check_links_to_original()
+
+    def _check_links_to_original(self) -> None:
+        """Make a conflict of each backup that is only a link to something that this apply would replace."""
+        moves = self.changes.moves
+        replaced = {place for move in moves if move.status for place in (move.path, *parent_folders(move.path))}
+        for path in (move.path for move in moves if move.desired and move.desired.kind == "link"):
+            if (original := self.work.linked_original(path)) and original in replaced:
+                name = text.printable(original)
+                self.conflicts[path] = (
+                    f"it is only a link to {name}, which the run changed. Back up {name}, and name the other paths"
+                )
 
     def keep_only_new_files(self) -> None:
         """Drop every move but those that add a path, and every conflict."""

@@ -196,6 +196,18 @@ class CopyWork:
             target = os.fsencode(self.copy.project) + target[len(root) :]
         return Content.of_bytes(target, "link", content.mode, content.mtime)
 
+    def linked_original(self, path: bytes) -> bytes | None:
+        """Return the workspace's path for which a link in the copy stands, if it is one that leads there.
+
+        Without namespaces a shown path is such a link, and `cp -r` copies the link in place of the content.
+        """
+        if not self.last.start.data.worked_in:
+            return None
+        with contextlib.suppress(OSError):
+            target, project = self._own_disk.readlink(path), os.fsencode(self.copy.project) + b"/"
+            return target.removeprefix(project) if target.startswith(project) else None
+        return None
+
     def ignored_top(self, path: bytes) -> bytes:
         """Return the outermost ignored folder that holds a path, or else the path."""
         return next((top for top in reversed([*parent_folders(path)]) if self.rules.ignores_folder(top)), path)
