@@ -23,13 +23,12 @@ from ..recording.output import run_shell
 from ..replay.checkout import Content, write_with_folders
 from ..replay.transaction import GitMove, Move
 from ..store.reader import ContentMissing
-from ..tree.git_folder import INDEX, STASH, GitFolder, is_valid_ref, parse_items
+from ..tree.git_folder import HEADS, INDEX, STASH, GitFolder, is_valid_ref, parse_items
 from ..tree.index import parent_folders
 from ..tree.workspace import OUTER_GIT, UnlockingDisk, WorkspaceDisk
 from .apply_plan import BY_CHECK, NOT_NAMED, ApplyPlan
 from .private import PrivateCopy
 
-HEADS = b"refs/heads/"
 IN_PROGRESS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 INVALID_REF = re.compile(rb"[\0-\x20\x7f~^:?*\[\\]|\.\.|@\{|/\.|\.lock(?:/|\Z)|\.\Z|\Arefs/heads/(?:-|HEAD\Z|@\Z)")
 SETTINGS = "commit.gpgsign=false core.commitgraph=false core.multipackindex=false core.splitindex=false"
@@ -150,6 +149,8 @@ class GitPlan:
             plan.left[b".git"] = "the workspace is not a git repository, so the commits are not applied"
         elif busy := [name for name in IN_PROGRESS if (self._repository.git_dir / name).exists()]:
             plan.conflicts[b".git/" + os.fsencode(busy[0])] = "a merge or rebase is in progress. Finish or abort it"
+        elif any(key[-1:] > b"0" for key in parse_items(INDEX, GitFolder(plan.disk, self._own).read(INDEX))):
+            plan.conflicts[b".git/index"] = "git has unresolved conflicts. Resolve those that git status lists"
         else:
             with self._failing():
                 self._merge(self._repository)
@@ -355,11 +356,9 @@ class GitPlan:
             "GIT_CONFIG_PARAMETERS": " ".join(f"'{setting}'" for setting in SETTINGS.split()),
             "GIT_NO_REPLACE_OBJECTS": "1",
         }
-        for who in ("AUTHOR", "COMMITTER"):
-            for key, default in (("NAME", "supervisor"), ("EMAIL", "supervisor@localhost")):
-                env[f"GIT_{who}_{key}"] = (
-                    os.environ.get(f"GIT_{who}_{key}") or settings.get(f"user.{key.lower()}") or default
-                )
+        for key, default in (("NAME", "supervisor"), ("EMAIL", "supervisor@localhost")):
+            env[f"DEFAULT_{key}"] = settings.get(f"user.{key.lower()}") or default
+            env |= {name: os.environ.get(name, "") for name in (f"GIT_AUTHOR_{key}", f"GIT_COMMITTER_{key}")}
         return _run_script(backend, env, self._folder)
 
 

@@ -1,9 +1,14 @@
 # Verify a copy's commits, and merge them, in scratch repositories. apply_git.py runs this in a read-only sandbox.
-# No repository's settings or hooks are read: of the copy and of the user's repository, only the objects are used.
+# Of the copy, only the objects are used. Of the user's repository, only the objects and the user's name are.
 #
 # $IN holds the inputs. $START is where the run began, $END where it ended, and $OURS is the user's HEAD.
 # Each file in `out` is printed as a line with its name and size, and then its bytes.
 set -eu
+# Asked in the workspace, since an includeIf may give the user another identity there.
+name=$(git config user.name) && [ -n "$name" ] || name=$DEFAULT_NAME
+email=$(git config user.email) || email=$DEFAULT_EMAIL
+export GIT_AUTHOR_NAME="${GIT_AUTHOR_NAME:-$name}" GIT_AUTHOR_EMAIL="${GIT_AUTHOR_EMAIL:-$email}"
+export GIT_COMMITTER_NAME="${GIT_COMMITTER_NAME:-$name}" GIT_COMMITTER_EMAIL="${GIT_COMMITTER_EMAIL:-$email}"
 cd "$TMPDIR"
 mkdir out
 ln -s "$OUR_OBJECTS" ours
@@ -16,6 +21,7 @@ scratch() {
     printf '%s\n' $2 > "$1/objects/info/alternates"
     [ ! -f "$IN/shallow" ] || cp "$IN/shallow" "$1"
 }
+write_tree() { git write-tree --missing-ok; } # A partial clone lacks the blobs that are not checked out.
 precedes() { [ -z "$1" ] || { [ -n "$2" ] && git merge-base --is-ancestor "$1" "$2"; }; }
 
 # Print the index lines that resolve $path, whose modes and blobs are $m1 $b1 (base), $m2 $b2 (ours) and $m3 $b3.
@@ -60,7 +66,7 @@ merge() (
         resolve "$4"
     } > resolved
     git update-index --index-info < resolved
-    git write-tree
+    write_tree
 )
 
 rebase() {
@@ -100,7 +106,7 @@ merge_commits() {
     export GIT_INDEX_FILE="$TMPDIR/out/index"
     [ ! -f "$IN/index" ] || cp "$IN/index" out
     for shared in "$IN"/sharedindex.*; do [ ! -f "$shared" ] || cp "$shared" verified; done
-    staged=$(git write-tree)
+    staged=$(write_tree)
     tree=$(merge "$OURS" "$staged" "$new" staged)
     git read-tree -i -m "$staged" "$tree"
     echo "$tree" >> wanted
@@ -119,7 +125,7 @@ commit_files() {
         git update-index --add --remove --replace -z --stdin < "$IN/paths"
         git update-index --force-remove -z --stdin < "$TMPDIR/out/ignored"
     )
-    tree=$(git write-tree)
+    tree=$(write_tree)
     if [ -z "$END" ] || [ "$tree" != "$(git rev-parse "$END^{tree}")" ]; then
         new=$(git commit-tree ${END:+-p $END} "$tree" < "$IN/message")
     fi

@@ -22,6 +22,7 @@ from .workspace import WorkspaceDisk, real_parents
 
 INDEX, STASH, STASH_REF, PACKED_REFS = b"index", b"stash", b"refs/stash", b"packed-refs"
 LIST_FILES = {INDEX: b"index", STASH: b"logs/refs/stash"}  # Each holds a list of items, which can be merged.
+HEADS = b"refs/heads/"
 MAX_REF_BYTES = 1024
 MAX_LIST_BYTES = 256 * limits.MIB
 
@@ -90,6 +91,30 @@ class GitFolder:
             lines = _PACKED_REF.findall(self._read_file(PACKED_REFS, MAX_LIST_BYTES) or b"")
             self._packed = signature, {name: value for value, name in lines}
         return self._packed[1]
+
+    def lacks_object(self, name: bytes) -> bool:
+        """Whether it is certain that no loose object and no pack has this name, which is in hex."""
+        objects = self.path + b"/objects"
+        elsewhere = (b"%s/%s/%s" % (objects, name[:2], name[2:]), objects + b"/info/alternates")
+        if any(map(self._disk.status_or_none, elsewhere)):
+            return False
+        try:
+            wanted = bytes.fromhex(name.decode())
+            for file in self._disk.list_folder(objects + b"/pack"):
+                if file.endswith(b".idx") and self._pack_may_have(objects + b"/pack/" + file, wanted):
+                    return False
+        except (OSError, ValueError, struct.error):
+            return False
+        return True
+
+    def _pack_may_have(self, index: bytes, wanted: bytes) -> bool:
+        """Look for an object in a pack's index, as gitformat-pack(5) describes it."""
+        with open(self._disk.open(index), "rb") as file:
+            if file.read(8) != b"\xfftOc\0\0\0\2":
+                return True
+            start, end = (0, *struct.unpack(">256I", file.read(1024)))[wanted[0] : wanted[0] + 2]
+            file.seek(start * len(wanted), os.SEEK_CUR)
+            return wanted in file.read(min(abs(end - start) * len(wanted), MAX_LIST_BYTES))
 
     def write(self, name: bytes, value: bytes | None, mark: bytes) -> None:
         """Set or delete a ref or a list, as git would. Lock files are hard links of a file named `mark`."""

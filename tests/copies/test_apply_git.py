@@ -95,3 +95,21 @@ def test_copys_settings_never_run_or_arrive_and_a_false_object_is_refused(projec
         "2",
     ]
     assert (project.root / ".git/config").read_text() == config and not ran.exists()
+
+
+def test_merge_in_a_sparse_partial_clone_has_the_identity_that_git_uses_there(project):
+    for name in ("a", "b", "unfetched/c"):
+        project.write(name, name + LINES)
+    project.git_init()
+    here = project.base / "clone"
+    sh(project, "git config uploadpack.allowfilter true; git clone -q --filter=blob:none --sparse file://$PWD ../clone")
+    for name, folder in (("here", here), ("elsewhere", "/nowhere")):
+        project.write(project.home / name, f"[user]\nname = A\nemail = {name}@example.org\n")
+        sh(project, f"git config --global includeIf.gitdir:{folder}/.path {project.home / name}")
+    assert project.run("echo x >> a; git commit -qam agent", "--copy", cwd=here).code == 0
+    sh(project, "echo 1 >> b; git stash -q; echo 2 >> b; git commit -qam mine; ! git stash pop", here)
+    (conflict,) = call(project, "apply", "--force", "--json", cwd=here).json["conflicts"]
+    assert "unresolved conflicts" in conflict["why"]
+    sh(project, "git reset -q --hard", here)
+    assert call(project, "apply", "--force", "--json", cwd=here, env={"GIT_AUTHOR_EMAIL": ""}).json["commits"] == "merge"
+    assert sh(project, "git log -1 --format=%ae; git status --porcelain", here) == ["here@example.org"]
