@@ -69,6 +69,7 @@ class RestorePlan:
             with self._planning(repository + b"/" + name):
                 if self._is_selected(repository):
                     self._git.plan_value(repository, name)
+        self._git.keep_checked_out_branches()
         for repository in filter(self._is_selected, sorted(self._git.new_repositories)):
             with self._planning(repository):
                 self._git.plan_new_repository(repository)
@@ -80,6 +81,7 @@ class RestorePlan:
             self.changes.moves += [Move(path, disk.status(path), None) for path in emptied]
         withheld = archive.withheld_digests(folder)
         self.changes.prepare(lambda error, content: explain_absent(folder, error, content.sha256 or "", withheld))
+        self._git.skip_lost_commits()
 
     def apply(self, home: StateDir) -> None:
         self.changes.commit(home, ["supervisor", "restore", self._facts.run], self._facts.start.data.policy["record"])

@@ -7,6 +7,7 @@ import time
 
 from ..journal.values import Name, from_name, name_text
 from ..tree.git_folder import (
+    HEADS,
     INDEX,
     LIST_FILES,
     PACKED_REFS,
@@ -84,6 +85,41 @@ class GitRestore:
             self._changes.git_moves.append(GitMove(repository, name, current, desired))
         if name == STASH and (top := top_stash(desired)) != folder.read(STASH_REF):
             self._changes.git_moves.append(GitMove(repository, STASH_REF, folder.read(STASH_REF), top))
+
+    def keep_checked_out_branches(self) -> None:
+        """Make a conflict of removing a branch that someone has checked out since, which would leave no commit there."""
+        planned = {move[:2]: move.desired for move in self._changes.git_moves}
+        for move in [move for move in self._changes.git_moves if move.name.startswith(HEADS) and not move.desired]:
+            checkouts = {move.repository, *self._disk.children(move.repository + b"/worktrees")} - self.new_repositories
+            heads = [GitFolder(self._disk, path).read(b"HEAD") for path in checkouts if (path, b"HEAD") not in planned]
+            if self._force or b"ref: " + move.name not in heads:
+                continue
+            # Before a repository's first commit, HEAD names a branch and none exists.
+            refs = GitFolder(self._disk, move.repository).read_refs()
+            if any(planned.get((move.repository, name), refs[name]) for name in refs if name.startswith(HEADS)):
+                self._changes.git_moves.remove(move)
+                self._conflicts[move.repository + b"/" + move.name] = "it is checked out. Switch to another branch first"
+
+    def skip_lost_commits(self) -> None:
+        """Skip each ref whose commit git has pruned since. With such a ref, `git log --all` and `git gc` would fail."""
+        changes, skipped = self._changes, set[tuple[bytes, bytes]]()
+        coming = {move.path for move in changes.moves if move.desired and not move.is_folder}
+        folders = {os.path.dirname(path) for path in coming}
+        for move in changes.git_moves:
+            if move.name in (INDEX, STASH_REF) or not move.desired or move.desired.startswith(b"ref: "):
+                continue
+            common = re.sub(rb"/worktrees/[^/]+\Z", b"", move.repository)
+            if not folders.isdisjoint((common + b"/objects/pack", common + b"/objects/info")):
+                continue
+            names = [*parse_items(STASH, move.desired)] if move.name == STASH else [move.desired]
+            names = [name for name in names if b"%s/objects/%s/%s" % (common, name[:2], name[2:]) not in coming]
+            if lost := next(filter(GitFolder(self._disk, common).lacks_object, names), None):
+                why = f"git no longer has the commit {lost[:7].decode()}"
+                changes.failed[move.repository + b"/" + move.name] = why
+                skipped |= {move[:2], (move.repository, STASH_REF if move.name == STASH else move.name)}
+        logs = {repository + b"/logs/" + name for repository, name in skipped}
+        changes.git_moves = [move for move in changes.git_moves if move[:2] not in skipped]
+        changes.moves = [move for move in changes.moves if move.path not in logs]
 
     def plan_reflog(self, path: bytes, status: os.stat_result | None, old: Content | None) -> None:
         """Put back the lines that a reflog has lost. Those that it has gained stay, unless its ref is removed."""
