@@ -63,8 +63,14 @@ def restore(
                 "--to.",
             )
         if facts.start.data.copy and not facts.base:
-            if ending := CopyState.read(folder).describe_end(home):
+            state = CopyState.read(folder)
+            if ending := state.describe_end(home):
                 raise UsageError(f"run {facts.run} worked in a private copy, which was {ending}")
+            if undos := [done.undo for done in reversed(state.applies) if done.undo and not done.redo(home)]:
+                raise UsageError(
+                    f"run {facts.run} worked in a private copy, and a part of its work was applied",
+                    hint="To undo that: " + ", then ".join(f"supervisor restore {undo}" for undo in undos),
+                )
             raise UsageError(
                 f"run {facts.run} worked in a private copy, so it has not changed the workspace",
                 hint=f"To drop its work: supervisor discard {facts.run}",

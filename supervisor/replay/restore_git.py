@@ -87,7 +87,7 @@ class GitRestore:
             self._changes.git_moves.append(GitMove(repository, STASH_REF, folder.read(STASH_REF), top))
 
     def keep_checked_out_branches(self) -> None:
-        """Make a conflict of removing a branch that someone has checked out since, which would leave no commit there."""
+        """Make a conflict of removing a branch that someone has checked out since. HEAD would name no commit."""
         planned = {move[:2]: move.desired for move in self._changes.git_moves}
         for move in [move for move in self._changes.git_moves if move.name.startswith(HEADS) and not move.desired]:
             checkouts = {move.repository, *self._disk.children(move.repository + b"/worktrees")} - self.new_repositories
@@ -98,7 +98,9 @@ class GitRestore:
             refs = GitFolder(self._disk, move.repository).read_refs()
             if any(planned.get((move.repository, name), refs[name]) for name in refs if name.startswith(HEADS)):
                 self._changes.git_moves.remove(move)
-                self._conflicts[move.repository + b"/" + move.name] = "it is checked out. Switch to another branch first"
+                self._conflicts[move.repository + b"/" + move.name] = (
+                    "it is checked out. Switch to another branch first"
+                )
 
     def skip_lost_commits(self) -> None:
         """Skip each ref whose commit git has pruned since. With such a ref, `git log --all` and `git gc` would fail."""
@@ -130,6 +132,10 @@ class GitRestore:
                 self._changes.moves.append(Move(path, status, None))
         elif status is None:
             self._changes.moves.append(Move(path, None, old))
+        elif not (old.sha256 or old.file):  # The run changed only its mode.
+            if old.mode != stat.S_IMODE(status.st_mode):
+                same_content = Content(old.kind, old.mode, status.st_size, None, status.st_mtime_ns)
+                self._changes.moves.append(Move(path, status, same_content))
         else:
             with open(self._disk.open(path), "rb") as file:
                 lines = file.readlines()

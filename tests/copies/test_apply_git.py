@@ -111,5 +111,7 @@ def test_merge_in_a_sparse_partial_clone_has_the_identity_that_git_uses_there(pr
     (conflict,) = call(project, "apply", "--force", "--json", cwd=here).json["conflicts"]
     assert "unresolved conflicts" in conflict["why"]
     sh(project, "git reset -q --hard", here)
-    assert call(project, "apply", "--force", "--json", cwd=here, env={"GIT_AUTHOR_EMAIL": ""}).json["commits"] == "merge"
+    assert (
+        call(project, "apply", "--force", "--json", cwd=here, env={"GIT_AUTHOR_EMAIL": ""}).json["commits"] == "merge"
+    )
     assert sh(project, "git log -1 --format=%ae; git status --porcelain", here) == ["here@example.org"]

@@ -26,3 +26,17 @@ def test_first_commit_of_a_repository_is_undone(project):
     sh(project, "git init -q")
     assert project.run("git -c user.name=A -c user.email=a@example.org commit --allow-empty -m first").code == 0
     assert call(project, "restore").code == 0 and sh(project, "git for-each-ref") == []
+
+
+def test_modes_of_reflogs_are_restored(project):
+    project.write("a", "1\n")
+    project.git_init()
+    (log := project.root / ".git/logs/HEAD").chmod(0o644)
+    assert project.run("chmod -R go= .git/logs").code == 0
+    assert call(project, "restore").code == 0 and log.stat().st_mode & 0o777 == 0o644
+
+
+def test_restore_of_a_partly_applied_copy_names_the_undo(project):
+    project.run("touch a b", "--copy")
+    undo = call(project, "apply", "last", "a", "--force", "--json").json["undo"]
+    assert f"supervisor restore {undo}" in call(project, "restore").err
