@@ -397,7 +397,9 @@ class SyscallReporter:
         """Make a call for the seccomp listener, between a `before` and an `after` event."""
         with self._events.lock:
             self._granted.report(action, real)
-            self._send_before(tid, command, action, *map(self._paths.relative, real))
+            if (answer := self._ask_before(tid, command, action, *map(self._paths.relative, real))) != b"1":
+                self._changing.discard(tid)
+                raise OSError(ord(answer), "")
             try:
                 return call()
             finally:

@@ -60,7 +60,7 @@ def submitted_rows(
             else "nothing: the job changed no files",
         )
         return
-    yield "applied", f"only its new files were copied to your folder: {applied}" if applied else "nothing"
+    yield "applied", f"only these files were copied to your folder: {applied}" if applied else "nothing"
     conflicts = f": {_join(apply.conflicts, apply.conflicts_count)}" if apply.conflicts else ""
     yield "left", f"its other changes were left in the copy, because {name_text(apply.why or '')}{conflicts}"
 

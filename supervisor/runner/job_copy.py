@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from .. import limits
+from .. import limits, text
 from ..errors import SupervisorError
 from ..journal.entries import JobApply
 from ..journal.values import Name, name_text, to_name
@@ -36,14 +36,20 @@ def _apply(folder: RunFolder, journal: Journal, home: StateDir) -> JobApply | No
         facts = read_facts(folder)
         if not (facts.start.data.copy and (root := Path(name_text(facts.start.data.copy))).is_dir()):
             return None
+        ended_well = _ended_well(facts)
         if facts.sandbox:
-            result = apply_job(folder, home, ended_well=_ended_well(facts))
+            result = apply_job(folder, home, ended_well=ended_well)
         else:  # Its command never ran.
             PrivateCopy.open(root).remove(home)
             result = JobApplied(is_whole=True)
     except (OSError, SupervisorError) as error:
         return JobApply(False, [], 0, [], 0, f"applying them failed: {getattr(error, 'strerror', None) or error}")
-    why = "these conflict with changes in your folder" if result.conflicts else "the job did not succeed"
+    if result.conflicts:
+        why = "these conflict with changes in your folder"
+    elif ended_well:
+        why = f"supervisor does not apply {text.join_first([text.printable(path) for path in result.left])}"
+    else:
+        why = "the job did not succeed"
     counted = (*first_names(result.applied), *first_names(result.conflicts))
     return JobApply(result.is_whole, *counted, None if result.is_whole else why)
 

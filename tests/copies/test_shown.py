@@ -26,6 +26,14 @@ def test_shown_folder_moves_with_its_files_or_not_at_all(project, on_the_host, r
         assert files(project.root) == {"renamed/old/conda-meta/history": "kept", "renamed/note": "note"}
 
 
+def test_shown_folder_stays_where_the_listener_makes_the_moves(project, landlock_alone):
+    project.write("env/conda-meta/history", "kept")
+    done = project.run("mv env old; echo new > note; mv note moved", "--copy", env={"SUPERVISOR_LANDLOCK_ABI": "1"})
+    assert done.code == 0 and "Device or resource busy" in done.err, done
+    assert call(project, "apply", "--force").code == 0
+    assert files(project.root) == {"env/conda-meta/history": "kept", "moved": "new\n"}
+
+
 def test_backup_that_is_only_a_link_does_not_cost_the_original(project):
     project.configure("sandbox.namespaces = false")
     project.write("out/model", bytes(size := limits.MAX_COPIED_FILE_BYTES + 1))

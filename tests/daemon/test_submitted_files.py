@@ -73,6 +73,15 @@ def test_only_new_files_are_applied_after_a_conflict_or_a_crash(project, daemon,
     assert daemon.call("prune", "--keep", "0", "--records").code == daemon.call("verify", killed, "--deep").code == 0
 
 
+def test_job_that_succeeds_says_what_stays_in_its_copy(project, daemon, release):
+    project.write("notes", "old\n"), project.git_init()
+    job = daemon.submit("echo 1 > result; git init -q dep; git -C dep commit -qm a --allow-empty", "--hold", "card")
+    project.write("notes", "new\n")
+    release()
+    assert daemon.wait(job) == 0 and read(project, "result") == ["1\n"]
+    assert "because supervisor does not apply dep/.git" in " ".join(daemon.call("show", job).out.split())
+
+
 def test_checkpoint_that_a_stopped_job_overwrote_reaches_the_folder(project, daemon, release):
     project.write("checkpoint", "10\n"), project.write("notes", "old\n")
     script = f"echo 500 > checkpoint; echo 1 > {project.outside}/up; sleep 600"
