@@ -90,15 +90,15 @@ def first_snapshots(fresh: Iterator[Workspace], tools: dict[str, Wrap]) -> Itera
 
 
 def later_runs(fresh: Iterator[Workspace], tools: dict[str, Wrap]) -> Iterator[Round]:
-    place, tools = next(fresh), _snapshotting(tools)
-    place.commit()
-    idle = {name: start_up(place, wrap) for name, wrap in tools.items()}
+    place, empty, tools = next(fresh), next(fresh), _snapshotting(tools)
+    empty.commit()
     workloads.fill(place, FILES)
     place.commit()
     for name in tools.keys() - peers.PEERS.keys():
         start_up(place, tools[name])
     while True:
-        found = {name: net(place, wrap, ["true"], idle[name]) for name, wrap in tools.items()}
+        # Start-up takes longer than the scans, so it is measured anew in each round.
+        found = {name: net(place, wrap, ["true"], start_up(empty, wrap)) for name, wrap in tools.items()}
         yield found | {"": net(place, peers.bare, ["git", "status"], 0)}
 
 

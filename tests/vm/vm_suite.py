@@ -30,6 +30,7 @@ ONCE = [
     f"{GUARDS}::test_terminal_injection_is_refused",
     "tests/sandbox/test_sends.py::test_tcp_socket_cannot_be_swapped_for_a_datagram_socket",
     "tests/backends/test_temp_folder.py::test_rename_from_the_temp_folder_works_and_is_recorded",
+    "tests/copies/test_shown.py::test_shown_folder_moves_with_its_files_or_not_at_all[landlock-trace]",
     "tests/copies/test_private.py::test_environment_is_writable_under_an_overlay_and_a_hand_edit_in_it_is_seen",
 ]
 
