@@ -366,12 +366,11 @@ class SyscallReporter:
             paths[0] = self._paths.from_proc_path(proc_paths[0]) or b""
         if not any(paths):
             return SEND_DENIED
-        if (answer := self._ask_before(tid, command, action, *paths)) == b"1":
-            return SEND_AFTER
-        self._changing.discard(tid)
-        del self._targets[tid]
-        _refuse_or_kill(tid, ord(answer))
-        return 0
+        if code := self._ask_before(tid, command, action, *paths):
+            del self._targets[tid]
+            _refuse_or_kill(tid, code)
+            return 0
+        return SEND_AFTER
 
     def _enter_mkdir(self, tid: int, proc_path: bytes) -> int:
         """Handle the start of mkdir. It destroys nothing, so the tracee does not wait."""
@@ -397,9 +396,8 @@ class SyscallReporter:
         """Make a call for the seccomp listener, between a `before` and an `after` event."""
         with self._events.lock:
             self._granted.report(action, real)
-            if (answer := self._ask_before(tid, command, action, *map(self._paths.relative, real))) != b"1":
-                self._changing.discard(tid)
-                raise OSError(ord(answer), "")
+            if code := self._ask_before(tid, command, action, *map(self._paths.relative, real)):
+                raise OSError(code, "")
             try:
                 return call()
             finally:
@@ -409,14 +407,18 @@ class SyscallReporter:
         self._ask_before(tid, command, action, *paths)
         return SEND_AFTER
 
-    def _ask_before(self, tid: int, command: bytes, action: bytes, *paths: bytes) -> bytes:
+    def _ask_before(self, tid: int, command: bytes, action: bytes, *paths: bytes) -> int:
+        """Send `before`. Return 0 if the call may go on, or else the errno with which it must fail."""
         self.dirty = True
         self._changing.add(tid)
         for creator, (by, path) in list(self._unreported.items()):
             if path in paths:  # Another task has just made it. The host must not take it for an outside change.
                 del self._unreported[creator]
                 self._events.send(b"opened", by, path)
-        return self._events.send_and_wait(b"before", b"%d" % tid, command, action, *paths)
+        if (answer := self._events.send_and_wait(b"before", b"%d" % tid, command, action, *paths)) == b"1":
+            return 0
+        self._changing.discard(tid)
+        return ord(answer)
 
     def _send_after(self, tid: int, succeeded: bool) -> None:
         self._changing.discard(tid)

@@ -36,7 +36,7 @@ def _apply(folder: RunFolder, journal: Journal, home: StateDir) -> JobApply | No
         facts = read_facts(folder)
         if not (facts.start.data.copy and (root := Path(name_text(facts.start.data.copy))).is_dir()):
             return None
-        ended_well = _ended_well(facts)
+        ended_well = bool(facts.sandbox) and _ended_well(facts)
         if facts.sandbox:
             result = apply_job(folder, home, ended_well=ended_well)
         else:  # Its command never ran.

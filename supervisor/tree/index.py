@@ -313,8 +313,7 @@ class TreeIndex:
             signatures = self._signatures
             if self._is_copy:
                 signatures = {p: there for p, (here, there) in self._in_origin.items() if signatures.get(p) == here}
-            verified = (path for path in signatures if path not in self._unverified)
-            self._cache.save(verified, CachedFiles(signatures, self.tree.files))
+            self._cache.save(CachedFiles(signatures, self.tree.files), self._unverified)
             self._cache_outdated = False
 
 

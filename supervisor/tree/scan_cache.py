@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Container
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
@@ -58,8 +58,9 @@ class ScanCache:
             return CachedFiles({}, {}), False
         return files, vouched
 
-    def save(self, paths: Iterator[bytes], files: CachedFiles) -> None:
-        """Save these of the files. Call this only after the store has been synced to disk."""
+    def save(self, files: CachedFiles, unverified: Container[bytes] = ()) -> None:
+        """Save the files that have a verified signature. Call this only after the store has been synced to disk."""
+        paths = (path for path in files.signatures if path not in unverified)
         compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
         parts = [compress(msgpack.encode((self._read_back_at, self._store.relied_on)))]
         while some := list(islice(paths, FILES_PER_BLOCK)):

@@ -99,7 +99,7 @@ def test_cached_file_is_stored_again_if_its_copy_is_damaged(project, monkeypatch
         cache = ScanCache(writer := StoreWriter(project.state, 0), project.root)
         files, _ = cache.load()
         writer.relied_on[path.name] = signature(path.stat())
-        cache.save(iter(files.signatures), files)
+        cache.save(files)
         assert cache.load()[1]
         writer.close()
         time.sleep(0.02)
