@@ -39,7 +39,7 @@ def prune(
     Example:
       supervisor prune --older-than 30d --max-size 20GiB --dry-run
     """
-    from ..backends.private_dirs import remove_unused
+    from ..backends.private_pruning import remove_unused
     from ..policy.types import parse_duration, parse_size
     from ..replay import prune as pruning
     from ..runs.lookup import find_run

@@ -20,8 +20,9 @@ from ..policy.schema import CheckSpec
 from ..store.reader import ContentMissing, Store
 from ..tree.tree import same_content
 from .adapters import ADAPTERS
-from .commands import CHECK_SCRIPT_NAME, LAUNCHERS, PACKAGE_MANAGERS, PLAIN_TOOLS, SHELLS, Expansion, ToolSettings
+from .commands import CHECK_SCRIPT_NAME, LAUNCHERS, PACKAGE_MANAGERS, PLAIN_TOOLS, SHELLS, Expansion
 from .outline import has_inline_tests, replace_inline_tests, rust_test_items
+from .tool_settings import ToolSettings
 from .workspace_copy import Files
 
 INSTALLED = re.compile(r"(?:^|/)(?:lib(?:64)?/(?:python|pypy)[\d.]+t?/site-packages|node_modules)/")

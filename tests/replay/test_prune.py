@@ -10,7 +10,8 @@ import pytest
 
 from supervisor.backends import private_dirs
 from supervisor.backends.access import plan_confinement
-from supervisor.backends.private_dirs import LABEL_FILE, remove_unused, workspace_folder
+from supervisor.backends.private_dirs import LABEL_FILE, workspace_folder
+from supervisor.backends.private_pruning import remove_unused
 from supervisor.journal.entries import ContractDeclare, RunStart, load
 from supervisor.policy.load import resolve_policy
 from supervisor.replay.prune import RetentionLimits, prune
